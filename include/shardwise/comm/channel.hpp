@@ -1,0 +1,130 @@
+// Back ends without their types, so that operations can be plain functions.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <exception>
+#include <span>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "backend.hpp"
+
+namespace shardwise::detail {
+
+/// Moves bytes of one device. Whatever the back end throws comes out as a `MeshFailure`.
+class Channel {
+ public:
+  Channel(int rank, int size) : rank_(rank), size_(size) {}
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  virtual ~Channel() = default;
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+
+  void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
+    if (sends.empty() && receives.empty()) return;
+    try {
+      do_exchange(sends, receives);
+    } catch (const std::exception& error) {
+      throw MeshFailure(reason_of(error));
+    }
+  }
+
+  void all_gather(const void* mine, void* all, std::size_t bytes) {
+    try {
+      do_all_gather(mine, all, bytes);
+    } catch (const std::exception& error) {
+      throw MeshFailure(reason_of(error));
+    }
+  }
+
+  template <class T>
+  std::vector<T> all_gather(const T& mine) {
+    static_assert(std::is_trivially_copyable_v<T>);
+    std::vector<T> all(size_);
+    all_gather(&mine, all.data(), sizeof(T));
+    return all;
+  }
+
+  /// Host memory for incoming records, kept between calls.
+  std::byte* inbox(std::size_t bytes) {
+    if (inbox_.size() < bytes) inbox_ = std::vector<std::byte>(bytes);
+    return inbox_.data();
+  }
+
+  virtual void abort() noexcept = 0;
+
+ private:
+  virtual void do_exchange(std::span<const Send> sends, std::span<const Receive> receives) = 0;
+  virtual void do_all_gather(const void* mine, void* all, std::size_t bytes) = 0;
+
+  int rank_;
+  int size_;
+  std::vector<std::byte> inbox_;
+};
+
+template <class B, class Base = Channel>
+class ChannelOver : public Base {
+ public:
+  explicit ChannelOver(B backend) : Base(backend.rank(), backend.size()), backend_(std::move(backend)) {}
+
+  B& backend() { return backend_; }
+
+  void abort() noexcept override {
+    if constexpr (requires { backend_.abort(); }) backend_.abort();
+  }
+
+ private:
+  void do_exchange(std::span<const Send> sends, std::span<const Receive> receives) override {
+    backend_.exchange(sends, receives);
+  }
+
+  void do_all_gather(const void* mine, void* all, std::size_t bytes) override {
+    const int rank = this->rank();
+    const int size = this->size();
+    if constexpr (requires { backend_.all_gather(mine, all, bytes); }) {
+      backend_.all_gather(mine, all, bytes);
+    } else {
+      auto* slots = static_cast<std::byte*>(all);
+      std::memcpy(slots + rank * bytes, mine, bytes);
+      if (size > 1 && sends_.empty()) {
+        receives_ = std::vector<Receive>(size - 1);
+        sends_ = std::vector<Send>(size - 1);
+      }
+      for (int step = 1; step < size; ++step) {
+        const int peer = (rank + step) % size;
+        sends_[step - 1] = {peer, mine, bytes};
+        receives_[step - 1] = {peer, slots + peer * bytes, bytes};
+      }
+      if (size > 1) backend_.exchange(sends_, receives_);
+    }
+  }
+
+  B backend_;
+  std::vector<Send> sends_;
+  std::vector<Receive> receives_;
+};
+
+/// A channel for device memory, which only enqueues.
+class CudaChannel : public Channel, public WorkStream {
+ public:
+  using Channel::Channel;
+
+  virtual Whereabouts locate(const void* pointer) = 0;
+};
+
+template <class B>
+class CudaChannelOver final : public ChannelOver<B, CudaChannel> {
+ public:
+  using ChannelOver<B, CudaChannel>::ChannelOver;
+
+  CudaStream stream() override { return this->backend().stream(); }
+  int gpu() override { return this->backend().gpu(); }
+  void wait() override { this->backend().wait(); }
+  Whereabouts locate(const void* pointer) override { return this->backend().locate(pointer); }
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,183 @@
+// The Gloo back end.
+#pragma once
+
+#include <gloo/barrier.h>
+#include <gloo/context.h>
+#include <gloo/rendezvous/context.h>
+#include <gloo/rendezvous/store.h>
+#include <gloo/transport/tcp/device.h>
+#include <gloo/transport/unbound_buffer.h>
+#include <pthread.h>
+#include <sys/socket.h>
+
+#include <csignal>
+#include <cstdint>
+#include <cstdlib>
+#include <ctime>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "directory.hpp"
+#include "mesh_state.hpp"
+
+namespace shardwise {
+namespace detail {
+
+/// Gloo writes to sockets with no guard, so a dead peer would kill this process with SIGPIPE.
+/// Threads started meanwhile inherit the mask, which covers the I/O thread of a device made here.
+class SigpipeBlock {
+ public:
+  SigpipeBlock() {
+    sigemptyset(&pipe_);
+    sigaddset(&pipe_, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &pipe_, &previous_);
+  }
+
+  SigpipeBlock(const SigpipeBlock&) = delete;
+  SigpipeBlock& operator=(const SigpipeBlock&) = delete;
+
+  ~SigpipeBlock() {
+    if (sigismember(&previous_, SIGPIPE) != 0) return;
+    const timespec at_once{};
+    sigtimedwait(&pipe_, nullptr, &at_once);
+    pthread_sigmask(SIG_SETMASK, &previous_, nullptr);
+  }
+
+ private:
+  sigset_t pipe_{};
+  sigset_t previous_{};
+};
+
+/// Gloo's own file store waits a fixed 30 seconds and trips over files from earlier runs.
+class GlooStore final : public gloo::rendezvous::Store {
+ public:
+  explicit GlooStore(const Rendezvous& meeting) : files(meeting) {}
+
+  void set(const std::string& key, const std::vector<char>& data) override {
+    files.set(file_key(key), {data.begin(), data.end()});
+  }
+
+  std::vector<char> get(const std::string& key) override {
+    const std::string value = files.get(file_key(key));
+    return {value.begin(), value.end()};
+  }
+
+  void wait(const std::vector<std::string>& keys) override {
+    for (const std::string& key : keys) get(key);
+  }
+
+  void wait(const std::vector<std::string>& keys, const std::chrono::milliseconds& /*timeout*/) override { wait(keys); }
+
+  DirectoryStore files;
+
+ private:
+  static std::string file_key(std::string key) {
+    for (char& c : key) c = c == '/' ? '.' : c;
+    return "gloo." + key;
+  }
+};
+
+/// GLOO_SOCKET_IFNAME if it is set; else loopback if all ranks share a host; else what the host's name resolves to.
+inline gloo::transport::tcp::attr choose_interface(DirectoryStore& files, const Rendezvous& meeting) {
+  const std::string host = std::to_string(CoreClaim::of_this_thread().host);
+  files.set(text({"host.", meeting.rank}), host);
+  bool one_host = true;
+  for (int rank = 0; rank < meeting.size; ++rank) one_host &= files.get(text({"host.", rank})) == host;
+
+  gloo::transport::tcp::attr attributes;
+  const char* names = std::getenv("GLOO_SOCKET_IFNAME");
+  if (names != nullptr && *names != '\0') {
+    const std::string list = names;
+    attributes.iface = list.substr(0, list.find(','));
+  } else if (one_host) {
+    attributes.hostname = "127.0.0.1";
+    attributes.ai_family = AF_INET;
+  }
+  return attributes;
+}
+
+inline std::shared_ptr<gloo::Context> connect_gloo(const Rendezvous& meeting) {
+  const auto store = std::make_shared<GlooStore>(meeting);
+  const SigpipeBlock no_sigpipe;
+  try {
+    auto device = gloo::transport::tcp::CreateDevice(choose_interface(store->files, meeting));
+    const std::shared_ptr<gloo::rendezvous::Context> context(
+        new gloo::rendezvous::Context(meeting.rank, meeting.size),
+        [store](gloo::rendezvous::Context* done) { delete done; });  // the store must outlive the context
+    context->setTimeout(checked_timeout(meeting.timeout));
+#ifdef GLOO_SHARED_STORE
+    context->connectFullMesh(store, device);
+#else
+    context->connectFullMesh(*store, device);
+#endif
+    gloo::BarrierOptions everyone_has_read(context);
+    gloo::barrier(everyone_has_read);
+    store->files.remove_own_files();
+    return context;
+  } catch (const std::exception& error) {
+    fail<MeshFailure>({"Gloo could not connect rank ", meeting.rank, ": ", reason_of(error)});
+  }
+}
+
+}  // namespace detail
+
+class Gloo {
+ public:
+  using device = Cpu;
+
+  /// Borrows the trainer's connected context, and leaves the context's own time-out as it is.
+  /// Ranks must wrap a context in the same order, since each wrapper takes the context's next slot.
+  explicit Gloo(std::shared_ptr<gloo::Context> context, Timeout timeout = default_timeout)
+      : context_(std::move(context)), timeout_(detail::checked_timeout(timeout)) {
+    if (!context_) detail::fail({"sw::Gloo needs a context, but got a null pointer"});
+    slot_ = slot_prefix | static_cast<std::uint32_t>(context_->nextSlot());
+  }
+
+  /// Connects the ranks that meet in a directory. Collective.
+  explicit Gloo(const Rendezvous& meeting) : Gloo(detail::connect_gloo(meeting), meeting.timeout) {}
+
+  [[nodiscard]] int rank() const { return context_->rank; }
+  [[nodiscard]] int size() const { return context_->size; }
+  /// For the trainer's own collectives.
+  [[nodiscard]] const std::shared_ptr<gloo::Context>& context() const { return context_; }
+
+  void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
+    const detail::SigpipeBlock no_sigpipe;
+    const detail::Deadline deadline(timeout_);
+    buffers_.clear();
+    int peer = -1;
+    try {
+      for (const Receive& receive : receives) wrap(receive.data, receive.bytes).recv(peer = receive.peer, slot_);
+      for (const Send& send : sends) wrap(const_cast<void*>(send.data), send.bytes).send(peer = send.peer, slot_);
+      for (std::size_t i = 0; i < buffers_.size(); ++i) {
+        const bool receiving = i < receives.size();
+        peer = receiving ? receives[i].peer : sends[i - receives.size()].peer;
+        const Timeout left = deadline.remaining();
+        if (!(receiving ? buffers_[i]->waitRecv(left) : buffers_[i]->waitSend(left))) detail::fail({"aborted"});
+      }
+    } catch (const std::exception& error) {
+      buffers_.clear();  // waits until the I/O thread has let go of the caller's memory
+      if (deadline.passed()) deadline.expire(detail::text({"rank ", peer}));
+      detail::fail<MeshFailure>({"lost rank ", peer, ": ", detail::reason_of(error)});
+    }
+    buffers_.clear();
+  }
+
+ private:
+  // Gloo's collectives put 1 to 8 in a slot's top byte.
+  static constexpr std::uint64_t slot_prefix = std::uint64_t{'S'} << 56;
+
+  gloo::transport::UnboundBuffer& wrap(void* data, std::size_t bytes) {
+    return *buffers_.emplace_back(context_->createUnboundBuffer(data, bytes));
+  }
+
+  std::shared_ptr<gloo::Context> context_;
+  Timeout timeout_;
+  std::uint64_t slot_ = 0;
+  std::vector<std::shared_ptr<gloo::transport::UnboundBuffer>> buffers_;  // empty between calls
+};
+
+}  // namespace shardwise

@@ -1,0 +1,119 @@
+// What a mesh and its reshapes share: channels, scratch, this rank's cores, and whether it has ended.
+#pragma once
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "../core/grid.hpp"
+#include "channel.hpp"
+#include "report.hpp"
+
+namespace shardwise::detail {
+
+/// The cores that a rank may run on, and enough to tell which other ranks compete for them.
+struct CoreClaim {
+  std::uint64_t host = 0;
+  std::uint64_t mask = 0;
+  std::int64_t allowed = 1;
+  std::int64_t online = 1;
+
+  static CoreClaim of_this_thread() {
+    char name[256] = {};
+    gethostname(name, sizeof name - 1);
+    CoreClaim claim{.host = hash_of_text(name), .online = larger(1L, sysconf(_SC_NPROCESSORS_ONLN))};
+    claim.allowed = claim.online;
+#if defined(__linux__)
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores) == 0) {
+      claim.mask = hash_of_text({reinterpret_cast<const char*>(&cores), sizeof cores});
+      claim.allowed = CPU_COUNT(&cores);
+    }
+#endif
+    return claim;
+  }
+};
+
+/// This rank's cores divided among the ranks bound to the same ones, and no more than its part of the host.
+inline int share_of_cores(const CoreClaim& mine, std::span<const CoreClaim> all) {
+  std::int64_t on_host = 0;
+  std::int64_t on_cores = 0;
+  for (const CoreClaim& claim : all) {
+    on_host += claim.host == mine.host ? 1 : 0;
+    on_cores += claim.host == mine.host && claim.mask == mine.mask ? 1 : 0;
+  }
+  constexpr std::int64_t one = 1;
+  return static_cast<int>(
+      larger(one, smaller(mine.allowed / larger(one, on_cores), mine.online / larger(one, on_host))));
+}
+
+/// Base of whatever the operations keep between calls.
+struct Scratch {
+  virtual ~Scratch() = default;
+};
+
+struct MeshState {
+  std::unique_ptr<Channel> host;
+  std::unique_ptr<CudaChannel> cuda;
+  std::unique_ptr<Channel> staged;  // host bytes over `cuda`
+  std::unique_ptr<Scratch> scratch;
+  int core_share = 1;
+  int chosen_threads = 0;
+  std::string why_ended;
+
+  /// Runs one operation. An `Error` passes through, as all ranks agreed on it. Anything else leaves
+  /// the ranks out of step, so it ends the mesh.
+  template <class Body>
+  auto run(std::string_view operation, Body body) {
+    if (!why_ended.empty()) fail<MeshFailure>({operation, ": the mesh has ended, since ", why_ended});
+    try {
+      return body();
+    } catch (const std::exception& error) {
+      rethrow_or_end(operation, error);
+    }
+  }
+
+  /// Collective. Checks that all ranks build the same mesh, and divides the cores.
+  void join(std::span<const std::int64_t> extents, int stage_axis) {
+    Channel& channel = host ? *host : *staged;
+    const bool aligned = !host || !cuda || (host->rank() == cuda->rank() && host->size() == cuda->size());
+    std::string plan = text({"extents ", extents});
+    if (stage_axis >= 0) append(plan, {" with stages on axis ", stage_axis});
+    run("make_mesh", [&] {
+      const std::vector<std::uint64_t> plans = channel.all_gather<std::uint64_t>(aligned ? hash_of_text(plan) : 0);
+      bool all_aligned = true;
+      bool all_alike = true;
+      for (const std::uint64_t other : plans) {
+        all_aligned &= other != 0;
+        all_alike &= other == plans[0];
+      }
+      if (!all_aligned) fail_together(channel, "make_mesh: the back ends must number the ranks alike:", misalignment());
+      if (!all_alike) fail_with_differences(channel, "make_mesh: ranks asked for different meshes:", plan);
+      const CoreClaim mine = CoreClaim::of_this_thread();
+      core_share = share_of_cores(mine, channel.all_gather(mine));
+    });
+  }
+
+ private:
+  [[nodiscard, gnu::cold]] std::string misalignment() const {
+    if (!host || !cuda) return {};
+    return text({"is ", host->rank(), " of ", host->size(), " on the host back end, and ", cuda->rank(), " of ",
+                 cuda->size(), " on the CUDA one"});
+  }
+
+  [[noreturn, gnu::cold]] void rethrow_or_end(std::string_view operation, const std::exception& error) {
+    if (dynamic_cast<const Error*>(&error) != nullptr && dynamic_cast<const MeshFailure*>(&error) == nullptr) throw;
+    if (host) host->abort();
+    if (cuda) cuda->abort();
+    why_ended = text({operation, " failed on rank ", (host ? host : staged)->rank(), ": ", reason_of(error)});
+    throw MeshFailure(why_ended);
+  }
+};
+
+}  // namespace shardwise::detail

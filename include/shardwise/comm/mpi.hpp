@@ -1,0 +1,190 @@
+// The MPI back end.
+#pragma once
+
+// Without these, mpi.h pulls in the old C++ bindings, which need another library.
+#ifndef OMPI_SKIP_MPICXX
+#define OMPI_SKIP_MPICXX
+#endif
+#ifndef MPICH_SKIP_MPICXX
+#define MPICH_SKIP_MPICXX
+#endif
+#include <mpi.h>
+
+#include <climits>
+#include <cstddef>
+#include <cstring>
+#include <memory>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "../core/bits.hpp"
+#include "backend.hpp"
+
+namespace shardwise {
+namespace detail {
+
+inline void check_mpi(int code, const char* call) {
+  if (code == MPI_SUCCESS) return;
+  char reason[MPI_MAX_ERROR_STRING] = {};
+  int length = 0;
+  MPI_Error_string(code, reason, &length);
+  fail<MeshFailure>({call, " failed: ", reason});
+}
+
+inline bool mpi_is_running() {
+  int initialized = 0;
+  int finalized = 0;
+  MPI_Initialized(&initialized);
+  MPI_Finalized(&finalized);
+  return initialized != 0 && finalized == 0;
+}
+
+/// A private duplicate of the trainer's communicator, so that neither side's messages or error handler meet the
+/// other's.
+class MpiLink {
+ public:
+  MpiLink(MPI_Comm parent, Timeout timeout) : timeout_(checked_timeout(timeout)) {
+    if (!mpi_is_running()) fail({"MPI is not running; call MPI_Init before making a sw::Mpi"});
+    if (parent == MPI_COMM_NULL) fail({"sw::Mpi needs a communicator, but got MPI_COMM_NULL"});
+    int is_inter = 0;
+    check_mpi(MPI_Comm_test_inter(parent, &is_inter), "MPI_Comm_test_inter");
+    if (is_inter != 0) fail({"sw::Mpi needs an intracommunicator, but got an intercommunicator"});
+    run([&] { check_mpi(MPI_Comm_idup(parent, &lent_->comm, next_request(everyone)), "MPI_Comm_idup"); });
+    check_mpi(MPI_Comm_set_errhandler(lent_->comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+    check_mpi(MPI_Comm_rank(lent_->comm, &rank_), "MPI_Comm_rank");
+    check_mpi(MPI_Comm_size(lent_->comm, &size_), "MPI_Comm_size");
+  }
+
+  MpiLink(const MpiLink&) = delete;
+  MpiLink& operator=(const MpiLink&) = delete;
+
+  ~MpiLink() {
+    if (lent_ && mpi_is_running()) MPI_Comm_free(&lent_->comm);
+  }
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+
+  void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
+    run([&] {
+      std::size_t total = 0;
+      for (const Receive& receive : receives) total += receive.bytes;
+      for (const Send& send : sends) total += send.bytes;
+      std::byte* slot = lend(total);
+      for (const Receive& receive : receives) {
+        check_mpi(MPI_Irecv(slot, count_of(receive.bytes), MPI_BYTE, receive.peer, 0, lent_->comm,
+                            next_request(receive.peer)),
+                  "MPI_Irecv");
+        slot += receive.bytes;
+      }
+      for (const Send& send : sends) {
+        std::memcpy(slot, send.data, send.bytes);
+        check_mpi(MPI_Isend(slot, count_of(send.bytes), MPI_BYTE, send.peer, 0, lent_->comm, next_request(send.peer)),
+                  "MPI_Isend");
+        slot += send.bytes;
+      }
+    });
+    const std::byte* slot = lent_->bytes.data();
+    for (const Receive& receive : receives) {
+      std::memcpy(receive.data, slot, receive.bytes);
+      slot += receive.bytes;
+    }
+  }
+
+  void all_gather(const void* mine, void* all, std::size_t bytes) {
+    run([&] {
+      std::byte* slots = lend(bytes * size_);
+      std::memcpy(slots + bytes * rank_, mine, bytes);
+      check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, slots, count_of(bytes), MPI_BYTE, lent_->comm,
+                               next_request(everyone)),
+                "MPI_Iallgather");
+    });
+    std::memcpy(all, lent_->bytes.data(), bytes * size_);
+  }
+
+ private:
+  static constexpr int everyone = -1;
+
+  /// Memory that MPI may touch while a request is pending. A collective cannot be cancelled and a send may not
+  /// be, so messages pass through here, and after a failure it is abandoned where a late peer can do no harm.
+  struct Lent {
+    MPI_Comm comm = MPI_COMM_NULL;
+    std::vector<std::byte> bytes;
+  };
+
+  static int count_of(std::size_t bytes) {
+    if (bytes > INT_MAX) fail({"one MPI message holds at most ", INT_MAX, " bytes, but this one has ", bytes});
+    return static_cast<int>(bytes);
+  }
+
+  std::byte* lend(std::size_t bytes) {
+    if (lent_->bytes.size() < bytes) lent_->bytes.resize(bytes);
+    return lent_->bytes.data();
+  }
+
+  MPI_Request* next_request(int peer) {
+    peers_.push_back(peer);
+    return &requests_.emplace_back(MPI_REQUEST_NULL);
+  }
+
+  template <class Start>
+  void run(Start start) {
+    if (!lent_) fail<MeshFailure>({"an earlier failure ended this MPI back end"});
+    if (!mpi_is_running()) fail<MeshFailure>({"MPI has been finalized"});
+    requests_.clear();
+    peers_.clear();
+    try {
+      start();
+      wait();
+    } catch (...) {
+      [[maybe_unused]] const Lent* abandoned = lent_.release();
+      throw;
+    }
+  }
+
+  // MPI has no time-outs, so poll. Yielding lets an oversubscribed host run the rank that is awaited.
+  void wait() {
+    const Deadline deadline(timeout_);
+    for (std::size_t i = 0, polls = 0; i < requests_.size();) {
+      int done = 0;
+      check_mpi(MPI_Test(&requests_[i], &done, MPI_STATUS_IGNORE), "MPI_Test");
+      if (done != 0) {
+        ++i;
+      } else if (++polls > 64) {
+        if (deadline.passed()) deadline.expire(peers_[i] == everyone ? "the other ranks" : text({"rank ", peers_[i]}));
+        std::this_thread::yield();
+      }
+    }
+  }
+
+  Timeout timeout_;
+  std::unique_ptr<Lent> lent_ = std::make_unique<Lent>();
+  std::vector<MPI_Request> requests_;
+  std::vector<int> peers_;
+  int rank_ = 0;
+  int size_ = 1;
+};
+
+}  // namespace detail
+
+/// Borrows the trainer's communicator. The trainer initialises and finalises MPI; a mesh may outlive that.
+class Mpi {
+ public:
+  using device = Cpu;
+
+  /// Collective over `communicator`.
+  explicit Mpi(MPI_Comm communicator, Timeout timeout = default_timeout)
+      : link_(std::make_shared<detail::MpiLink>(communicator, timeout)) {}
+
+  [[nodiscard]] int rank() const { return link_->rank(); }
+  [[nodiscard]] int size() const { return link_->size(); }
+
+  void exchange(std::span<const Send> sends, std::span<const Receive> receives) { link_->exchange(sends, receives); }
+  void all_gather(const void* mine, void* all, std::size_t bytes) { link_->all_gather(mine, all, bytes); }
+
+ private:
+  std::shared_ptr<detail::MpiLink> link_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,61 @@
+// Spreads a pass over OpenMP's threads, where the program has them.
+#pragma once
+
+#include <cstdint>
+
+#if defined(_OPENMP)
+#include <omp.h>
+#endif
+
+#include "../../core/bits.hpp"
+#include "float_mode.hpp"
+
+namespace shardwise::detail {
+
+/// How many threads a pass may use.
+struct ThreadBudget {
+  int chosen = 0;  // by the user; 0 for the default
+  int core_share = INT32_MAX;
+
+  /// Waking a thread costs about as much as reading this many bytes from cache.
+  static constexpr std::int64_t bytes_per_thread = std::int64_t{192} * 1024;
+
+  [[nodiscard]] int workers_for(std::int64_t bytes) const {
+    const std::int64_t useful = bytes / bytes_per_thread;
+    if (useful < 2) return 1;
+    return static_cast<int>(smaller<std::int64_t>(useful, chosen > 0 ? chosen : smaller(core_share, openmp_limit())));
+  }
+
+ private:
+  static int openmp_limit() {
+#if defined(_OPENMP)
+    return omp_get_max_threads();
+#else
+    return 1;
+#endif
+  }
+};
+
+/// Calls `work(context, w)` for each w below `workers`, in IEEE mode. With fewer threads than that, or none,
+/// the same calls are made in turn, so results never depend on what OpenMP grants.
+[[gnu::noinline]] inline void run_workers(int workers, void (*work)(const void*, int), const void* context) {
+  if (workers == 1) {
+    const IeeeMode ieee;
+    return work(context, 0);
+  }
+#if defined(_OPENMP)
+#pragma omp parallel for num_threads(workers) schedule(static, 1)
+#endif
+  for (int worker = 0; worker < workers; ++worker) {
+    const IeeeMode ieee;
+    work(context, worker);
+  }
+}
+
+/// `work(int)` must not throw.
+template <class Work>
+void run_workers(int workers, const Work& work) {
+  run_workers(workers, [](const void* context, int worker) { (*static_cast<const Work*>(context))(worker); }, &work);
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,45 @@
+// The passes over a GPU's pieces, as host code sees them. Only cuda.cuh implements them.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "../core/device.hpp"
+#include "exact_sum.hpp"
+#include "measurement.hpp"
+
+namespace shardwise::detail {
+
+/// Each pass is started, and then finished, so that the host can work in between. Faults throw `MeshFailure`.
+class DevicePasses {
+ public:
+  virtual ~DevicePasses() = default;
+
+  virtual Whereabouts locate(const void* pointer) = 0;
+  virtual int gpu() = 0;
+
+  /// Sets each piece's `start`, and takes the list and the streams on which the trainer uses it.
+  virtual void load(std::span<Piece> pieces, std::span<const Strides> strides, std::span<const CudaStream> streams) = 0;
+
+  virtual void start_measuring(const MeasureTask& task) = 0;
+  virtual Measurement finish_measuring() = 0;
+
+  virtual void start_exact_sum(bool squared) = 0;
+  virtual ExactSum finish_exact_sum() = 0;
+
+  virtual void start_edit(const Edit& edit) = 0;
+  virtual void finish_edit() = 0;
+
+  /// One for each piece that has copies; the others are left as they are.
+  virtual void profile(Profile* profiles) = 0;
+
+  /// Copies elements [first, first + count) of a block, in row-major order, to the host.
+  virtual void download(const void* block, const Strides& strides, int element_size, std::int64_t first,
+                        std::int64_t count, void* to) = 0;
+};
+
+/// `work` is null on a mesh with no CUDA back end.
+using DevicePassesFactory = std::unique_ptr<DevicePasses> (*)(WorkStream* work);
+
+}  // namespace shardwise::detail

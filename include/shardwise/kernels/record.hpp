@@ -1,0 +1,45 @@
+// The fixed-size record with which every collective call begins, for host and device.
+#pragma once
+
+#include <cstdint>
+
+#include "measurement.hpp"
+
+namespace shardwise::detail {
+
+/// What ranks must agree on before anything is written or any bulk data moves. Records fold by `add`.
+struct Agreement {
+  enum Flag : std::uint8_t {
+    local_problem = 1,
+    calls_differ = 2,
+    counts_f64 = 4,
+    compare_each_tensor = 8,
+  };
+
+  std::uint64_t call = 0;   // a hash of the operation and its options
+  std::uint64_t lists = 0;  // sums to zero over the ranks if they list their tensors alike
+  std::uint64_t flags = 0;
+
+  [[nodiscard]] SHARDWISE_HD bool has(Flag flag) const { return (flags & flag) != 0; }
+  SHARDWISE_HD void set(Flag flag, bool on = true) { flags |= on ? flag : 0; }
+  [[nodiscard]] SHARDWISE_HD bool holds() const { return lists == 0 && !has(local_problem) && !has(calls_differ); }
+
+  SHARDWISE_HD void add(const Agreement& other) {
+    set(calls_differ, call != other.call);
+    lists += other.lists;
+    flags |= other.flags;
+  }
+};
+
+/// One size for all operations, so that ranks that make different calls still exchange equal messages.
+struct Record {
+  Agreement agreement;
+  Measurement measurement;
+
+  SHARDWISE_HD void add(const Record& other, double p) {
+    agreement.add(other.agreement);
+    measurement.add(other.measurement, p);
+  }
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,222 @@
+// What may be passed as a gradient, the rules for it, and how it becomes a list.
+#pragma once
+
+#include <cstddef>
+#include <ranges>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+#include "../../comm/mesh.hpp"
+#include "../../core/tensor.hpp"
+#include "list.hpp"
+
+namespace shardwise {
+
+template <class M>
+class GradSet;
+
+namespace detail {
+
+template <class T, int Dims, class Device, class L>
+void as_distributed(const Distributed<T, Dims, Device, L>&);
+
+/// A view or an owning tensor.
+template <class G>
+concept Placed = requires(const std::remove_cvref_t<G>& tensor) { detail::as_distributed(tensor); };
+
+template <class G>
+inline constexpr bool is_grad_set = false;
+template <class M>
+inline constexpr bool is_grad_set<GradSet<M>> = true;
+
+template <class G>
+inline constexpr bool is_owning = false;
+template <class T, int Dims, class Device, class L>
+inline constexpr bool is_owning<Tensor<T, Dims, Device, L>> = true;
+
+template <class G>
+concept NumberBuffer =
+    CudaBuffer<G> || (HostBuffer<G> && (Element<ElementOf<G>> || std::is_arithmetic_v<ElementOf<G>>));
+
+template <class G>
+concept TupleLike = requires { std::tuple_size<std::remove_cvref_t<G>>::value; };
+
+/// What the rules need to know of an argument, gathered from all its leaves.
+enum Fact : std::uint16_t {
+  unknown = 1 << 0,
+  not_floating = 1 << 1,
+  read_only = 1 << 2,
+  temporary = 1 << 3,  // owns its elements, and dies with the call's expression
+  fleeting = 1 << 4,   // owns its elements, and dies while its list is being walked
+  needs_mesh = 1 << 5,
+  pending_reduction = 1 << 6,
+  on_host = 1 << 7,
+  on_cuda = 1 << 8,
+  in_set = 1 << 9,
+};
+
+constexpr unsigned fact_if(bool condition, Fact fact) { return condition ? fact : 0; }
+
+template <class G>
+constexpr unsigned facts_of();
+
+template <class G, std::size_t... I>
+constexpr unsigned facts_of_tuple(std::index_sequence<I...> /*indices*/) {
+  return (0U | ... | facts_of<decltype(std::get<I>(std::declval<G>()))>());
+}
+
+template <class G>
+constexpr unsigned facts_of_range() {
+  using Item = std::ranges::range_reference_t<G>;
+  if constexpr (!std::is_reference_v<Item>) {
+    return facts_of<Item>() | fact_if((facts_of<Item>() & temporary) != 0, fleeting);
+  } else if constexpr (std::ranges::borrowed_range<G> || std::ranges::view<std::remove_cvref_t<G>>) {
+    return facts_of<Item>();
+  } else {
+    return facts_of<std::remove_reference_t<Item>>();  // a temporary container's items are temporaries
+  }
+}
+
+/// `G` is a reference for an lvalue, as forwarding deduces it.
+template <class G>
+constexpr unsigned facts_of() {
+  using Bare = std::remove_cvref_t<G>;
+  if constexpr (is_grad_set<Bare>) {
+    return in_set | fact_if(!std::is_void_v<typename Bare::mesh_type>, needs_mesh) |
+           fact_if(!std::is_lvalue_reference_v<G>, temporary);
+  } else if constexpr (Placed<G>) {
+    using L = typename Bare::layout;
+    return (std::is_same_v<typename Bare::device, Cuda> ? on_cuda : on_host) |
+           fact_if(std::is_const_v<std::remove_pointer_t<decltype(std::declval<G&>().data())>>, read_only) |
+           fact_if(is_owning<Bare> && !std::is_lvalue_reference_v<G>, temporary) |
+           fact_if(!L::placements.empty() || L::axes::stage_axis >= 0, needs_mesh) |
+           fact_if(has_kind<L>(PlacementKind::partial), pending_reduction);
+  } else if constexpr (NumberBuffer<G>) {
+    return (CudaBuffer<G> ? on_cuda : on_host) | fact_if(!Element<ElementOf<G>>, not_floating) |
+           fact_if(std::is_const_v<ElementOf<G>>, read_only) | fact_if(!BorrowedBuffer<G>, temporary);
+  } else if constexpr (std::ranges::input_range<G>) {
+    return facts_of_range<G>();
+  } else if constexpr (TupleLike<G>) {
+    return facts_of_tuple<G>(std::make_index_sequence<std::tuple_size_v<Bare>>{});
+  } else {
+    return unknown;
+  }
+}
+
+template <class... G>
+constexpr bool any_is(unsigned facts) {
+  return ((0U | ... | facts_of<G>()) & facts) != 0;
+}
+
+/// cuda.cuh specialises this for `Cuda`.
+template <class Device>
+struct PassesFor;
+
+template <class Device>
+concept KernelsIncluded = std::is_same_v<Device, Cpu> || requires { PassesFor<Device>::make; };
+
+}  // namespace detail
+
+/// A view, an owning tensor, a contiguous range of numbers, a CUDA span, a `GradSet`, or a range or tuple of those.
+template <class G>
+concept Gradient = (!detail::any_is<G>(detail::unknown | detail::not_floating | detail::fleeting));
+
+/// Writing to it changes the trainer's own elements.
+template <class G>
+concept WritableGradient = Gradient<G> && (!detail::any_is<G>(detail::read_only | detail::temporary));
+
+/// Its norm needs no other rank.
+template <class G>
+concept PlainGradient = (!detail::any_is<G>(detail::needs_mesh));
+
+template <class G>
+concept Reduced = (!detail::any_is<G>(detail::pending_reduction));
+
+namespace detail {
+
+enum class Use : std::uint8_t { read, write };
+
+template <Use U, class... G>
+constexpr bool require_gradients() {
+  static_assert(sizeof...(G) > 0,
+                "shardwise: this call has no gradients; a rank that holds none passes an empty list.");
+  static_assert(!any_is<G...>(unknown),
+                "shardwise: this is not a gradient; pass a view, a tensor, a contiguous range of numbers, "
+                "a range or tuple of those, or a GradSet.");
+  static_assert(U == Use::read || !any_is<G...>(read_only),
+                "shardwise: const data cannot be clipped; pass writable gradients, or use grad_norm or clip_scale.");
+  static_assert((Reduced<G> && ...), "shardwise: a Partial gradient is not reduced yet; all-reduce it first.");
+  return require_elements<!any_is<G...>(not_floating)>() &&
+         require_borrowed<!any_is<G...>(U == Use::write ? temporary : fleeting)>() && sizeof...(G) > 0 &&
+         ((U == Use::write ? WritableGradient<G> : Gradient<G>) && ...);
+}
+
+template <class... G>
+constexpr bool require_plain() {
+  static_assert((PlainGradient<G> && ...),
+                "shardwise: these gradients are spread over ranks; pass the mesh as the first argument.");
+  return (PlainGradient<G> && ...);
+}
+
+template <class Real>
+constexpr bool require_result_type() {
+  static_assert(occurrences<Real, float, double> == 1,
+                "shardwise: a norm is a float or a double; ask for one of those.");
+  return occurrences<Real, float, double> == 1;
+}
+
+/// Walks arguments into a list.
+struct Collector {
+  GradList& list;
+  Position position{};
+  bool keeps_views = false;
+  bool found_anew = false;
+
+  template <class... G>
+  void add_arguments(G&... arguments) {
+    ((position.item = -1, add(arguments), ++position.argument), ...);
+  }
+
+  template <class G>
+  void add(G& gradient) {
+    if constexpr (is_grad_set<std::remove_const_t<G>>) {
+      state_of(gradient).add_to(list);
+    } else if constexpr (Placed<G>) {
+      enable<typename G::element_type, typename G::device>();
+      const ViewData& view = data_of(gradient);
+      add_leaf(view.memory, keeps_views ? list.keep(view) : &view);
+    } else if constexpr (NumberBuffer<G&>) {
+      enable<ElementOf<G>, DeviceOf<G>>();
+      add_leaf(memory_of(gradient), nullptr);
+    } else if constexpr (std::ranges::input_range<G&>) {
+      position.item = larger(position.item, 0);
+      if constexpr (std::ranges::sized_range<G&>) list.expect(std::ranges::size(gradient));
+      const bool outer = keeps_views;
+      keeps_views |= !std::is_reference_v<std::ranges::range_reference_t<G&>> || !std::ranges::forward_range<G&>;
+      for (auto&& item : gradient) add(item);
+      keeps_views = outer;
+    } else {
+      position.item = larger(position.item, 0);
+      std::apply([this](auto&... items) { (this->add(items), ...); }, gradient);
+    }
+  }
+
+ private:
+  template <class T, class Device>
+  void enable() {
+    static_assert(KernelsIncluded<Device>,
+                  "shardwise: CUDA gradients need the kernels; include <shardwise/cuda.cuh> in a .cu file, "
+                  "and make the call there or add them to a GradSet there.");
+    list.kernels[static_cast<int>(dtype_of<T>)] = kernels_of<dtype_of<T>>;
+    if constexpr (std::is_same_v<Device, Cuda> && KernelsIncluded<Device>) list.device_passes = PassesFor<Device>::make;
+  }
+
+  void add_leaf(const Memory& memory, const ViewData* view) {
+    list.add({memory, view, position, found_anew});
+    if (position.item >= 0) ++position.item;
+  }
+};
+
+}  // namespace detail
+}  // namespace shardwise

@@ -1,0 +1,106 @@
+// Finds out why the ranks' records disagree, and throws the same error on all of them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "../../comm/report.hpp"
+#include "../../kernels/record.hpp"
+#include "table.hpp"
+
+namespace shardwise::detail {
+
+/// Two neighbours in one group whose listings differ.
+struct ListQuarrel {
+  std::uint64_t group = 0;
+  int rank = -1;
+  int neighbour = -1;
+};
+
+[[gnu::cold]] inline ListQuarrel find_quarrel(Channel& channel, const Sharings& sharings) {
+  struct Claim {
+    std::uint64_t group;
+    std::uint64_t hash;
+    std::int64_t neighbour;  // -1 in an unused slot
+  };
+  std::size_t slots = 1;
+  for (const std::uint64_t count : channel.all_gather<std::uint64_t>(sharings.listings.size())) {
+    slots = larger<std::size_t>(slots, count);
+  }
+  Array<Claim> mine;
+  for (const Listing& listing : sharings.listings) {
+    mine.push_back({listing.ranks.id(), listing.hash, listing.ranks.rank_of(listing.next_member())});
+  }
+  while (static_cast<std::size_t>(mine.size()) < slots) mine.push_back({0, 0, -1});
+  Array<Claim> all;
+  channel.all_gather(mine.data(), all.resize(slots * channel.size()), slots * sizeof(Claim));
+  for (int i = 0; i < all.size(); ++i) {
+    bool matched = all[i].neighbour < 0;
+    for (std::size_t slot = 0; !matched && slot < slots; ++slot) {
+      const Claim& theirs = all[all[i].neighbour * slots + slot];
+      matched = theirs.group == all[i].group && theirs.hash == all[i].hash;
+    }
+    if (!matched) return {all[i].group, static_cast<int>(i / slots), static_cast<int>(all[i].neighbour)};
+  }
+  return {};
+}
+
+/// Between the two ranks of a quarrel: what this one lists at the first place where they differ.
+[[gnu::cold]] inline std::string first_difference(Channel& channel, const GradTable& table, std::uint64_t group,
+                                                  int peer) {
+  Array<int> indices;
+  Array<std::uint64_t> mine;
+  for (int i = 0; i < table.fates.size(); ++i) {
+    const Standing standing = table.fates[i].standing;
+    if (standing.sharing < 0 || table.sharings.listing_of(standing).ranks.id() != group) continue;
+    indices.push_back(i);
+    mine.push_back(signature_of(table.list.entries[i]));
+  }
+  const auto swap_with_peer = [&](const void* out, void* in, std::size_t bytes) {
+    const Send send{peer, out, bytes};
+    const Receive receive{peer, in, bytes};
+    if (bytes > 0) channel.exchange({&send, 1}, {&receive, 1});
+  };
+  const int length = mine.size();
+  int their_length = 0;
+  swap_with_peer(&length, &their_length, sizeof length);
+  const int common = smaller(length, their_length);
+  Array<std::uint64_t> theirs;
+  swap_with_peer(mine.data(), theirs.resize(common), common * sizeof(std::uint64_t));
+  int at = 0;
+  while (at < common && mine[at] == theirs[at]) ++at;
+  return text({"lists ", at < length ? table.list.entries[indices[at]].label() : "nothing", " as number ", at + 1,
+               " of ", length, " that it shares with rank ", peer});
+}
+
+[[noreturn, gnu::cold]] inline void fail_alone(std::string_view operation, const Problems& problems) {
+  std::string message = text({operation, ": bad input, so nothing was changed:"});
+  append_indented(message, "", problems.lines());
+  throw Error(message);
+}
+
+/// Collective. `call` is this rank's operation with its options.
+[[noreturn, gnu::cold]] inline void fail_disagreement(Channel* channel, const Agreement& agreement,
+                                                      std::string_view operation, const std::string& call,
+                                                      const Problems& problems, const GradTable* table) {
+  if (channel == nullptr) fail_alone(operation, problems);
+  if (agreement.has(Agreement::calls_differ)) {
+    fail_with_differences(*channel, "ranks must make the same call with the same options:", call);
+  }
+  if (agreement.has(Agreement::local_problem) || table == nullptr) {
+    fail_together(*channel, text({operation, ": bad input, so nothing was changed:"}), problems.lines());
+  }
+  const ListQuarrel quarrel = find_quarrel(*channel, table->sharings);
+  std::string mine;
+  if (channel->rank() == quarrel.rank) mine = first_difference(*channel, *table, quarrel.group, quarrel.neighbour);
+  if (channel->rank() == quarrel.neighbour) mine = first_difference(*channel, *table, quarrel.group, quarrel.rank);
+  fail_together(*channel,
+                text({operation,
+                      ": ranks that share tensors must list the same ones in the same order "
+                      "(what is one rank's own is Ragged):"}),
+                mine);
+}
+
+}  // namespace shardwise::detail

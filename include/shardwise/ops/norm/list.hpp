@@ -1,0 +1,106 @@
+// The tensors of one call, as they were passed, without their types.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "../../core/array.hpp"
+#include "../../core/view_data.hpp"
+#include "../../kernels/cpu/passes.hpp"
+#include "../../kernels/device_passes.hpp"
+
+namespace shardwise::detail {
+
+/// Where a tensor stood in the call, to name it by.
+struct Position {
+  const char* name = nullptr;  // given to a GradSet
+  int argument = 0;
+  int item = -1;  // within a list
+};
+
+struct Entry {
+  Memory memory;
+  const ViewData* view = nullptr;  // null for a plain buffer
+  Position position;
+  bool found_anew = false;  // by a callable, so it may be missing on some ranks
+
+  [[nodiscard]] std::int64_t count() const { return view != nullptr ? view->count : memory.size; }
+
+  /// In row-major order.
+  [[nodiscard]] Strides strides() const {
+    if (view != nullptr && view->strided) return view->local;
+    return {.dims = 1, .extent = {count()}, .stride = {1}};
+  }
+
+  [[nodiscard, gnu::cold]] std::string label() const {
+    const bool named = view != nullptr && !view->name.empty();
+    std::string out = position.name != nullptr ? text({"\"", position.name, "\""})
+                      : named                  ? text({"\"", view->name, "\""})
+                                               : text({"gradient ", position.argument});
+    if (position.item >= 0 && (position.name != nullptr || !named)) append(out, {"[", position.item, "]"});
+    if (view != nullptr) return text({out, " (", view->description(), ")"});
+    return text({out, " (plain ", name_of(memory.type), "[", memory.size, "])"});
+  }
+};
+
+inline constexpr int max_tensors = 1 << 24;
+
+class GradList {
+ public:
+  Array<Entry> entries;
+  KernelSources kernels{};
+  DevicePassesFactory device_passes = nullptr;
+  /// The flags of the sets whose copies have yet to be compared tensor by tensor.
+  Array<bool*> unverified;
+
+  void mark_verified() {
+    for (bool* flag : unverified) *flag = false;
+    unverified.clear();
+  }
+
+  void clear() {
+    entries.clear();
+    unverified.clear();
+    kept_in_use_ = 0;
+  }
+
+  /// Makes room for a list that is about to be added.
+  void expect(std::size_t more) {
+    if (more > static_cast<std::size_t>(max_tensors - entries.size())) refuse_length();
+    entries.reserve(entries.size() + more);
+  }
+
+  void add(const Entry& entry) {
+    if (entries.size() == max_tensors) refuse_length();
+    entries.push_back(entry);
+  }
+
+  void add_all_of(const GradList& other) {
+    expect(other.entries.size());
+    for (const Entry& entry : other.entries) entries.push_back(entry);
+    for (int type = 0; type < dtype_count; ++type) {
+      if (other.kernels[type] != nullptr) kernels[type] = other.kernels[type];
+    }
+    if (other.device_passes != nullptr) device_passes = other.device_passes;
+  }
+
+  /// A copy that lives until `clear`, for a view that would not. Later rounds reuse the memory.
+  const ViewData* keep(const ViewData& view) {
+    if (kept_in_use_ == kept_.size()) {
+      kept_.push_back(std::make_unique<ViewData>(view));
+    } else {
+      *kept_[kept_in_use_] = view;
+    }
+    return kept_[kept_in_use_++].get();
+  }
+
+ private:
+  [[noreturn]] static void refuse_length() { fail({"one call takes at most ", max_tensors, " tensors"}); }
+
+  std::vector<std::unique_ptr<ViewData>> kept_;
+  std::size_t kept_in_use_ = 0;
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,86 @@
+// The steps of each call on a checked table: measure, fold the ranks' records, decide, and only then write.
+#pragma once
+
+#include "../../comm/fold.hpp"
+#include "call.hpp"
+#include "copies.hpp"
+#include "disagreement.hpp"
+
+namespace shardwise::detail {
+
+/// One rank's part in one call.
+struct Job {
+  const Call& call;
+  GradTable& table;
+  Channel* channel;  // null without a mesh
+};
+
+/// This rank's side of the agreement. `problems` gets all that is wrong with its call.
+inline Agreement propose(const Call& call, const GradTable& table, Problems& problems) {
+  if (!table.problems.empty()) problems = table.problems;
+  call.check(problems);
+  Agreement agreement{.call = call.hash(), .lists = table.sharings.balance()};
+  agreement.set(Agreement::local_problem, !problems.empty());
+  agreement.set(Agreement::counts_f64, table.counts_f64);
+  return agreement;
+}
+
+/// Collective. Returns the folded record if all ranks agree, and otherwise throws on all of them.
+[[gnu::noinline]] inline Record agree(const Job& job, const MeasureTask* task) {
+  Problems problems;
+  Record record{.agreement = propose(job.call, job.table, problems), .measurement = {}};
+  if (task != nullptr && problems.empty()) {
+    record.measurement = job.table.measure(*task);
+    record.agreement.set(Agreement::compare_each_tensor, task->sketch && !job.table.list.unverified.empty());
+  }
+  const double p = task != nullptr ? task->p : 2;
+  fold(job.channel, record, [p](Record& total, const Record& next) { total.add(next, p); });
+  if (!record.agreement.holds()) {
+    fail_disagreement(job.channel, record.agreement, job.call.operation, job.call.description(), problems, &job.table);
+  }
+  return record;
+}
+
+[[gnu::noinline]] inline Decision take_norm(const Job& job) {
+  const IeeeMode ieee;
+  const NormTask task = job.call.task(job.table.has_copies);
+  const Record record = agree(job, &task.measure);
+  const Measurement& all = record.measurement;
+  const bool counts_f64 = record.agreement.has(Agreement::counts_f64);
+  Decision decision = decide(all, counts_f64, task, nullptr);
+  if (!decision.finite) return decision;
+
+  if (job.channel != nullptr && job.channel->size() > 1 && job.call.options.check_replicas) {
+    if (record.agreement.has(Agreement::compare_each_tensor) ||
+        sketch_exceeds(all.sketch, suspicion_limit(all.counted.squares))) {
+      CopyCheck(*job.channel, job.table, &all.counted.squares).run(job.call.operation);
+    }
+    job.table.list.mark_verified();
+  }
+  if (decision.needs_exact_sum) {
+    ExactSum exact = job.table.sum_exactly(task.measure.order == Order::two);
+    fold(job.channel, exact, [](ExactSum& total, const ExactSum& next) { total.add(next); });
+    decision = decide(all, counts_f64, task, &exact);
+  }
+  if (job.call.scales) job.table.edit({Edit::Kind::scale, decision.scale});
+  return decision;
+}
+
+inline void clamp_all(const Job& job) {
+  agree(job, nullptr);
+  job.table.edit({Edit::Kind::clamp, bit_cast<double>(job.call.limit_bits)});
+}
+
+inline void scale_all(const Job& job, const double& scale) {
+  if (!is_finite(scale)) fail({"scale_grads: the scale must be finite, but is ", scale});
+  if (!job.table.problems.empty()) fail_alone(job.call.operation, job.table.problems);
+  job.table.edit({Edit::Kind::scale, scale});
+}
+
+inline void compare_copies_exactly(const Job& job) {
+  const IeeeMode ieee;
+  agree(job, nullptr);
+  CopyCheck(*job.channel, job.table, nullptr).run(job.call.operation);
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,112 @@
+// Which ranks hold copies of each tensor, and which must list it alike.
+#pragma once
+
+#include <cstdint>
+
+#include "list.hpp"
+
+namespace shardwise::detail {
+
+/// The tensors that all ranks of one group must list alike and in one order.
+struct Listing {
+  RankGroup ranks;
+  std::uint64_t hash = 0;
+  int length = 0;
+
+  [[nodiscard]] int next_member() const { return (ranks.index() + 1) % ranks.size(); }
+
+  /// Each member adds its own term and subtracts its neighbour's, so the sum is zero exactly if their hashes agree.
+  [[nodiscard]] std::uint64_t balance() const {
+    return hash_of(ranks.id(), hash, ranks.index()) - hash_of(ranks.id(), hash, next_member());
+  }
+};
+
+/// One way of spreading a tensor over the ranks. A call has few of these, however many tensors it has.
+struct Sharing {
+  Grid grid;
+  AxisMask sharded;
+  AxisMask ragged;
+  StageSet stages;
+  RankGroup copies;
+  int listing;
+};
+
+/// Where one entry stands among the ranks' lists.
+struct Standing {
+  int sharing = -1;  // -1 if no other rank needs to know of it
+  int ordinal = 0;   // within its listing
+};
+
+inline std::uint64_t signature_of(const Entry& entry) {
+  if (entry.found_anew) return hash_of(entry.memory.type, entry.view != nullptr ? entry.view->sharded : 0, 0);
+  return entry.view != nullptr ? entry.view->signature : mix(hash_of(entry.memory.type), entry.memory.size);
+}
+
+class Sharings {
+ public:
+  Array<Sharing> kinds;
+  Array<Listing> listings;
+
+  void reset(const Grid& mesh) {
+    mesh_ = mesh;
+    kinds.clear();
+    listings.clear();
+    plain_ = -1;
+  }
+
+  Standing enrol(const Entry& entry) {
+    const ViewData* view = entry.view;
+    // A rank that holds nothing of a ragged tensor may as well not list it.
+    if (view != nullptr &&
+        (view->absent || (view->ragged != 0 && view->sharded == 0 && view->count == 0 && !entry.found_anew))) {
+      return {};
+    }
+    const int sharing = view != nullptr ? find(view->grid, view->sharded, view->ragged, view->stages) : plain();
+    Listing& listing = listings[kinds[sharing].listing];
+    listing.hash = mix(listing.hash, signature_of(entry));
+    return {sharing, listing.length++};
+  }
+
+  [[nodiscard]] const Listing& listing_of(Standing standing) const { return listings[kinds[standing.sharing].listing]; }
+
+  [[nodiscard]] Copy copy_of(Standing standing) const {
+    if (standing.sharing < 0) return {};
+    const RankGroup& copies = kinds[standing.sharing].copies;
+    const std::uint64_t seed = mix(copies.id() + listing_of(standing).ranks.id(), standing.ordinal);
+    return {static_cast<std::uint32_t>(seed), copies.index(), copies.size()};
+  }
+
+  [[nodiscard]] std::uint64_t balance() const {
+    std::uint64_t sum = 0;
+    for (const Listing& listing : listings) sum += listing.balance();
+    return sum;
+  }
+
+ private:
+  int plain() {
+    if (plain_ < 0) {
+      StageSet own;
+      own.insert(mesh_.stage);
+      plain_ = find(mesh_, 0, 0, own);
+    }
+    return plain_;
+  }
+
+  [[gnu::noinline]] int find(const Grid& grid, AxisMask sharded, AxisMask ragged, const StageSet& stages) {
+    for (int i = 0; i < kinds.size(); ++i) {
+      const Sharing& kind = kinds[i];
+      if (kind.sharded == sharded && kind.ragged == ragged && kind.stages == stages && kind.grid == grid) return i;
+    }
+    const RankGroup listers(grid, ragged, stages);
+    int listing = 0;
+    while (listing < listings.size() && listings[listing].ranks.id() != listers.id()) ++listing;
+    if (listing == listings.size()) listings.push_back({listers});
+    kinds.push_back({grid, sharded, ragged, stages, RankGroup(grid, sharded | ragged, stages), listing});
+    return kinds.size() - 1;
+  }
+
+  Grid mesh_;
+  int plain_ = -1;
+};
+
+}  // namespace shardwise::detail

@@ -5,10 +5,9 @@
 #include <cstring>
 #include <exception>
 #include <span>
-#include <type_traits>
 #include <utility>
-#include <vector>
 
+#include "../core/array.hpp"
 #include "backend.hpp"
 
 namespace shardwise::detail {
@@ -24,7 +23,7 @@ class Channel {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
 
-  void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
+  [[gnu::noinline]] void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
     if (sends.empty() && receives.empty()) return;
     try {
       do_exchange(sends, receives);
@@ -33,7 +32,7 @@ class Channel {
     }
   }
 
-  void all_gather(const void* mine, void* all, std::size_t bytes) {
+  [[gnu::noinline]] void all_gather(const void* mine, void* all, std::size_t bytes) {
     try {
       do_all_gather(mine, all, bytes);
     } catch (const std::exception& error) {
@@ -42,18 +41,14 @@ class Channel {
   }
 
   template <class T>
-  std::vector<T> all_gather(const T& mine) {
-    static_assert(std::is_trivially_copyable_v<T>);
-    std::vector<T> all(size_);
-    all_gather(&mine, all.data(), sizeof(T));
+  Array<T> all_gather(const T& mine) {
+    Array<T> all;
+    all_gather(&mine, all.resize(size_), sizeof(T));
     return all;
   }
 
   /// Host memory for incoming records, kept between calls.
-  std::byte* inbox(std::size_t bytes) {
-    if (inbox_.size() < bytes) inbox_ = std::vector<std::byte>(bytes);
-    return inbox_.data();
-  }
+  std::byte* inbox(std::size_t bytes) { return inbox_.resize(bytes); }
 
   virtual void abort() noexcept = 0;
 
@@ -63,7 +58,7 @@ class Channel {
 
   int rank_;
   int size_;
-  std::vector<std::byte> inbox_;
+  Array<std::byte> inbox_;
 };
 
 template <class B, class Base = Channel>
@@ -90,10 +85,8 @@ class ChannelOver : public Base {
     } else {
       auto* slots = static_cast<std::byte*>(all);
       std::memcpy(slots + rank * bytes, mine, bytes);
-      if (size > 1 && sends_.empty()) {
-        receives_ = std::vector<Receive>(size - 1);
-        sends_ = std::vector<Send>(size - 1);
-      }
+      sends_.resize(size - 1);
+      receives_.resize(size - 1);
       for (int step = 1; step < size; ++step) {
         const int peer = (rank + step) % size;
         sends_[step - 1] = {peer, mine, bytes};
@@ -104,8 +97,8 @@ class ChannelOver : public Base {
   }
 
   B backend_;
-  std::vector<Send> sends_;
-  std::vector<Receive> receives_;
+  Array<Send> sends_;
+  Array<Receive> receives_;
 };
 
 /// A channel for device memory, which only enqueues.

@@ -12,7 +12,7 @@
 #include <thread>
 #include <vector>
 
-#include "backend.hpp"
+#include "store.hpp"
 
 namespace shardwise {
 
@@ -28,7 +28,7 @@ struct Rendezvous {
 namespace detail {
 
 /// A key-value store in a directory. Its keys carry a token that only the live ranks know.
-class DirectoryStore {
+class DirectoryStore final : public Store {
  public:
   /// Collective. Each rank posts a fresh token, and rank 0 answers under that token with its own,
   /// so no file from an earlier run can pass for an answer.
@@ -47,12 +47,11 @@ class DirectoryStore {
     }
   }
 
-  void set(const std::string& key, const std::string& value) { write(token_ + "." + key, value); }
+  void set(const std::string& key, const std::string& value) override { write(token_ + "." + key, value); }
 
-  [[nodiscard]] std::string get(const std::string& key) const { return await(token_ + "." + key, "the key " + key); }
+  std::string get(const std::string& key) override { return await(token_ + "." + key, "the key " + key); }
 
-  /// Call once every rank has read what it needs.
-  void remove_own_files() {
+  void finish() override {
     std::error_code ignored;
     for (const auto& path : written_) std::filesystem::remove(path, ignored);
   }
@@ -105,7 +104,8 @@ class DirectoryStore {
     }
   }
 
-  [[nodiscard]] std::filesystem::path path_of(const std::string& name) const {
+  [[nodiscard]] std::filesystem::path path_of(std::string name) const {
+    for (char& c : name) c = c == '/' ? '.' : c;
     return directory_ / ("shardwise." + name);
   }
 

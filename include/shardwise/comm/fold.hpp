@@ -7,7 +7,6 @@
 #include <cstring>
 #include <span>
 #include <type_traits>
-#include <vector>
 
 #include "../core/bits.hpp"
 #include "channel.hpp"
@@ -24,8 +23,8 @@ struct FoldStep {
 };
 
 /// Values go up a tree in rank order, and rank 0's total comes back down.
-[[gnu::cold]] inline void fold_over_tree(Channel& channel, void* value, std::size_t bytes, std::byte* inbox,
-                                         FoldStep step) {
+SHARDWISE_COLD inline void fold_over_tree(Channel& channel, void* value, std::size_t bytes, std::byte* inbox,
+                                          FoldStep step) {
   const int rank = channel.rank();
   const auto child_count = [&](std::int64_t gap) {
     return static_cast<std::size_t>(smaller<std::int64_t>(fold_fan - 1, (channel.size() - 1 - rank) / gap));

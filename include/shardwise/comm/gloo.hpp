@@ -20,7 +20,7 @@
 #include <utility>
 #include <vector>
 
-#include "directory.hpp"
+#include "launcher.hpp"
 #include "mesh_state.hpp"
 
 namespace shardwise {
@@ -54,14 +54,14 @@ class SigpipeBlock {
 /// Gloo's own file store waits a fixed 30 seconds and trips over files from earlier runs.
 class GlooStore final : public gloo::rendezvous::Store {
  public:
-  explicit GlooStore(const Rendezvous& meeting) : files(meeting) {}
+  explicit GlooStore(std::shared_ptr<detail::Store> values) : values_(std::move(values)) {}
 
   void set(const std::string& key, const std::vector<char>& data) override {
-    files.set(file_key(key), {data.begin(), data.end()});
+    values_->set("gloo." + key, {data.begin(), data.end()});
   }
 
   std::vector<char> get(const std::string& key) override {
-    const std::string value = files.get(file_key(key));
+    const std::string value = values_->get("gloo." + key);
     return {value.begin(), value.end()};
   }
 
@@ -71,27 +71,20 @@ class GlooStore final : public gloo::rendezvous::Store {
 
   void wait(const std::vector<std::string>& keys, const std::chrono::milliseconds& /*timeout*/) override { wait(keys); }
 
-  DirectoryStore files;
-
  private:
-  static std::string file_key(std::string key) {
-    for (char& c : key) c = c == '/' ? '.' : c;
-    return "gloo." + key;
-  }
+  std::shared_ptr<detail::Store> values_;
 };
 
 /// GLOO_SOCKET_IFNAME if it is set; else loopback if all ranks share a host; else what the host's name resolves to.
-inline gloo::transport::tcp::attr choose_interface(DirectoryStore& files, const Rendezvous& meeting) {
+inline gloo::transport::tcp::attr choose_interface(Store& store, int rank, int size) {
   const std::string host = std::to_string(CoreClaim::of_this_thread().host);
-  files.set(text({"host.", meeting.rank}), host);
+  store.set(text({"host.", rank}), host);
   bool one_host = true;
-  for (int rank = 0; rank < meeting.size; ++rank) one_host &= files.get(text({"host.", rank})) == host;
+  for (int other = 0; other < size; ++other) one_host &= store.get(text({"host.", other})) == host;
 
   gloo::transport::tcp::attr attributes;
-  const char* names = std::getenv("GLOO_SOCKET_IFNAME");
-  if (names != nullptr && *names != '\0') {
-    const std::string list = names;
-    attributes.iface = list.substr(0, list.find(','));
+  if (const std::string_view names = variable("GLOO_SOCKET_IFNAME"); !names.empty()) {
+    attributes.iface = names.substr(0, names.find(','));
   } else if (one_host) {
     attributes.hostname = "127.0.0.1";
     attributes.ai_family = AF_INET;
@@ -99,15 +92,16 @@ inline gloo::transport::tcp::attr choose_interface(DirectoryStore& files, const 
   return attributes;
 }
 
-inline std::shared_ptr<gloo::Context> connect_gloo(const Rendezvous& meeting) {
-  const auto store = std::make_shared<GlooStore>(meeting);
+inline std::shared_ptr<gloo::Context> connect_gloo(const std::shared_ptr<Store>& values, int rank, int size,
+                                                   Timeout timeout) {
+  const auto store = std::make_shared<GlooStore>(values);
   const SigpipeBlock no_sigpipe;
   try {
-    auto device = gloo::transport::tcp::CreateDevice(choose_interface(store->files, meeting));
-    const std::shared_ptr<gloo::rendezvous::Context> context(
-        new gloo::rendezvous::Context(meeting.rank, meeting.size),
-        [store](gloo::rendezvous::Context* done) { delete done; });  // the store must outlive the context
-    context->setTimeout(checked_timeout(meeting.timeout));
+    auto device = gloo::transport::tcp::CreateDevice(choose_interface(*values, rank, size));
+    // The deleter holds the store, which must outlive the context.
+    const std::shared_ptr<gloo::rendezvous::Context> context(new gloo::rendezvous::Context(rank, size),
+                                                             [store](gloo::rendezvous::Context* done) { delete done; });
+    context->setTimeout(checked_timeout(timeout));
 #ifdef GLOO_SHARED_STORE
     context->connectFullMesh(store, device);
 #else
@@ -115,10 +109,10 @@ inline std::shared_ptr<gloo::Context> connect_gloo(const Rendezvous& meeting) {
 #endif
     gloo::BarrierOptions everyone_has_read(context);
     gloo::barrier(everyone_has_read);
-    store->files.remove_own_files();
+    values->finish();
     return context;
   } catch (const std::exception& error) {
-    fail<MeshFailure>({"Gloo could not connect rank ", meeting.rank, ": ", reason_of(error)});
+    fail<MeshFailure>({"Gloo could not connect rank ", rank, ": ", reason_of(error)});
   }
 }
 
@@ -137,7 +131,23 @@ class Gloo {
   }
 
   /// Connects the ranks that meet in a directory. Collective.
-  explicit Gloo(const Rendezvous& meeting) : Gloo(detail::connect_gloo(meeting), meeting.timeout) {}
+  explicit Gloo(const Rendezvous& meeting)
+      : Gloo(detail::connect_gloo(std::make_shared<detail::DirectoryStore>(meeting), meeting.rank, meeting.size,
+                                  meeting.timeout),
+             meeting.timeout) {}
+
+  /// Connects the ranks that mpirun, torchrun or srun started. Collective.
+  static Gloo from_launcher(Timeout timeout = default_timeout) { return Gloo(launcher_rendezvous(timeout)); }
+
+  /// Connects the ranks of another host back end, such as MPI, which carries their addresses. Collective.
+  template <HostBackend Other>
+  static Gloo through(Other other, Timeout timeout = default_timeout) {
+    auto channel = std::make_unique<detail::ChannelOver<Other>>(std::move(other));
+    const int rank = channel->rank();
+    const int size = channel->size();
+    return Gloo(detail::connect_gloo(std::make_shared<detail::ChannelStore>(std::move(channel)), rank, size, timeout),
+                timeout);
+  }
 
   [[nodiscard]] int rank() const { return context_->rank; }
   [[nodiscard]] int size() const { return context_->size; }

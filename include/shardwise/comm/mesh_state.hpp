@@ -9,7 +9,6 @@
 #include <memory>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "../core/grid.hpp"
 #include "channel.hpp"
@@ -80,13 +79,13 @@ struct MeshState {
   }
 
   /// Collective. Checks that all ranks build the same mesh, and divides the cores.
-  void join(std::span<const std::int64_t> extents, int stage_axis) {
+  SHARDWISE_COLD void join(std::span<const std::int64_t> extents, int stage_axis) {
     Channel& channel = host ? *host : *staged;
     const bool aligned = !host || !cuda || (host->rank() == cuda->rank() && host->size() == cuda->size());
     std::string plan = text({"extents ", extents});
     if (stage_axis >= 0) append(plan, {" with stages on axis ", stage_axis});
     run("make_mesh", [&] {
-      const std::vector<std::uint64_t> plans = channel.all_gather<std::uint64_t>(aligned ? hash_of_text(plan) : 0);
+      const Array<std::uint64_t> plans = channel.all_gather<std::uint64_t>(aligned ? hash_of_text(plan) : 0);
       bool all_aligned = true;
       bool all_alike = true;
       for (const std::uint64_t other : plans) {
@@ -101,13 +100,13 @@ struct MeshState {
   }
 
  private:
-  [[nodiscard, gnu::cold]] std::string misalignment() const {
+  [[nodiscard]] SHARDWISE_COLD std::string misalignment() const {
     if (!host || !cuda) return {};
     return text({"is ", host->rank(), " of ", host->size(), " on the host back end, and ", cuda->rank(), " of ",
                  cuda->size(), " on the CUDA one"});
   }
 
-  [[noreturn, gnu::cold]] void rethrow_or_end(std::string_view operation, const std::exception& error) {
+  [[noreturn]] SHARDWISE_COLD void rethrow_or_end(std::string_view operation, const std::exception& error) {
     if (dynamic_cast<const Error*>(&error) != nullptr && dynamic_cast<const MeshFailure*>(&error) == nullptr) throw;
     if (host) host->abort();
     if (cuda) cuda->abort();

@@ -12,6 +12,7 @@
 
 #include <climits>
 #include <cstddef>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <span>
@@ -19,7 +20,7 @@
 #include <vector>
 
 #include "../core/bits.hpp"
-#include "backend.hpp"
+#include "launcher.hpp"
 
 namespace shardwise {
 namespace detail {
@@ -38,6 +39,20 @@ inline bool mpi_is_running() {
   MPI_Initialized(&initialized);
   MPI_Finalized(&finalized);
   return initialized != 0 && finalized == 0;
+}
+
+inline void start_mpi() {
+  int initialized = 0;
+  MPI_Initialized(&initialized);
+  if (initialized != 0) return;
+  int granted = 0;
+  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted), "MPI_Init_thread");
+  // Finalising waits for all ranks. A rank that fails skips it, which makes the launcher end the job.
+  on_exit(
+      [](int status, void* /*unused*/) {
+        if (status == 0 && mpi_is_running()) MPI_Finalize();
+      },
+      nullptr);
 }
 
 /// A private duplicate of the trainer's communicator, so that neither side's messages or error handler meet the
@@ -176,6 +191,19 @@ class Mpi {
   /// Collective over `communicator`.
   explicit Mpi(MPI_Comm communicator, Timeout timeout = default_timeout)
       : link_(std::make_shared<detail::MpiLink>(communicator, timeout)) {}
+
+  /// All ranks that the launcher started. If MPI is not running, this starts it, and ends it when the program exits.
+  /// Throws `Error` where MPI would silently make each process a group of one. Collective.
+  static Mpi from_launcher(Timeout timeout = default_timeout) {
+    const Launch launch = current_launch();
+    detail::start_mpi();
+    Mpi world(MPI_COMM_WORLD, timeout);
+    if (world.size() != launch.size) {
+      detail::fail({launch.launcher, " started ", launch.size, " ranks, but MPI sees ", world.size(),
+                    "; use the mpirun of the MPI that this program was linked with"});
+    }
+    return world;
+  }
 
   [[nodiscard]] int rank() const { return link_->rank(); }
   [[nodiscard]] int size() const { return link_->size(); }

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "../core/bits.hpp"
 #include "channel.hpp"
@@ -17,7 +16,7 @@ constexpr std::uint64_t hash_of_text(std::string_view characters) {
   return hash;
 }
 
-[[gnu::cold]] inline void append_indented(std::string& out, std::string_view label, std::string_view lines) {
+SHARDWISE_COLD inline void append_indented(std::string& out, std::string_view label, std::string_view lines) {
   while (!lines.empty()) {
     const std::string_view line = lines.substr(0, lines.find('\n'));
     append(out, {"\n  ", label, line});
@@ -26,9 +25,9 @@ constexpr std::uint64_t hash_of_text(std::string_view characters) {
 }
 
 /// Collective. Returns the lines of the first few ranks that have any, each under its rank, the same on all ranks.
-[[gnu::cold]] inline std::string gather_lines(Channel& channel, const std::string& mine) {
+SHARDWISE_COLD inline std::string gather_lines(Channel& channel, const std::string& mine) {
   constexpr int most_reporters = 8;
-  const std::vector<std::uint64_t> lengths = channel.all_gather<std::uint64_t>(mine.size());
+  const Array<std::uint64_t> lengths = channel.all_gather<std::uint64_t>(mine.size());
   std::string report;
   int reporters = 0;
   for (int reporter = 0; reporter < channel.size(); ++reporter) {
@@ -36,7 +35,8 @@ constexpr std::uint64_t hash_of_text(std::string_view characters) {
     std::string lines = mine;
     lines.resize(lengths[reporter]);
     if (reporter == channel.rank()) {
-      std::vector<Send> sends(channel.size() - 1);
+      Array<Send> sends;
+      sends.resize(channel.size() - 1);
       for (int i = 0; i < channel.size() - 1; ++i) sends[i] = {i < reporter ? i : i + 1, lines.data(), lines.size()};
       channel.exchange(sends, {});
     } else {
@@ -50,15 +50,15 @@ constexpr std::uint64_t hash_of_text(std::string_view characters) {
 }
 
 /// Collective. Throws `headline` and the ranks' lines on every rank.
-[[noreturn, gnu::cold]] inline void fail_together(Channel& channel, std::string_view headline,
-                                                  const std::string& mine) {
+[[noreturn]] SHARDWISE_COLD inline void fail_together(Channel& channel, std::string_view headline,
+                                                      const std::string& mine) {
   fail({headline, gather_lines(channel, mine)});
 }
 
 /// Collective. Each rank says what it is doing; the error quotes rank 0 and those that differ from it.
-[[noreturn, gnu::cold]] inline void fail_with_differences(Channel& channel, std::string_view headline,
-                                                          const std::string& mine) {
-  const std::vector<std::uint64_t> hashes = channel.all_gather(hash_of_text(mine));
+[[noreturn]] SHARDWISE_COLD inline void fail_with_differences(Channel& channel, std::string_view headline,
+                                                              const std::string& mine) {
+  const Array<std::uint64_t> hashes = channel.all_gather(hash_of_text(mine));
   const bool quoted = channel.rank() == 0 || hashes[channel.rank()] != hashes[0];
   fail_together(channel, headline, quoted ? mine : std::string());
 }

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "../core/array.hpp"
 #include "backend.hpp"
 
 namespace shardwise {
@@ -59,8 +60,8 @@ class PostOffice {
  private:
   struct Desk {
     std::span<const Send> sends;
-    std::vector<char> taken;
-    std::vector<char> received;
+    Array<char> taken;
+    Array<char> received;
     std::size_t undelivered = 0;
     int readers = 0;
     bool gone = false;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstring>
 #include <new>
+#include <span>
 #include <type_traits>
 #include <utility>
 
@@ -53,6 +54,7 @@ class Array : ArrayBytes {
   [[nodiscard]] T* end() const { return data() + size_; }
   [[nodiscard]] int size() const { return static_cast<int>(size_); }
   [[nodiscard]] bool empty() const { return size_ == 0; }
+  operator std::span<const T>() const { return {data(), size_}; }
   T& operator[](std::size_t index) const { return data()[index]; }
 
   void clear() { size_ = 0; }
@@ -66,6 +68,11 @@ class Array : ArrayBytes {
     reserve(count);
     size_ = count;
     return data();
+  }
+
+  void assign(std::size_t count, const T& value) {
+    resize(count);
+    for (T& element : *this) element = value;
   }
 
   T& push_back(const T& value) {

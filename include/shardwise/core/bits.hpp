@@ -9,6 +9,9 @@
 #define SHARDWISE_HD
 #endif
 
+// For code off the hot path. Compiled once and for size, it adds little to a user's build.
+#define SHARDWISE_COLD [[gnu::cold, gnu::noinline]]
+
 namespace shardwise::detail {
 
 /// Unlike `std::bit_cast`, device code may call this.
@@ -58,11 +61,12 @@ SHARDWISE_HD constexpr double power_of_two(int exponent) {
 
 /// The position of the highest set bit of a nonzero value.
 SHARDWISE_HD constexpr int top_bit(std::uint64_t value) {
-  int position = 0;
-  for (int step = 32; step > 0; step /= 2) {
-    if ((value >> (position + step)) != 0) position += step;
-  }
-  return position;
+#if defined(__CUDA_ARCH__)
+  if (!__builtin_is_constant_evaluated()) return 63 - __clzll(static_cast<long long>(value));
+  return value > 1 ? 1 + top_bit(value >> 1) : 0;
+#else
+  return 63 - __builtin_clzll(value);
+#endif
 }
 
 template <class T>

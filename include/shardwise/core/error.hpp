@@ -10,12 +10,14 @@
 #include <string>
 #include <string_view>
 
+#include "bits.hpp"
+
 namespace shardwise {
 
 /// Everything that the library throws. Unless it is a `MeshFailure`, nothing was written and the mesh stays usable.
 class Error : public std::runtime_error {
  public:
-  explicit Error(std::string_view reason) : std::runtime_error(std::string(prefix).append(reason)) {}
+  SHARDWISE_COLD explicit Error(std::string_view reason) : std::runtime_error(std::string(prefix).append(reason)) {}
 
   /// The message without the library's name.
   [[nodiscard]] std::string_view reason() const noexcept { return what() + prefix.size(); }
@@ -35,53 +37,53 @@ namespace detail {
 /// One part of a message. It formats late, which keeps the code at each call site small.
 class Word {
  public:
-  Word(std::string_view text) : text_(text) {}
-  Word(const char* text) : text_(text) {}
-  Word(const std::string& text) : text_(text) {}
-  Word(const double& number) : real_(&number) {}
-  Word(std::span<const std::int64_t> list) : list_(list), kind_(Kind::list) {}
+  Word(std::string_view text) : pointer_(text.data()), number_(static_cast<std::int64_t>(text.size())) {}
+  Word(const char* text) : Word(std::string_view(text)) {}
+  Word(const std::string& text) : Word(std::string_view(text)) {}
+  Word(const double& number) : pointer_(&number), kind_(Kind::real) {}
+  Word(std::span<const std::int64_t> list)
+      : pointer_(list.data()), number_(static_cast<std::int64_t>(list.size())), kind_(Kind::list) {}
   template <std::integral Integer>
-  Word(Integer number) : integer_(static_cast<std::int64_t>(number)), kind_(Kind::integer) {}
+  Word(Integer number) : number_(static_cast<std::int64_t>(number)), kind_(Kind::integer) {}
 
-  void append_to(std::string& out) const {
-    char digits[32];
-    if (real_ != nullptr) {
-      out.append(digits, std::snprintf(digits, sizeof digits, "%.9g", *real_));
-    } else if (kind_ == Kind::integer) {
-      out.append(digits, std::snprintf(digits, sizeof digits, "%lld", static_cast<long long>(integer_)));
-    } else if (kind_ == Kind::list) {
-      out += '[';
-      for (const std::int64_t& item : list_) {
-        out.append(digits, std::snprintf(digits, sizeof digits, &item == list_.data() ? "%lld" : ", %lld",
-                                         static_cast<long long>(item)));
+  SHARDWISE_COLD void append_to(std::string& out) const {
+    if (kind_ == Kind::list) {
+      Word("[").append_to(out);
+      for (std::int64_t i = 0; i < number_; ++i) {
+        Word(i == 0 ? "" : ", ").append_to(out);
+        Word(static_cast<const std::int64_t*>(pointer_)[i]).append_to(out);
       }
-      out += ']';
-    } else {
-      out += text_;
+      return Word("]").append_to(out);
     }
+    char digits[32];
+    const char* characters = digits;
+    std::int64_t length = number_;
+    if (kind_ == Kind::text) characters = static_cast<const char*>(pointer_);
+    if (kind_ == Kind::real)
+      length = std::snprintf(digits, sizeof digits, "%.9g", *static_cast<const double*>(pointer_));
+    if (kind_ == Kind::integer) length = std::snprintf(digits, sizeof digits, "%lld", static_cast<long long>(number_));
+    out.append(characters, length);
   }
 
  private:
-  enum class Kind : std::uint8_t { other, integer, list };
-  std::string_view text_;
-  std::span<const std::int64_t> list_;
-  const double* real_ = nullptr;
-  std::int64_t integer_ = 0;
-  Kind kind_ = Kind::other;
+  enum class Kind : std::uint8_t { text, real, integer, list };
+  const void* pointer_ = nullptr;
+  std::int64_t number_ = 0;  // the integer, or a length
+  Kind kind_ = Kind::text;
 };
 
-[[gnu::cold]] inline void append(std::string& out, std::initializer_list<Word> words) {
+SHARDWISE_COLD inline void append(std::string& out, std::initializer_list<Word> words) {
   for (const Word& word : words) word.append_to(out);
 }
 
-[[gnu::cold]] inline std::string text(std::initializer_list<Word> words) {
+SHARDWISE_COLD inline std::string text(std::initializer_list<Word> words) {
   std::string out;
   append(out, words);
   return out;
 }
 
 template <class Exception = Error>
-[[noreturn, gnu::cold]] void fail(std::initializer_list<Word> words) {
+[[noreturn]] SHARDWISE_COLD void fail(std::initializer_list<Word> words) {
   throw Exception(text(words));
 }
 
@@ -93,7 +95,7 @@ inline std::string_view reason_of(const std::exception& error) {
 /// What one rank has found wrong, a line each. Past a limit it only counts, so that messages stay readable.
 class Problems {
  public:
-  [[gnu::cold]] void add(std::initializer_list<Word> words) {
+  SHARDWISE_COLD void add(std::initializer_list<Word> words) {
     if (++count_ > most_lines) return;
     append(lines_, words);
     lines_ += '\n';
@@ -106,7 +108,7 @@ class Problems {
     count_ = 0;
   }
 
-  [[nodiscard, gnu::cold]] std::string lines() const {
+  [[nodiscard]] SHARDWISE_COLD std::string lines() const {
     return count_ > most_lines ? text({lines_, "and ", count_ - most_lines, " more\n"}) : lines_;
   }
 

@@ -42,8 +42,8 @@ struct Grid {
 };
 
 /// `kept_stage_stride` places the stages as another grid does; 0 places them row-major.
-inline Grid make_grid(int rank, int size, std::span<const std::int64_t> extents, int stage_axis,
-                      int kept_stage_stride = 0) {
+SHARDWISE_COLD inline Grid make_grid(int rank, int size, std::span<const std::int64_t> extents, int stage_axis,
+                                     int kept_stage_stride = 0) {
   Grid grid{.rank = rank, .size = size, .axes = static_cast<int>(extents.size()), .stage_axis = stage_axis};
   std::int64_t product = 1;
   for (int axis = grid.axes - 1; axis >= 0; --axis) {

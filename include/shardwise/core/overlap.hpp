@@ -26,7 +26,7 @@ struct Footprint {
 
 /// A quick proof that blocks are disjoint: they keep to different columns of rows whose length divides all their
 /// strides.
-[[gnu::cold]] inline bool in_separate_columns(std::span<const Footprint> blocks, Array<Keyed>& scratch) {
+SHARDWISE_COLD inline bool in_separate_columns(std::span<const Footprint> blocks, Array<Keyed>& scratch) {
   std::uint64_t row = 0;
   for (const Footprint& block : blocks) {
     for (int dim = 0; dim < block.strides.dims; ++dim) {
@@ -48,7 +48,7 @@ struct Footprint {
   return true;
 }
 
-[[gnu::cold]] inline bool share_bytes(const Footprint& a, const Footprint& b, Array<Keyed>& scratch) {
+SHARDWISE_COLD inline bool share_bytes(const Footprint& a, const Footprint& b, Array<Keyed>& scratch) {
   const Footprint pair[] = {a, b};
   if (a.end() <= b.begin || b.end() <= a.begin || in_separate_columns(pair, scratch)) return false;
   for (std::int64_t i = 0, j = 0; i < a.count && j < b.count;) {

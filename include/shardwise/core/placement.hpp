@@ -73,7 +73,7 @@ template <class Axis>
 struct PlacementTraits<Tied<Axis>> : PlacementOn<Axis, PlacementKind::tied> {};
 
 /// For example "{Shard<0, dp>, Ragged<ep>}".
-[[gnu::cold]] inline std::string describe(std::span<const PlacementInfo> placements) {
+SHARDWISE_COLD inline std::string describe(std::span<const PlacementInfo> placements) {
   constexpr const char* kinds[] = {"", "Shard", "Replicate", "Partial", "Ragged", "Tied"};
   std::string out = "{";
   for (const PlacementInfo& placement : placements) {

@@ -50,7 +50,7 @@ class RankGroup {
   /// This rank's place in the group.
   [[nodiscard]] int index() const { return index_; }
 
-  [[nodiscard]] int rank_of(int member) const {
+  [[nodiscard, gnu::noinline]] int rank_of(int member) const {
     int seat = first_seat_;
     for (int run = 0; run < runs_; ++run) {
       seat += member % extent_[run] * stride_[run];

@@ -31,7 +31,7 @@ struct Strides {
 
   /// The same elements in the order of their addresses, in as few dimensions as can describe them.
   /// Two blocks that start at one address then hold the same elements exactly if they compare equal.
-  [[nodiscard]] Strides in_memory_order() const {
+  [[nodiscard, gnu::noinline]] Strides in_memory_order() const {
     Strides sorted;
     for (int dim = 0; dim < dims; ++dim) {
       if (extent[dim] == 1) continue;
@@ -56,7 +56,7 @@ struct Strides {
 
   /// For strides in memory order: the distance from the first element to one past the last.
   /// -1 if a dimension steps into the one inside it, as in a broadcast, or if the distance overflows.
-  [[nodiscard]] std::int64_t reach() const {
+  [[nodiscard, gnu::noinline]] std::int64_t reach() const {
     std::int64_t reach = 1;
     for (int dim = dims - 1; dim >= 0; --dim) {
       if (stride[dim] < reach || extent[dim] - 1 > (INT64_MAX - reach) / stride[dim]) return -1;

@@ -106,17 +106,17 @@ struct ViewData {
   [[nodiscard]] std::span<const std::int64_t> local_shape() const { return {local.extent, local.extent + local.dims}; }
 
   /// For example "f32[4096, 1024] {Shard<0, dp>}".
-  [[nodiscard, gnu::cold]] std::string description() const {
+  [[nodiscard]] SHARDWISE_COLD std::string description() const {
     return text({name_of(memory.type), global_shape(), " ", describe(placements)});
   }
 
  private:
-  [[gnu::cold]] void refuse(std::initializer_list<Word> words) {
+  SHARDWISE_COLD void refuse(std::initializer_list<Word> words) {
     if (problem.empty()) problem = text(words);
     count = 0;
   }
 
-  [[nodiscard, gnu::cold]] std::string stage_list() const {
+  [[nodiscard]] SHARDWISE_COLD std::string stage_list() const {
     std::string list;
     for (int stage = 0; stage < grid.stages; ++stage) {
       if (stages.contains(stage)) append(list, {list.empty() ? "" : ", ", stage});
@@ -164,7 +164,7 @@ struct ViewData {
   }
 
   /// Returns how long the buffer must be.
-  std::int64_t set_strides(std::span<const std::int64_t> strides) {
+  SHARDWISE_COLD std::int64_t set_strides(std::span<const std::int64_t> strides) {
     if (static_cast<int>(strides.size()) != local.dims) {
       refuse({"has ", local.dims, " dimensions, but the strides ", strides});
     }

@@ -13,14 +13,14 @@ struct Wide {
   double mantissa = 0;
   int exponent = 0;
 
-  SHARDWISE_HD static Wide of(Dyadic value) {
+  [[gnu::noinline]] SHARDWISE_HD static Wide of(Dyadic value) {
     if (value.significand == 0) return {};
     const int top = top_bit(value.significand);
     const std::uint64_t fraction = (value.significand << (52 - top)) & fraction_bits;
     return {bit_cast<double>(fraction | bit_cast<std::uint64_t>(1.0)), value.exponent + top};
   }
 
-  SHARDWISE_HD static Wide of(const double& value, int exponent = 0) {
+  [[gnu::noinline]] SHARDWISE_HD static Wide of(const double& value, int exponent = 0) {
     const Dyadic parts = Dyadic::of(value);
     return of(Dyadic{parts.significand, parts.exponent + exponent});
   }
@@ -49,7 +49,7 @@ struct Wide {
 /// A value cut to `bits` of precision, with no bit below 2^lowest.
 class Rounding {
  public:
-  SHARDWISE_HD Rounding(Wide value, int bits, int lowest = INT32_MIN / 2) {
+  [[gnu::noinline]] SHARDWISE_HD Rounding(Wide value, int bits, int lowest = INT32_MIN / 2) {
     const int dropped = larger(53 - bits, lowest - value.exponent + 52);
     if (value.is_zero() || dropped > 55) return;
     const std::uint64_t significand = Dyadic::of(value.mantissa).significand;
@@ -82,14 +82,14 @@ class Rounding {
 };
 
 /// The bits of the nearest double.
-SHARDWISE_HD inline std::uint64_t double_bits(Wide value) {
+[[gnu::noinline]] SHARDWISE_HD inline std::uint64_t double_bits(Wide value) {
   if (value.is_zero()) return 0;
   if (value.exponent > 1023) return infinity_bits;
   if (value.exponent < -1022) return Rounding(value, 53, -1074).nearest().significand;
   return (bits_of(value.mantissa) & fraction_bits) | bit_cast<std::uint64_t>(power_of_two(value.exponent));
 }
 
-SHARDWISE_HD inline Wide root_of(const PowerSum& sum, Order order, double p) {
+[[gnu::noinline]] SHARDWISE_HD inline Wide root_of(const PowerSum& sum, Order order, double p) {
   if (sum.high == 0) return {};
   const Wide unit = Wide::of(sum.unit);
   if (order == Order::one) return unit * Wide::of(sum.high);
@@ -108,7 +108,7 @@ inline constexpr double own_tolerance = 0.05;
 inline constexpr double global_tolerance = 0.001;
 
 /// Whether a difference of sketches is longer than `limit`. One that overflowed is.
-SHARDWISE_HD inline bool sketch_exceeds(const double* lanes, Wide limit) {
+[[gnu::noinline]] SHARDWISE_HD inline bool sketch_exceeds(const double* lanes, Wide limit) {
   Wide squares;
   for (int lane = 0; lane < sketch_lanes; ++lane) {
     if (!is_finite(lanes[lane])) return true;

@@ -45,7 +45,9 @@ struct ExactSum {
     return dropped;
   }
 
-  SHARDWISE_HD void add(const double& value) { add_to(limb, 1, Dyadic::of(value), is_negative(value) ? -1 : 1); }
+  [[gnu::noinline]] SHARDWISE_HD void add(const double& value) {
+    add_to(limb, 1, Dyadic::of(value), is_negative(value) ? -1 : 1);
+  }
 
   SHARDWISE_HD void add(const ExactSum& other) {
     for (int i = 0; i < limb_count; ++i) limb[i] += other.limb[i];
@@ -61,7 +63,7 @@ struct ExactSum {
   }
 
   /// The sign of this sum minus (a * b)^power, for a power of 1 or 2 and a product within the sum's range.
-  [[nodiscard]] SHARDWISE_HD int compare_with_power(Dyadic a, Dyadic b, int power) const {
+  [[nodiscard]] SHARDWISE_COLD SHARDWISE_HD int compare_with_power(Dyadic a, Dyadic b, int power) const {
     constexpr int digit_count = 8;
     std::uint32_t digits[digit_count] = {1};
     for (int factor = 0; factor < 2 * power; ++factor) {

@@ -78,7 +78,7 @@ struct Measurement {
 
   SHARDWISE_HD Sums& sums_for(const Piece& piece) { return piece.counted() ? counted : later_copies; }
 
-  SHARDWISE_HD void add(const Measurement& other, double p) {
+  [[gnu::noinline]] SHARDWISE_HD void add(const Measurement& other, double p) {
     counted.add(other.counted, p);
     later_copies.add(other.later_copies, p);
     for (int lane = 0; lane < sketch_lanes; ++lane) sketch[lane] = opaque(sketch[lane] + other.sketch[lane]);

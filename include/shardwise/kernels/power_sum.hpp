@@ -48,7 +48,7 @@ struct PowerSum {
     }
   }
 
-  SHARDWISE_HD void add(const PowerSum& other, double p) {
+  [[gnu::noinline]] SHARDWISE_HD void add(const PowerSum& other, double p) {
     if (other.unit == unit) low = opaque(low + other.low);
     add(other.high, other.unit, p);
   }
@@ -65,7 +65,7 @@ struct PowerSum {
   }
 
   // The unit changes only for a far larger one, so that rescaling errors cannot pile up.
-  [[gnu::noinline]] SHARDWISE_HD void add_rescaled(double term, double term_unit, double p) {
+  SHARDWISE_COLD SHARDWISE_HD void add_rescaled(double term, double term_unit, double p) {
     if (term == 0) return;
     const double shift = p * scalar::log2_ratio(scalar::split_log2(term_unit), scalar::split_log2(unit));
     if (high != 0 && shift <= 64) return accumulate(opaque(term * scalar::bounded_exp2(shift)));

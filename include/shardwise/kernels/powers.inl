@@ -8,7 +8,7 @@ struct Log2 {
 };
 
 /// For finite x > 0, subnormal too.
-SHARDWISE_KERNEL Log2 split_log2(Doubles x) {
+[[gnu::always_inline]] SHARDWISE_KERNEL Log2 split_log2(Doubles x) {
   constexpr std::int64_t sqrt_half = 0x3fe6a09e667f3bcd;
   const auto subnormal = x < splat(0x1p-1000);
   const Longs bits = as_longs(subnormal ? x * 0x1p100 : x) + (0x3ff0000000000000 - sqrt_half);
@@ -30,7 +30,7 @@ SHARDWISE_KERNEL Doubles log2_ratio(const Log2& x, const Log2& y) {
 }
 
 /// 2^t, with t held within 1000 of zero.
-SHARDWISE_KERNEL Doubles bounded_exp2(Doubles t) {
+[[gnu::always_inline]] SHARDWISE_KERNEL Doubles bounded_exp2(Doubles t) {
   t = t < splat(-1000) ? splat(-1000) : t;
   t = t > splat(1000) ? splat(1000) : t;
   const Doubles shifted = pinned(t + (0x1p52 + 1023));

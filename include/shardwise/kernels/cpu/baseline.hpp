@@ -21,8 +21,11 @@ SHARDWISE_KERNEL Doubles pinned(Doubles vector) {
 }
 
 SHARDWISE_KERNEL Doubles load_doubles(const float* from) {
-#if defined(__x86_64__)
-  return _mm_cvtps_pd(_mm_castsi128_ps(_mm_loadu_si64(from)));
+#if defined(__x86_64__) && !defined(__AVX__)
+  // g++ 12 would convert one element at a time.
+  auto vector = as_doubles(Longs{load<std::int64_t>(from), 0});
+  asm("cvtps2pd %0, %0" : "+x"(vector));
+  return vector;
 #else
   return __builtin_convertvector(load<HalfFloats>(from), Doubles);
 #endif

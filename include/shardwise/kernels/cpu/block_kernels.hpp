@@ -18,24 +18,33 @@ struct alignas(64) WideBlock {
   double value[block_size + step];
 };
 
+/// Elements that lie side by side.
+struct Run {
+  static constexpr int dense_lead = 2048;
+  void* data;
+  int count;
+  /// Kernels prefetch this many bytes ahead of each element. Hardware prefetchers stop at each page and each gap.
+  int lead = dense_lead;
+};
+
 struct BlockKernels {
-  double (*squares)(const void* data, int count);
-  double (*magnitudes)(const void* data, int count);
+  double (*squares)(Run run);
+  double (*magnitudes)(Run run);
   /// Also sets lanes[k] to the sum of data[i] * weights[i] over i % sketch_lanes == k.
-  double (*squares_and_sketch)(const void* data, int count, const double* weights, double* lanes);
+  double (*squares_and_sketch)(Run run, const double* weights, double* lanes);
   /// The bits, as a double, of the largest magnitude, or of a NaN.
-  std::uint64_t (*peak)(const void* data, int count);
-  void (*widen)(const void* data, int count, WideBlock& out);
+  std::uint64_t (*peak)(Run run);
+  void (*widen)(Run run, WideBlock& out);
 
   double (*whole_powers)(const WideBlock& block, int count, int p);
-  /// The sum of (|x| / peak)^p.
-  double (*relative_powers)(const WideBlock& block, int count, double peak, double p);
+  /// The sum of (|x| / peak)^p. It spoils the block.
+  double (*relative_powers)(WideBlock& block, int count, double peak, double p);
   /// Adds the squares or magnitudes of widened floats, and spoils the block.
   void (*add_exactly)(WideBlock& block, int count, bool squared, ExactSum& sum);
 
-  void (*scale_in_float)(void* data, std::int64_t count, float scale);
-  void (*scale_in_double)(void* data, std::int64_t count, double scale);
-  void (*clamp)(void* data, std::int64_t count, const double& limit);
+  void (*scale_in_float)(Run run, float scale);
+  void (*scale_in_double)(Run run, double scale);
+  void (*clamp)(Run run, const double& limit);
 };
 
 }  // namespace shardwise::detail

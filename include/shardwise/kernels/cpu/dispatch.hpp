@@ -48,7 +48,7 @@ inline bool processor_has(Isa isa) {
   return isa == Isa::baseline;
 }
 
-[[gnu::cold]] inline Isa choose_isa() {
+SHARDWISE_COLD inline Isa choose_isa() {
   const char* variable = std::getenv("SHARDWISE_ISA");
   const std::string_view forced = variable != nullptr ? variable : "";
   for (const Isa isa : {Isa::avx512, Isa::avx2, Isa::neon, Isa::baseline}) {

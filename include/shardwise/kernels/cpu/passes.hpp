@@ -3,8 +3,8 @@
 
 #include <array>
 #include <cstdint>
-#include <vector>
 
+#include "../../core/array.hpp"
 #include "dispatch.hpp"
 #include "runs.hpp"
 #include "workers.hpp"
@@ -26,14 +26,14 @@ inline constexpr SketchWeights sketch_weights;
 class RunReader {
  public:
   RunReader(const BlockKernels& kernels, const Runs& run, DType type, Sums& sums)
-      : kernels_(kernels), data_(run.data()), count_(run.count()), index_(run.index()), type_(type), sums_(sums) {}
+      : kernels_(kernels), run_(*run), index_(run.index()), type_(type), sums_(sums) {}
 
-  void add_squares() { settle(sums_.squares, kernels_.squares(data_, count_), 2); }
+  void add_squares() { settle(sums_.squares, kernels_.squares(run_), 2); }
 
   void add_squares_and_sketch(std::uint32_t seed, double* sketch) {
     const int phase = static_cast<int>(index_ % sketch_period);
     double lanes[2 * sketch_lanes];
-    settle(sums_.squares, kernels_.squares_and_sketch(data_, count_, sketch_weights.value + phase, lanes), 2);
+    settle(sums_.squares, kernels_.squares_and_sketch(run_, sketch_weights.value + phase, lanes), 2);
     const double* rotated = lanes;
     if (phase % sketch_lanes != 0) {
       std::memcpy(lanes + sketch_lanes, lanes, sketch_lanes * sizeof(double));
@@ -45,9 +45,9 @@ class RunReader {
 
   void add_order(const MeasureTask& task) {
     if (task.order == Order::one) {
-      settle(sums_.powers, kernels_.magnitudes(data_, count_), 1);
+      settle(sums_.powers, kernels_.magnitudes(run_), 1);
     } else if (task.order == Order::infinity) {
-      sums_.peak = larger(sums_.peak, kernels_.peak(data_, count_));
+      sums_.peak = larger(sums_.peak, kernels_.peak(run_));
     } else {
       add_other_order(task.p);
     }
@@ -65,22 +65,21 @@ class RunReader {
   [[gnu::noinline]] void add_other_order(double p) {
     if (p < 3 || p > 8 || p != static_cast<int>(p)) return add_relative(sums_.powers, p);
     WideBlock wide;
-    kernels_.widen(data_, count_, wide);
-    settle(sums_.powers, kernels_.whole_powers(wide, count_, static_cast<int>(p)), p);
+    kernels_.widen(run_, wide);
+    settle(sums_.powers, kernels_.whole_powers(wide, run_.count, static_cast<int>(p)), p);
   }
 
   [[gnu::noinline]] void add_relative(PowerSum& into, double p) {
-    const std::uint64_t peak = kernels_.peak(data_, count_);
+    const std::uint64_t peak = kernels_.peak(run_);
     sums_.peak = larger(sums_.peak, peak);
     if (peak == 0 || peak >= infinity_bits) return;
     WideBlock wide;
-    kernels_.widen(data_, count_, wide);
-    into.add(kernels_.relative_powers(wide, count_, bit_cast<double>(peak), p), bit_cast<double>(peak), p);
+    kernels_.widen(run_, wide);
+    into.add(kernels_.relative_powers(wide, run_.count, bit_cast<double>(peak), p), bit_cast<double>(peak), p);
   }
 
   const BlockKernels& kernels_;
-  const void* data_;
-  int count_;
+  Run run_;
   std::int64_t index_;
   DType type_;
   Sums& sums_;
@@ -108,7 +107,7 @@ class HostPasses {
   /// Makes room for the passes over this list, which then neither allocate nor throw.
   void prepare(const PieceList& list, const ThreadBudget& budget) {
     workers_ = budget.workers_for(list.length);
-    if (static_cast<int>(partials_.size()) < workers_ - 1) partials_ = std::vector<Partials>(workers_ - 1);
+    partials_.resize(workers_ - 1);
   }
 
   Measurement measure(const PieceList& list, const MeasureTask& task) {
@@ -159,8 +158,8 @@ class HostPasses {
     const BlockKernels& kernels = kernels_for(stretch.piece.type);
     WideBlock wide;
     for (Runs run(stretch); run.next();) {
-      kernels.widen(run.data(), run.count(), wide);
-      kernels.add_exactly(wide, run.count(), squared, into);
+      kernels.widen(*run, wide);
+      kernels.add_exactly(wide, (*run).count, squared, into);
     }
   }
 
@@ -203,17 +202,17 @@ class HostPasses {
     const bool in_float = change.scales_in_float();
     for (Runs run(stretch); run.next(); run.commit()) {
       if (change.kind == Edit::Kind::clamp) {
-        kernels.clamp(run.data(), run.count(), change.value);
+        kernels.clamp(*run, change.value);
       } else if (in_float) {
-        kernels.scale_in_float(run.data(), run.count(), static_cast<float>(change.value));
+        kernels.scale_in_float(*run, static_cast<float>(change.value));
       } else {
-        kernels.scale_in_double(run.data(), run.count(), change.value);
+        kernels.scale_in_double(*run, change.value);
       }
     }
   }
 
   std::array<const BlockKernels*, dtype_count> kernels_{};
-  std::vector<Partials> partials_;
+  Array<Partials> partials_;
   int workers_ = 1;
 };
 

@@ -1,13 +1,11 @@
 // The kernels that read a block.
 
-/// Asks for the memory a few blocks on. Hardware prefetchers stop at each page, and these loops are long enough
-/// that the processor's own look-ahead does not cover memory's latency.
 template <std::size_t Bytes>
-SHARDWISE_KERNEL void prefetch_ahead(const void* at) {
+SHARDWISE_KERNEL void prefetch_ahead(const void* at, int lead) {
   SHARDWISE_UNROLL
   for (std::size_t line = 0; line < Bytes; line += 64) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie past the buffer, where pointers may not go.
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + 2048 + line));
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + lead + line));
   }
 }
 
@@ -18,14 +16,15 @@ SHARDWISE_KERNEL Doubles add_term(Doubles sum, Doubles x) {
 
 /// Eight accumulators cover two arithmetic units with four cycles of latency each.
 template <class T, bool Squared>
-SHARDWISE_KERNEL double sum_of(const void* data, int count) {
+SHARDWISE_KERNEL double sum_of(Run run) {
   constexpr int accumulators = 8;
   constexpr int step = accumulators * double_lanes;
   static_assert(block_size / step + 2 * accumulators + double_lanes <= max_plain_additions);
-  const T* at = static_cast<const T*>(data);
+  const T* at = static_cast<const T*>(run.data);
+  int count = run.count;
   Doubles sum[accumulators] = {};
   for (; count >= step; count -= step, at += step) {
-    prefetch_ahead<step * sizeof(T)>(at);
+    prefetch_ahead<step * sizeof(T)>(at, run.lead);
     SHARDWISE_UNROLL
     for (int i = 0; i < accumulators; ++i) sum[i] = add_term<Squared>(sum[i], load_doubles(at + i * double_lanes));
   }
@@ -54,16 +53,17 @@ struct SketchSums {
 };
 
 template <class T>
-SHARDWISE_KERNEL double squares_and_sketch(const void* data, int count, const double* weights, double* lanes) {
+SHARDWISE_KERNEL double squares_and_sketch(Run run, const double* weights, double* lanes) {
   static_assert(block_size / sketch_lanes + sketch_lanes <= max_plain_additions);
-  const T* at = static_cast<const T*>(data);
+  const T* at = static_cast<const T*>(run.data);
+  int count = run.count;
   SketchSums<T> sums{};
   if (const int rest = count % sketch_lanes; rest > 0) {
     count -= rest;
     sums.add(Tail<T, sketch_lanes>(at + count, rest).value, weights + count);
   }
   for (int i = 0; i < count; i += sketch_lanes) {
-    prefetch_ahead<sketch_lanes * sizeof(T)>(at + i);
+    prefetch_ahead<sketch_lanes * sizeof(T)>(at + i, run.lead);
     sums.add(at + i, weights + i);
   }
   Doubles total{};
@@ -94,12 +94,13 @@ struct Patterns {
 };
 
 template <class T>
-SHARDWISE_KERNEL std::uint64_t peak(const void* data, int count) {
+SHARDWISE_KERNEL std::uint64_t peak(Run run) {
   using P = Patterns<T>;
-  const T* at = static_cast<const T*>(data);
+  const T* at = static_cast<const T*>(run.data);
+  int count = run.count;
   decltype(P::load_from(at)) top{};
   for (; count >= 2 * P::lanes; count -= 2 * P::lanes, at += 2 * P::lanes) {
-    prefetch_ahead<std::size_t{2} * vector_bytes>(at);
+    prefetch_ahead<std::size_t{2} * vector_bytes>(at, run.lead);
     top = lane_max(top, lane_max(P::load_from(at) & P::no_sign, P::load_from(at + P::lanes) & P::no_sign));
   }
   if (count > 0) {
@@ -115,13 +116,14 @@ SHARDWISE_KERNEL std::uint64_t peak(const void* data, int count) {
 }
 
 template <class T>
-SHARDWISE_KERNEL void widen(const void* data, int count, WideBlock& out) {
-  const T* at = static_cast<const T*>(data);
+SHARDWISE_KERNEL void widen(Run run, WideBlock& out) {
+  const T* at = static_cast<const T*>(run.data);
+  int count = run.count;
   const int rest = count % WideBlock::step;
   const Tail<T, WideBlock::step> tail(at + (count - rest), rest);
   for (int i = 0; i < count; i += WideBlock::step) {
     const T* from = i + WideBlock::step <= count ? at + i : tail.value;
-    prefetch_ahead<WideBlock::step * sizeof(T)>(from);
+    prefetch_ahead<WideBlock::step * sizeof(T)>(from, run.lead);
     SHARDWISE_UNROLL
     for (int j = 0; j < WideBlock::step; j += double_lanes) store(out.value + i + j, load_doubles(from + j));
   }
@@ -143,14 +145,15 @@ SHARDWISE_KERNEL double whole_powers(const WideBlock& block, int count, int p) {
   return lane_sum(sum[0] + sum[1]);
 }
 
-SHARDWISE_KERNEL double relative_powers(const WideBlock& block, int count, double peak, double p) {
+/// In two loops, because one would be a chain too long for the processor to overlap with the next.
+SHARDWISE_KERNEL double relative_powers(WideBlock& block, int count, double peak, double p) {
   const Log2 unit = split_log2(splat(peak));
-  Doubles sum{};
   for (int i = 0; i < count; i += double_lanes) {
     const Doubles x = magnitude(load<Doubles>(block.value + i));
-    const Doubles power = bounded_exp2(log2_ratio(split_log2(x), unit) * p);
-    sum += x > Doubles{} ? power : Doubles{};
+    store(block.value + i, x > Doubles{} ? log2_ratio(split_log2(x), unit) * p : splat(-1000));
   }
+  Doubles sum{};
+  for (int i = 0; i < count; i += double_lanes) sum += bounded_exp2(load<Doubles>(block.value + i));
   return lane_sum(sum);
 }
 

@@ -127,8 +127,7 @@ class Runs {
     return true;
   }
 
-  [[nodiscard]] void* data() const { return data_; }
-  [[nodiscard]] int count() const { return count_; }
+  Run operator*() const { return {data_, count_, lead_}; }
   /// Of the run's first element.
   [[nodiscard]] std::int64_t index() const { return index_; }
 
@@ -141,9 +140,12 @@ class Runs {
  private:
   [[gnu::noinline]] void find_strided() {
     const Strides& strides = *stretch_.strides;
-    if (const std::int64_t run = strides.run(); run >= 256) {
+    if (const std::int64_t run = strides.run(); run >= 128) {
       count_ = static_cast<int>(smaller<std::int64_t>(count_, run - index_ % run));
       data_ = static_cast<std::byte*>(stretch_.piece.data) + strides.offset_of(index_) * size_;
+      // In a short row, what comes next is the next row and not the gap.
+      if (run <= 4 * block_size)
+        lead_ = static_cast<int>(smaller<std::int64_t>(strides.stride[strides.dims - 2] * size_, INT32_MAX));
     } else {
       transfer(Direction::pack, stretch_.piece.data, strides, size_, index_, count_, data_ = buffer_);
     }
@@ -153,6 +155,7 @@ class Runs {
   int size_;
   std::int64_t index_;
   int count_ = 0;
+  int lead_ = Run::dense_lead;
   void* data_ = nullptr;
   alignas(64) std::byte buffer_[block_size * sizeof(double)];
 };

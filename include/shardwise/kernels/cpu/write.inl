@@ -2,10 +2,11 @@
 
 /// Applies `op` to `Op::step` elements at a time. Nothing past `count` is read or written.
 template <class T, class Op>
-SHARDWISE_KERNEL void in_steps(void* data, std::int64_t count, const Op op) {
-  T* at = static_cast<T*>(data);
+SHARDWISE_KERNEL void in_steps(Run run, const Op op) {
+  T* at = static_cast<T*>(run.data);
+  int count = run.count;
   for (; count >= Op::step; count -= Op::step, at += Op::step) {
-    prefetch_ahead<Op::step * sizeof(T)>(at);
+    prefetch_ahead<Op::step * sizeof(T)>(at, run.lead);
     op(at);
   }
   if (count == 0) return;
@@ -59,20 +60,20 @@ struct Clamp {
 };
 
 template <class T>
-SHARDWISE_KERNEL void scale_in_double(void* data, std::int64_t count, double scale) {
-  in_steps<T>(data, count, DoubleProduct<T>{scale});
+SHARDWISE_KERNEL void scale_in_double(Run run, double scale) {
+  in_steps<T>(run, DoubleProduct<T>{scale});
 }
 
 template <class T>
-SHARDWISE_KERNEL void scale_in_float(void* data, std::int64_t count, float scale) {
+SHARDWISE_KERNEL void scale_in_float(Run run, float scale) {
   if constexpr (sizeof(T) == 8) {
-    scale_in_double<T>(data, count, scale);
+    scale_in_double<T>(run, scale);
   } else {
-    in_steps<T>(data, count, FloatProduct<T>{scale});
+    in_steps<T>(run, FloatProduct<T>{scale});
   }
 }
 
 template <class T>
-SHARDWISE_KERNEL void clamp(void* data, std::int64_t count, const double& limit) {
-  in_steps<T>(data, count, Clamp<T>{static_cast<typename Patterns<T>::Lane>(narrow_bits<T>(magnitude_bits(limit)))});
+SHARDWISE_KERNEL void clamp(Run run, const double& limit) {
+  in_steps<T>(run, Clamp<T>{static_cast<typename Patterns<T>::Lane>(narrow_bits<T>(magnitude_bits(limit)))});
 }

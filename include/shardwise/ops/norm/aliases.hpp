@@ -57,7 +57,7 @@ class Aliases {
   }
 
   /// Takes entries whose address ranges form a chain, sorted by their first address.
-  [[gnu::cold]] void untangle(const Array<Entry>& entries, std::span<Keyed> chain, Problems& problems) {
+  SHARDWISE_COLD void untangle(const Array<Entry>& entries, std::span<Keyed> chain, Problems& problems) {
     blocks_.clear();
     for (const Keyed item : chain) {
       const Footprint block = footprint_of(entries[item.index]);
@@ -70,7 +70,7 @@ class Aliases {
         blocks_.push_back(block);
       }
     }
-    if (blocks_.size() == 1 || in_separate_columns({blocks_.begin(), blocks_.end()}, scratch_)) return;
+    if (blocks_.size() == 1 || in_separate_columns(blocks_, scratch_)) return;
     for (int i = 0; i < blocks_.size(); ++i) {
       const std::uintptr_t end = blocks_[i].end();
       for (int j = i + 1; j < blocks_.size() && blocks_[j].begin < end; ++j) {

@@ -52,7 +52,7 @@ struct Call {
                    options.check_replicas, limit_bits, rounds_to_float);
   }
 
-  [[nodiscard, gnu::cold]] std::string description() const {
+  [[nodiscard]] SHARDWISE_COLD std::string description() const {
     std::string out = text({operation, rounds_to_float ? "(" : "<double>("});
     if (limit_name != nullptr) append(out, {limit_name, " = ", bit_cast<double>(limit_bits), ", "});
     append(out, {"p = ", options.p, ", eps = ", options.eps, ", loss_scale = ", options.loss_scale,

@@ -28,7 +28,7 @@ struct Relatives {
 };
 
 /// The entries that have copies, grouped by their holders, in an order that all holders arrive at.
-[[gnu::cold]] inline Array<Keyed> entries_with_copies(const GradTable& table) {
+SHARDWISE_COLD inline Array<Keyed> entries_with_copies(const GradTable& table) {
   Array<Keyed> order;
   for (int i = 0; i < table.fates.size(); ++i) {
     const Standing standing = table.fates[i].standing;
@@ -49,7 +49,7 @@ class CopyCheck {
       : channel_(channel), table_(table), global_squares_(global_squares) {}
 
   /// Collective. Throws on all ranks if any copies differ.
-  [[gnu::cold]] void run(std::string_view operation) {
+  SHARDWISE_COLD void run(std::string_view operation) {
     if (table_.uses_cuda() && table_.has_copies)
       table_.device->profile(device_profiles_.resize(table_.on_cuda.pieces.size()));
     const Array<Keyed> order = entries_with_copies(table_);
@@ -91,7 +91,7 @@ class CopyCheck {
     channel_.exchange({sends, count}, {&receive, in != nullptr && kin.parent >= 0 ? 1U : 0U});
   }
 
-  [[gnu::cold]] void compare_group(std::span<const Keyed> group) {
+  SHARDWISE_COLD void compare_group(std::span<const Keyed> group) {
     const Relatives kin(table_.sharings.kinds[table_.fates[group[0].index].standing.sharing].copies);
     const std::size_t count = group.size();
     Summary* mine = summaries_.resize(2 * count);
@@ -123,7 +123,7 @@ class CopyCheck {
   }
 
   /// Whether the elements must be compared. Copies of unequal length are judged here.
-  [[gnu::cold]] bool screen(int index, const Summary& mine, const Summary& theirs, int parent) {
+  SHARDWISE_COLD bool screen(int index, const Summary& mine, const Summary& theirs, int parent) {
     const Wide own = two_norm(theirs.profile.squares);
     if (mine.count != theirs.count) {
       if (mine.count == 0 || theirs.count == 0) {
@@ -141,7 +141,7 @@ class CopyCheck {
     return sketch_exceeds(difference, larger(own * Wide::of(own_tolerance / 5), suspicion_limit(*global_squares_)));
   }
 
-  [[gnu::cold]] void judge(int index, Wide distance, Wide own, int parent) {
+  SHARDWISE_COLD void judge(int index, Wide distance, Wide own, int parent) {
     const Wide limit = global_squares_ == nullptr ? Wide{}
                                                   : larger(own * Wide::of(own_tolerance),
                                                            two_norm(*global_squares_) * Wide::of(global_tolerance));
@@ -151,8 +151,8 @@ class CopyCheck {
   }
 
   /// `theirs` is null if only children asked for the elements.
-  [[gnu::cold]] void compare_elements(int index, const Relatives& kin, unsigned to_children, const Summary& mine,
-                                      const Summary* theirs) {
+  SHARDWISE_COLD void compare_elements(int index, const Relatives& kin, unsigned to_children, const Summary& mine,
+                                       const Summary* theirs) {
     const Entry& entry = table_.list.entries[index];
     const int size = size_of(entry.memory.type);
     std::byte* out = chunks_.resize(2 * chunk_elements * size);
@@ -187,14 +187,14 @@ class CopyCheck {
     }
   }
 
-  double squared_distance(DType type, const std::byte* a, const std::byte* b, std::int64_t count, double factor) const {
+  double squared_distance(DType type, std::byte* a, std::byte* b, std::int64_t count, double factor) const {
     const BlockKernels& kernels = table_.host.kernels_for(type);
     WideBlock wide[2];
     double sum = 0;
     for (std::int64_t first = 0; first < count; first += block_size) {
       const int length = static_cast<int>(smaller<std::int64_t>(block_size, count - first));
-      kernels.widen(a + first * size_of(type), length, wide[0]);
-      kernels.widen(b + first * size_of(type), length, wide[1]);
+      kernels.widen({a + first * size_of(type), length}, wide[0]);
+      kernels.widen({b + first * size_of(type), length}, wide[1]);
       for (int i = 0; i < length; ++i) {
         const double difference = opaque(wide[0].value[i] * factor) - opaque(wide[1].value[i] * factor);
         sum += difference * difference;

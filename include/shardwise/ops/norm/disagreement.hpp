@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "../../comm/report.hpp"
 #include "../../kernels/record.hpp"
@@ -19,7 +18,7 @@ struct ListQuarrel {
   int neighbour = -1;
 };
 
-[[gnu::cold]] inline ListQuarrel find_quarrel(Channel& channel, const Sharings& sharings) {
+SHARDWISE_COLD inline ListQuarrel find_quarrel(Channel& channel, const Sharings& sharings) {
   struct Claim {
     std::uint64_t group;
     std::uint64_t hash;
@@ -48,8 +47,8 @@ struct ListQuarrel {
 }
 
 /// Between the two ranks of a quarrel: what this one lists at the first place where they differ.
-[[gnu::cold]] inline std::string first_difference(Channel& channel, const GradTable& table, std::uint64_t group,
-                                                  int peer) {
+SHARDWISE_COLD inline std::string first_difference(Channel& channel, const GradTable& table, std::uint64_t group,
+                                                   int peer) {
   Array<int> indices;
   Array<std::uint64_t> mine;
   for (int i = 0; i < table.fates.size(); ++i) {
@@ -75,16 +74,16 @@ struct ListQuarrel {
                " of ", length, " that it shares with rank ", peer});
 }
 
-[[noreturn, gnu::cold]] inline void fail_alone(std::string_view operation, const Problems& problems) {
+[[noreturn]] SHARDWISE_COLD inline void fail_alone(std::string_view operation, const Problems& problems) {
   std::string message = text({operation, ": bad input, so nothing was changed:"});
   append_indented(message, "", problems.lines());
   throw Error(message);
 }
 
 /// Collective. `call` is this rank's operation with its options.
-[[noreturn, gnu::cold]] inline void fail_disagreement(Channel* channel, const Agreement& agreement,
-                                                      std::string_view operation, const std::string& call,
-                                                      const Problems& problems, const GradTable* table) {
+[[noreturn]] SHARDWISE_COLD inline void fail_disagreement(Channel* channel, const Agreement& agreement,
+                                                          std::string_view operation, const std::string& call,
+                                                          const Problems& problems, const GradTable* table) {
   if (channel == nullptr) fail_alone(operation, problems);
   if (agreement.has(Agreement::calls_differ)) {
     fail_with_differences(*channel, "ranks must make the same call with the same options:", call);

@@ -34,7 +34,7 @@ struct Entry {
     return {.dims = 1, .extent = {count()}, .stride = {1}};
   }
 
-  [[nodiscard, gnu::cold]] std::string label() const {
+  [[nodiscard]] SHARDWISE_COLD std::string label() const {
     const bool named = view != nullptr && !view->name.empty();
     std::string out = position.name != nullptr ? text({"\"", position.name, "\""})
                       : named                  ? text({"\"", view->name, "\""})
@@ -87,7 +87,7 @@ class GradList {
   }
 
   /// A copy that lives until `clear`, for a view that would not. Later rounds reuse the memory.
-  const ViewData* keep(const ViewData& view) {
+  SHARDWISE_COLD const ViewData* keep(const ViewData& view) {
     if (kept_in_use_ == kept_.size()) {
       kept_.push_back(std::make_unique<ViewData>(view));
     } else {

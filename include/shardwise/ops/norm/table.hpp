@@ -116,8 +116,7 @@ struct GradTable {
     on_host.pieces.reserve(list.entries.size());
     for (int i = 0; i < list.entries.size(); ++i) place(i, shared ? sharings.enrol(list.entries[i]) : Standing{});
     if (problems.empty() && uses_cuda()) {
-      device->load({on_cuda.pieces.begin(), on_cuda.pieces.end()}, {on_cuda.strides.begin(), on_cuda.strides.end()},
-                   {streams.begin(), streams.end()});
+      device->load({on_cuda.pieces.begin(), on_cuda.pieces.end()}, on_cuda.strides, streams);
     }
     set_threads(state);
   }
@@ -134,7 +133,7 @@ struct GradTable {
     }
   }
 
-  [[gnu::cold]] void check_devices(CudaChannel* channel, bool any_on_cuda) {
+  SHARDWISE_COLD void check_devices(CudaChannel* channel, bool any_on_cuda) {
     using Kind = Whereabouts::Kind;
     const int gpu = any_on_cuda ? device->gpu() : 0;
     for (const Entry& entry : list.entries) {
@@ -175,7 +174,7 @@ struct GradTable {
     }
   }
 
-  [[gnu::cold]] void repeat(int index, int original) {
+  SHARDWISE_COLD void repeat(int index, int original) {
     const auto holders = [&](int of) {
       const int sharing = fates[of].standing.sharing;
       return sharing < 0 ? 0 : sharings.kinds[sharing].copies.id();

@@ -1,0 +1,101 @@
+// The benchmark program's entry point and its clock.
+#include "harness.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <fstream>
+#include <shardwise/gloo.hpp>
+#include <shardwise/mpi.hpp>
+#include <sstream>
+
+namespace {
+
+template <class B>
+World wrap(B backend) {
+  return World(std::make_shared<sw::detail::ChannelOver<B>>(std::move(backend)));
+}
+
+World connect() {
+  if (backend_name() == "gloo") return wrap(sw::Gloo::from_launcher());
+  if (backend_name() == "mpi") return wrap(sw::Mpi::from_launcher());
+  return wrap(sw::Solo{});
+}
+
+/// Ranks must make the same number of calls, so they go by rank 0's clock.
+double seconds_for(const Timing& timing, int calls) {
+  if (timing.prepare) timing.prepare();
+  sw::detail::Channel& channel = *state_of(world())->host;
+  channel.all_gather(0);
+  const auto start = std::chrono::steady_clock::now();
+  for (int i = 0; i < calls; ++i) timing.call();
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  return channel.all_gather(elapsed.count() / calls)[0];
+}
+
+/// One iteration is one round of all the timings. Each one's median lands in a counter.
+void run_group(benchmark::State& state, const std::vector<Timing>& timings) {
+  std::vector<int> calls;
+  for (const Timing& timing : timings) {
+    seconds_for(timing, 1);
+    calls.push_back(timing.prepare ? 1 : std::clamp(static_cast<int>(4e-3 / seconds_for(timing, 1)), 1, 2000));
+  }
+  std::vector<std::vector<double>> samples(timings.size());
+  for ([[maybe_unused]] auto round : state) {
+    for (std::size_t i = 0; i < timings.size(); ++i) {
+      if (calls[i] > 1) seconds_for(timings[i], 1);  // small inputs return to the cache, and threads wake
+      samples[i].push_back(seconds_for(timings[i], calls[i]));
+    }
+  }
+  for (std::size_t i = 0; i < timings.size(); ++i) {
+    std::ranges::sort(samples[i]);
+    state.counters[timings[i].name] = samples[i][samples[i].size() / 2];
+  }
+}
+
+class Silence final : public benchmark::BenchmarkReporter {
+  bool ReportContext(const Context& /*context*/) override { return true; }
+  void ReportRuns(const std::vector<Run>& /*runs*/) override {}
+};
+
+}  // namespace
+
+std::string backend_name() {
+  const std::string_view name = sw::detail::variable("SHARDWISE_BENCH_BACKEND");
+  return std::string(name.empty() ? "solo" : name);
+}
+
+const BenchMesh& world() {
+  static const BenchMesh mesh = [] {
+    const World backend = connect();
+    return sw::make_mesh<dp>({backend.size()}, backend);
+  }();
+  return mesh;
+}
+
+void add_group(const std::string& name, std::function<std::vector<Timing>()> make) {
+  benchmark::RegisterBenchmark(name.c_str(),
+                               [make = std::move(make)](benchmark::State& state) { run_group(state, make()); })
+      ->Iterations(sw::detail::count_in("SHARDWISE_BENCH_ROUNDS", 9))
+      ->Unit(benchmark::kMillisecond);
+}
+
+std::vector<std::int64_t> model_sizes(const std::string& model) {
+  std::ifstream file(SHARDWISE_BENCH_MODELS);
+  std::vector<std::int64_t> sizes;
+  for (std::string line; std::getline(file, line);) {
+    std::istringstream words(line);
+    std::string name;
+    int repeats = 0;
+    if (!(words >> name >> repeats) || name != model) continue;
+    const std::vector<std::int64_t> layer(std::istream_iterator<std::int64_t>(words), {});
+    for (int i = 0; i < repeats; ++i) sizes.insert(sizes.end(), layer.begin(), layer.end());
+  }
+  if (sizes.empty()) sw::detail::fail({"no model named ", model, " in ", SHARDWISE_BENCH_MODELS});
+  return sizes;
+}
+
+int main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  Silence silence;
+  world().rank() == 0 ? benchmark::RunSpecifiedBenchmarks() : benchmark::RunSpecifiedBenchmarks(&silence);
+}

@@ -1,0 +1,137 @@
+// Reads this process's place in a job from the variables that its launcher set.
+#pragma once
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <charconv>
+#include <cstdlib>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+#include "directory.hpp"
+#include "report.hpp"
+
+namespace shardwise {
+
+struct Launch {
+  /// "torchrun", "Open MPI", "MPICH" or "srun".
+  std::string_view launcher;
+  int rank = 0;
+  int size = 1;
+  /// Among the ranks on this host, or -1 if the launcher does not say.
+  int local_rank = -1;
+  /// Whether the launcher says that all ranks are on this host.
+  bool one_host = false;
+  /// The same on all ranks of a job on one host, and different for jobs that run there at once.
+  std::string job;
+};
+
+namespace detail {
+
+struct LauncherVariables {
+  std::string_view launcher;
+  const char* rank;
+  const char* size;
+  const char* local_rank;
+  const char* local_size;
+  const char* job[2];
+};
+
+/// Launchers nest, so the innermost likely one comes first, and all values are taken from one of them.
+inline constexpr LauncherVariables launchers[] = {
+    {"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", {"MASTER_PORT", "TORCHELASTIC_RUN_ID"}},
+    {"Open MPI",
+     "OMPI_COMM_WORLD_RANK",
+     "OMPI_COMM_WORLD_SIZE",
+     "OMPI_COMM_WORLD_LOCAL_RANK",
+     "OMPI_COMM_WORLD_LOCAL_SIZE",
+     {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}},
+    {"MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
+    {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "", {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
+};
+
+inline std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+inline int count_in(const char* name, int if_unset) {
+  const std::string_view value = variable(name);
+  if (value.empty()) return if_unset;
+  int count = -1;
+  const auto [end, error] = std::from_chars(value.data(), value.data() + value.size(), count);
+  if (error != std::errc{} || end != value.data() + value.size() || count < 0) {
+    fail({name, " must be a whole number, but is \"", value, "\""});
+  }
+  return count;
+}
+
+inline const LauncherVariables* find_launcher() {
+  for (const LauncherVariables& names : launchers) {
+    for (const char* name : {names.rank, names.size, names.local_rank}) {
+      if (!variable(name).empty()) return &names;
+    }
+  }
+  return nullptr;
+}
+
+/// Other users must not be able to plant addresses in it.
+inline std::filesystem::path private_directory() {
+  auto path = std::filesystem::temp_directory_path() / text({"shardwise-", geteuid()});
+  mkdir(path.c_str(), S_IRWXU);
+  struct stat status{};
+  if (lstat(path.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != geteuid() ||
+      (status.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
+    fail({path.string(), " is not a directory of this user's alone; set SHARDWISE_RENDEZVOUS_DIR to one that is"});
+  }
+  return path;
+}
+
+}  // namespace detail
+
+/// Throws `Error` if no launcher started this process, or if its variables are incomplete.
+inline Launch current_launch() {
+  using detail::variable;
+  const detail::LauncherVariables* names = detail::find_launcher();
+  if (names == nullptr) {
+    detail::fail(
+        {"no launcher started this process; run it under mpirun, torchrun --no-python or srun, "
+         "or use sw::Solo for one rank"});
+  }
+  Launch launch;
+  launch.launcher = names->launcher;
+  launch.rank = detail::count_in(names->rank, -1);
+  launch.size = detail::count_in(names->size, -1);
+  if (launch.rank < 0 || launch.size < 0) {
+    detail::fail({"the launch is half configured: some of ", launch.launcher, "'s variables are set, but ",
+                  launch.rank < 0 ? names->rank : names->size, " is not",
+                  launch.launcher == "srun" ? "; in a batch script, start the program with srun" : ""});
+  }
+  if (launch.rank >= launch.size) {
+    detail::fail({names->rank, " is ", launch.rank, ", which is not below ", names->size, ", ", launch.size});
+  }
+  launch.local_rank = detail::count_in(names->local_rank, -1);
+  launch.one_host = launch.size == 1 || detail::count_in(names->local_size, 0) == launch.size ||
+                    variable("SLURM_STEP_NUM_NODES") == "1";
+  launch.job = detail::text({variable(names->job[0]), "-", variable(names->job[1])});
+  // MPICH names no job, but the ranks on one host share a parent.
+  if (launch.job == "-") launch.job = detail::text({getppid()});
+  return launch;
+}
+
+/// Where the launcher's ranks meet: in SHARDWISE_RENDEZVOUS_DIR or, for a job on one host, in a temporary directory.
+inline Rendezvous launcher_rendezvous(Timeout timeout = default_timeout) {
+  const Launch launch = current_launch();
+  std::filesystem::path directory = detail::variable("SHARDWISE_RENDEZVOUS_DIR");
+  if (directory.empty()) {
+    if (!launch.one_host) {
+      detail::fail({"the job may span hosts, so set SHARDWISE_RENDEZVOUS_DIR to a directory that they all share"});
+    }
+    directory = detail::private_directory() / std::to_string(detail::hash_of_text(launch.job));
+  }
+  return {directory, launch.rank, launch.size, timeout};
+}
+
+}  // namespace shardwise

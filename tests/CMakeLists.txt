@@ -1,0 +1,90 @@
+find_package(doctest REQUIRED)
+find_package(Python3 REQUIRED)
+set(mpirun ${PROJECT_SOURCE_DIR}/scripts/mpirun.sh)
+
+# A program that cannot run here exits with 77, which CTest lists as skipped.
+function(add_check name)
+  cmake_parse_arguments(PARSE_ARGV 1 check "" "" "COMMAND;ENVIRONMENT;LABELS")
+  add_test(NAME ${name} COMMAND ${check_COMMAND})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 LABELS "${check_LABELS}"
+                                          ENVIRONMENT "OMP_WAIT_POLICY=passive;${check_ENVIRONMENT}")
+endfunction()
+
+function(add_skipped name reason)
+  add_check(${name} COMMAND sh -c "echo 'skipped: ${reason}' && exit 77")
+endfunction()
+
+function(add_on_each_backend program)
+  add_check(${program}.threads COMMAND ${program} LABELS ${ARGN})
+  foreach(backend gloo mpi)
+    set(launcher "")
+    if(backend STREQUAL "mpi")
+      set(launcher ${mpirun} -n 4)
+    endif()
+    if(TARGET shardwise::${backend})
+      add_check(${program}.${backend} COMMAND ${launcher} $<TARGET_FILE:${program}> LABELS ${backend}
+                ENVIRONMENT SHARDWISE_TEST_BACKEND=${backend})
+    else()
+      add_skipped(${program}.${backend} "${backend} was not found")
+    endif()
+  endforeach()
+endfunction()
+
+function(add_on_each_instruction_set program)
+  foreach(isa avx512 avx2 neon baseline)
+    add_check(${program}.${isa} COMMAND ${program} ENVIRONMENT SHARDWISE_ISA=${isa} LABELS ${ARGN})
+  endforeach()
+endfunction()
+
+add_library(test_support OBJECT support/main.cpp support/allocations.cpp)
+target_link_libraries(test_support PUBLIC doctest::doctest)
+target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+target_compile_options(test_support PRIVATE -O0)
+shardwise_link_host_backends(test_support PUBLIC)
+
+function(add_test_program name optimisation)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE test_support)
+  if(NOT SHARDWISE_SANITIZE)
+    target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:${optimisation}>)
+  endif()
+endfunction()
+
+# Tests of logic build unoptimised, which is several times quicker. Tests of arithmetic build as users do.
+add_test_program(unit_tests -O0 core/types.cpp comm/threads.cpp norm/field_cases.cpp norm/contracts.cpp)
+add_on_each_backend(unit_tests asan tsan)
+
+add_test_program(exactness -O2 norm/exactness.cpp)
+add_on_each_backend(exactness)
+add_on_each_instruction_set(exactness asan)
+
+add_test_program(exactness_fast_math -Ofast norm/exactness.cpp)
+target_link_options(exactness_fast_math PRIVATE -Ofast)
+add_on_each_instruction_set(exactness_fast_math)
+
+add_custom_target(asan_programs DEPENDS unit_tests exactness)
+add_custom_target(tsan_programs DEPENDS unit_tests)
+
+set(header_flags "")
+foreach(component mpi cblas nccl)
+  if(TARGET shardwise::${component})
+    set(directories "$<TARGET_PROPERTY:shardwise::${component},INTERFACE_INCLUDE_DIRECTORIES>")
+    list(APPEND header_flags "-idirafter$<JOIN:${directories},$<SEMICOLON>-idirafter>")
+  endif()
+endforeach()
+if(TARGET shardwise::nccl)
+  list(APPEND header_flags -DWITH_CUDA)
+endif()
+foreach(compiler g++ clang++-19)
+  foreach(mode misuse public every)
+    add_test(NAME compile.${mode}.${compiler} COMMAND_EXPAND_LISTS
+             COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/compile/check.py ${mode} ${compiler} "${header_flags}")
+    set_tests_properties(compile.${mode}.${compiler} PROPERTIES SKIP_RETURN_CODE 77)
+  endforeach()
+  set_tests_properties(compile.every.${compiler} PROPERTIES LABELS slow)
+endforeach()
+
+add_check(packaging COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/packaging/check.sh)
+if(SHARDWISE_EXAMPLES)
+  add_check(examples COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples.py ${PROJECT_BINARY_DIR}/examples)
+endif()

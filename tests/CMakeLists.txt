@@ -65,6 +65,11 @@ add_on_each_instruction_set(exactness_fast_math)
 add_custom_target(asan_programs DEPENDS unit_tests exactness)
 add_custom_target(tsan_programs DEPENDS unit_tests)
 
+# clang's fast-math goes further than g++'s.
+add_check(exactness_fast_math.clang LABELS slow COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/other_toolchain.sh clang)
+
+add_subdirectory(cuda)
+
 set(header_flags "")
 foreach(component mpi cblas nccl)
   if(TARGET shardwise::${component})

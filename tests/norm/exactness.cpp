@@ -14,7 +14,13 @@ using sw::DType;
 using Bits = std::vector<std::uint64_t>;
 using Pipeline = sw::Mesh<sw::Axes<dp, sw::Stages<pp>, tp>, TestBackend>;
 
-double order(int p) { return p == 0 ? from_bits<double>(0x7ff0000000000000) : p; }
+/// 0 stands for infinity, which fast-math does not let a function return as a double.
+sw::NormOptions of_order(int p, unsigned loss_scale = 1) {
+  static constexpr sw::NormOptions orders[] = {{.p = sw::inf}, {.p = 1}, {.p = 2}, {.p = 3}};
+  sw::NormOptions options = orders[p];
+  options.loss_scale = loss_scale;
+  return options;
+}
 
 struct Whole {
   DType type;
@@ -127,8 +133,9 @@ void check_non_finite() {
   for (std::size_t at = 0; at < 150; at += 7) {
     for (const int p : {0, 1, 2, 3}) {
       std::vector<T> values(150, T{1.0F});
-      values[at] = from_bits<T>(format.infinity() + at % 2 + (at % 3 == 0 ? format.sign() : 0));
-      const auto result = sw::clip_grad_norm(1.0F, {.p = order(p)}, values);
+      const std::uint64_t bits = format.overflow() + at % 2 + (at % 3 == 0 ? format.sign() : 0);
+      std::memcpy(static_cast<void*>(&values[at]), &bits, sizeof(T));
+      const auto result = sw::clip_grad_norm(1.0F, of_order(p), values);
       CHECK((!result.finite && bits_of(values[at + 1]) == bits_of(T{1.0F})));
       CHECK(sw::detail::opaque(bits_of(result.norm)) == (at % 2 == 0 ? 0x7f800000 : 0x7fc00000));
     }
@@ -172,7 +179,7 @@ TEST_CASE("any mesh, layout, type, alignment and thread count gives the oracle's
         if (whole.layout == 4 ? stage == 0 || stage == extents[1] - 1 : stage == whole.stage)
           blocks.emplace_back(whole, mesh, grads, own);
       }
-      const sw::NormOptions options{.p = order(p), .loss_scale = static_cast<double>(loss_scale)};
+      const sw::NormOptions options = of_order(p, loss_scale);
       CHECK(bits_of(sw::grad_norm(mesh, options, grads)) == norm.bits(loss_scale));
       std::ignore = backend.take_traffic();
       const auto result = sw::clip_grad_norm(mesh, 0.75F, options, grads);
@@ -211,7 +218,7 @@ TEST_CASE("norms on and just beside a rounding tie are right") {
       const std::size_t cut = random() % values.size();
       const auto mine = mesh.rank() == 0 ? std::span(values).first(cut) : std::span(values).subspan(cut);
       std::ignore = backend.take_traffic();
-      const sw::NormOptions options{.p = order(p), .loss_scale = static_cast<double>(loss_scale)};
+      const sw::NormOptions options = of_order(p, loss_scale);
       CHECK(bits_of(sw::grad_norm(mesh, options, sw::view<sw::Ragged<dp>>(mesh, mine))) == norm.bits(loss_scale));
       if (trial % 3 == 0) CHECK(backend.take_traffic().collectives == 2);  // the exact pass
     }
@@ -225,7 +232,7 @@ TEST_CASE("subnormal norms are rounded once") {
     Bits bits(1 + random() % 4);
     oracle::Norm norm(p);
     for (std::uint64_t& pattern : bits) norm.add(DType::f32, pattern = random() % (std::uint64_t{2} << seed % 23));
-    CHECK(bits_of(sw::grad_norm({.p = order(p), .loss_scale = 2}, typed<float>(bits))) == norm.bits(2));
+    CHECK(bits_of(sw::grad_norm(of_order(p, 2), typed<float>(bits))) == norm.bits(2));
   }
 }
 
@@ -298,7 +305,7 @@ TEST_CASE("16-bit conversions round to nearest even") {
   std::mt19937_64 random(4);
   const auto check = [&]<class T>() {
     const oracle::Format format = oracle::Format::of(sw::dtype_of<T>);
-    for (std::uint64_t bits = 0; bits < format.infinity(); bits += 1 + random() % 5) {
+    for (std::uint64_t bits = 0; bits < format.overflow(); bits += 1 + random() % 5) {
       const float wide = from_bits<T>(bits);
       const std::uint64_t tie = oracle::round_to(DType::f32, format.midpoint_above(bits));
       const bool right =
@@ -307,7 +314,7 @@ TEST_CASE("16-bit conversions round to nearest even") {
           T{from_bits<float>(tie + 1)}.bits == bits + 1;
       if (!right) FAIL_CHECK("bits ", bits);
     }
-    CHECK(T{from_bits<float>(0x7f800001)}.bits > format.infinity());
+    CHECK(sw::detail::narrow_bits<T>(0x7ff0000000000001) > format.overflow());
   };
   check.operator()<sw::bf16>();
   check.operator()<sw::f16>();

@@ -32,7 +32,7 @@ struct Format {
 
   [[nodiscard]] std::uint64_t sign() const { return std::uint64_t{1} << (exponent_bits + fraction_bits); }
   [[nodiscard]] std::uint64_t one() const { return std::uint64_t{1} << fraction_bits; }
-  [[nodiscard]] std::uint64_t infinity() const { return sign() - one(); }
+  [[nodiscard]] std::uint64_t overflow() const { return sign() - one(); }
   [[nodiscard]] int bias() const { return (1 << (exponent_bits - 1)) - 1; }
 
   /// Without its sign. Infinity reads as the next power of two, which is what rounding needs.
@@ -49,7 +49,7 @@ struct Format {
   template <class Compare>
   [[nodiscard]] std::uint64_t nearest(Compare compare) const {
     std::uint64_t low = 0;
-    for (std::uint64_t high = infinity(); low < high;) {
+    for (std::uint64_t high = overflow(); low < high;) {
       const std::uint64_t middle = low + (high - low) / 2;
       const std::strong_ordering side = compare(midpoint_above(middle));
       if (side > 0 || (side == 0 && middle % 2 == 1)) {
@@ -151,7 +151,7 @@ inline std::vector<std::uint64_t> generate(std::mt19937_64& random, DType type, 
   std::vector<std::uint64_t> values(count);
   for (std::uint64_t& value : values) {
     if (kind == Data::bell || (kind == Data::mostly_zero && random() % 50 == 0)) value = around_one();
-    if (kind == Data::any_exponent) value = random() % format.infinity();
+    if (kind == Data::any_exponent) value = random() % format.overflow();
     if (kind == Data::subnormal) value = random() % format.one();
     if (kind == Data::constant) value = constant;
     if (kind == Data::small_integers)

@@ -9,6 +9,14 @@
 #define SHARDWISE_HD
 #endif
 
+#if defined(__CUDA_ARCH__)
+#define SHARDWISE_DEVICE_UNROLL _Pragma("unroll")
+#define SHARDWISE_DEVICE_ROLLED _Pragma("unroll 1")
+#else
+#define SHARDWISE_DEVICE_UNROLL
+#define SHARDWISE_DEVICE_ROLLED
+#endif
+
 // For code off the hot path. Compiled once and for size, it adds little to a user's build.
 #define SHARDWISE_COLD [[gnu::cold, gnu::noinline]]
 

@@ -58,7 +58,7 @@ constexpr int count_on_stages(PlacementKind kind) {
 
 template <class L, class Predicate>
 constexpr bool any_pair(Predicate predicate) {
-  for (std::size_t i = 0; i < L::placements.size(); ++i) {
+  for (std::size_t i = 0; i != L::placements.size(); ++i) {
     for (std::size_t j = 0; j < i; ++j) {
       if (predicate(L::placements[i], L::placements[j])) return true;
     }
@@ -135,7 +135,7 @@ template <class L>
 constexpr auto canonical_order() {
   Selection<L::placements.size()> order;
   for (int key = 0; key < max_dims + max_axes; ++key) {
-    for (std::size_t i = 0; i < L::placements.size(); ++i) {
+    for (std::size_t i = 0; i != L::placements.size(); ++i) {
       const PlacementInfo& p = L::placements[i];
       const bool implied =
           p.kind == PlacementKind::replicate || (p.kind == PlacementKind::ragged && p.axis == L::axes::stage_axis);

@@ -20,7 +20,7 @@ struct Wide {
     return {bit_cast<double>(fraction | bit_cast<std::uint64_t>(1.0)), value.exponent + top};
   }
 
-  [[gnu::noinline]] SHARDWISE_HD static Wide of(const double& value, int exponent = 0) {
+  [[gnu::noinline]] SHARDWISE_HD static Wide of(double value, int exponent = 0) {
     const Dyadic parts = Dyadic::of(value);
     return of(Dyadic{parts.significand, parts.exponent + exponent});
   }
@@ -143,7 +143,7 @@ struct Decision {
 /// PyTorch's formula, with the loss scale folded in and the result rounded to 24 bits.
 SHARDWISE_HD inline double scale_for(Wide norm, const NormTask& task) {
   const Wide padded = norm + Wide::of(task.eps);
-  const Wide limit = Wide::of(bit_cast<double>(task.max_norm_bits));
+  const Wide limit = Wide::of(bit_cast<double>(smaller(task.max_norm_bits, infinity_bits - 1)));
   const Wide clip = task.max_norm_bits < infinity_bits && limit < padded ? limit / padded : Wide::of(1.0);
   return bit_cast<double>(double_bits(Wide::of(Rounding(clip / Wide::of(task.loss_scale), 24).nearest())));
 }

@@ -19,6 +19,10 @@ class DevicePasses {
   virtual Whereabouts locate(const void* pointer) = 0;
   virtual int gpu() = 0;
 
+  /// Opens and closes a range for profilers. `name` ends in a null.
+  virtual void begin_range(const char* name) = 0;
+  virtual void end_range() = 0;
+
   /// Sets each piece's `start`, and takes the list and the streams on which the trainer uses it.
   virtual void load(std::span<Piece> pieces, std::span<const Strides> strides, std::span<const CudaStream> streams) = 0;
 
@@ -37,6 +41,22 @@ class DevicePasses {
   /// Copies elements [first, first + count) of a block, in row-major order, to the host.
   virtual void download(const void* block, const Strides& strides, int element_size, std::int64_t first,
                         std::int64_t count, void* to) = 0;
+};
+
+/// Shows one call in a profiler, if the call uses a GPU.
+class ProfilerRange {
+ public:
+  ProfilerRange(DevicePasses* passes, const char* name) : passes_(passes) {
+    if (passes_ != nullptr) passes_->begin_range(name);
+  }
+  ProfilerRange(const ProfilerRange&) = delete;
+  ProfilerRange& operator=(const ProfilerRange&) = delete;
+  ~ProfilerRange() {
+    if (passes_ != nullptr) passes_->end_range();
+  }
+
+ private:
+  DevicePasses* passes_;
 };
 
 /// `work` is null on a mesh with no CUDA back end.

@@ -26,8 +26,8 @@ struct ExactSum {
   static constexpr int limb_count = 22;         // up to 2^64 squares of the largest
   std::int64_t limb[limb_count] = {};
 
-  /// Adds sign * value to limbs that lie `stride` apart. Returns whether bits below the lowest were dropped.
-  SHARDWISE_HD static bool add_to(std::int64_t* limbs, int stride, Dyadic value, std::int64_t sign = 1) {
+  /// Adds sign * value. Returns whether bits below the lowest were dropped.
+  SHARDWISE_HD bool add(Dyadic value, std::int64_t sign = 1) {
     int position = value.exponent - lowest_exponent;
     std::uint64_t bits = value.significand;
     bool dropped = false;
@@ -38,16 +38,14 @@ struct ExactSum {
     }
     if (bits == 0) return dropped;
     const int shift = position % 32;
-    std::int64_t* first = limbs + static_cast<std::int64_t>(position / 32) * stride;
+    std::int64_t* first = limb + position / 32;
     first[0] += sign * static_cast<std::uint32_t>(bits << shift);
-    first[stride] += sign * static_cast<std::uint32_t>(bits >> (32 - shift));
-    first[stride + stride] += sign * static_cast<std::int64_t>((bits >> 32) >> (32 - shift));
+    first[1] += sign * static_cast<std::uint32_t>(bits >> (32 - shift));
+    first[2] += sign * static_cast<std::int64_t>((bits >> 32) >> (32 - shift));
     return dropped;
   }
 
-  [[gnu::noinline]] SHARDWISE_HD void add(const double& value) {
-    add_to(limb, 1, Dyadic::of(value), is_negative(value) ? -1 : 1);
-  }
+  [[gnu::noinline]] SHARDWISE_HD void add(const double& value) { add(Dyadic::of(value), is_negative(value) ? -1 : 1); }
 
   SHARDWISE_HD void add(const ExactSum& other) {
     for (int i = 0; i < limb_count; ++i) limb[i] += other.limb[i];
@@ -78,7 +76,7 @@ struct ExactSum {
     ExactSum difference = *this;
     bool dropped = false;
     for (int i = 0; i < digit_count; ++i) {
-      dropped |= add_to(difference.limb, 1, {digits[i], power * (a.exponent + b.exponent) + 32 * i}, -1);
+      dropped |= difference.add(Dyadic{digits[i], power * (a.exponent + b.exponent) + 32 * i}, -1);
     }
     difference.carry();
     if (difference.limb[limb_count - 1] < 0) return -1;

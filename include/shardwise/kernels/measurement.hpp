@@ -21,6 +21,8 @@ struct Piece {
 
   /// Only a tensor's first copy counts towards the norm.
   [[nodiscard]] SHARDWISE_HD bool counted() const { return copy.index == 0; }
+
+  bool operator==(const Piece&) const = default;
 };
 
 struct PieceList {
@@ -96,6 +98,10 @@ struct Edit {
   enum class Kind : std::uint8_t { scale, clamp };
   Kind kind = Kind::scale;
   double value = 1;
+
+  [[nodiscard]] SHARDWISE_HD bool changes_nothing() const {
+    return kind == Kind::scale && bits_of(value) == bits_of(1.0);
+  }
 
   /// Whether a product in float is right: the scale is exactly a normal float, or zero.
   [[nodiscard]] SHARDWISE_HD bool scales_in_float() const {

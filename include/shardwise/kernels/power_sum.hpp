@@ -33,6 +33,12 @@ SHARDWISE_HD inline bool is_safe_sum(const double& sum) {
   return bits_of(sum) - lowest <= highest - lowest;
 }
 
+/// Whether a plain sum of p-th powers must be taken again, relative to its largest element.
+/// A zero needs that only where it can be an underflow.
+SHARDWISE_HD inline bool needs_rescaling(const double& sum, bool from_f64, double p) {
+  return !is_safe_sum(sum) && (!is_zero(sum) || from_f64 || p > 2);
+}
+
 /// The value is unit^p * (high + low). Sums of f32 squares never leave unit 1, so only the compensated additions round.
 struct PowerSum {
   double unit = 1;

@@ -34,15 +34,30 @@ struct Copy {
   int index = 0;
   int count = 1;
 
-  /// Adds this copy's sketch to a pool, with factors that sum to zero over the copies. So once every rank has
-  /// added its own, equal copies have cancelled and only differences between neighbouring copies remain.
-  SHARDWISE_HD void add_to_pool(const double* weights, const double* sketch, double* pool) const {
-    const double sign = index % 2 == 0 ? 1 : -1;
-    for (int link = larger(index - 1, 0); link <= smaller(index, count - 2); ++link) {
-      const double* factors = weights + sketch_shift(~seed, link);
-      for (int lane = 0; lane < sketch_lanes; ++lane) pool[lane] += sign * __builtin_fabs(factors[lane]) * sketch[lane];
-    }
+  bool operator==(const Copy&) const = default;
+};
+
+/// What a copy's sketch is multiplied by before it joins the pool. The factors of a tensor's copies sum to zero,
+/// so once every rank has added its own, equal copies have cancelled and differences between neighbours remain.
+class PoolFactors {
+ public:
+  SHARDWISE_HD PoolFactors(const Copy& copy, const double* weights)
+      : before_(weights + sketch_shift(~copy.seed, copy.index - 1)),
+        after_(weights + sketch_shift(~copy.seed, copy.index)),
+        sign_before_(copy.index == 0 ? 0 : sign_of(copy)),
+        sign_after_(copy.index + 1 == copy.count ? 0 : sign_of(copy)) {}
+
+  SHARDWISE_HD double operator[](int lane) const {
+    return sign_before_ * __builtin_fabs(before_[lane]) + sign_after_ * __builtin_fabs(after_[lane]);
   }
+
+ private:
+  SHARDWISE_HD static double sign_of(const Copy& copy) { return copy.index % 2 == 0 ? 1 : -1; }
+
+  const double* before_;
+  const double* after_;
+  double sign_before_;
+  double sign_after_;
 };
 
 }  // namespace shardwise::detail

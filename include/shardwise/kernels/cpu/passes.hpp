@@ -55,11 +55,8 @@ class RunReader {
 
  private:
   void settle(PowerSum& into, const double& sum, double p) {
-    if (is_safe_sum(sum)) {
-      into.add(sum, 1, p);
-    } else if (!is_zero(sum) || type_ == DType::f64 || p > 2) {  // only then can a zero be an underflow
-      add_relative(into, p);
-    }
+    if (needs_rescaling(sum, type_ == DType::f64, p)) return add_relative(into, p);
+    into.add(sum, 1, p);
   }
 
   [[gnu::noinline]] void add_other_order(double p) {
@@ -127,7 +124,8 @@ class HostPasses {
     if (!task.wants_sketch(piece)) return read(stretch, task, into.sums_for(piece), nullptr);
     double sketch[sketch_lanes] = {};
     read(stretch, task, into.sums_for(piece), sketch);
-    piece.copy.add_to_pool(sketch_weights.value, sketch, into.sketch);
+    const PoolFactors factors(piece.copy, sketch_weights.value);
+    for (int lane = 0; lane < sketch_lanes; ++lane) into.sketch[lane] += factors[lane] * sketch[lane];
   }
 
   [[nodiscard]] Profile profile(const PieceList& list, int index) const {

@@ -159,6 +159,14 @@ constexpr bool require_plain() {
   return (PlainGradient<G> && ...);
 }
 
+template <class... G>
+constexpr bool require_reduced() {
+  static_assert((Reduced<G> && ...),
+                "shardwise: this call cannot take a Partial gradient; reduce it first with sw::all_reduce or "
+                "sw::reduce_scatter.");
+  return (Reduced<G> && ...);
+}
+
 template <class Real>
 constexpr bool require_result_type() {
   static_assert(occurrences<Real, float, double> == 1,

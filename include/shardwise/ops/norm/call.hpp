@@ -39,7 +39,7 @@ using ClipResult = BasicClipResult<float>;
 namespace detail {
 
 struct Call {
-  std::string_view operation;
+  const char* operation;
   NormOptions options{};
   /// The call's one number, if it has one, and that number's name.
   std::uint64_t limit_bits = infinity_bits;

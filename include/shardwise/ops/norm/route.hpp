@@ -49,6 +49,7 @@ auto run_on(const M& mesh, const Call& call, Protocol protocol, G&... gradients)
   MeshState& state = *state_of(mesh);
   return state.run(call.operation, [&] {
     GradTable& table = table_of(MeshScratch::of(state).table, &grid_of(mesh), &state, gradients...);
+    const ProfilerRange range(table.device.get(), call.operation);
     // Offloaded gradients may still be on their way to the host.
     if (state.cuda && !table.on_host.pieces.empty()) state.cuda->wait();
     return protocol(Job{call, table, record_takes_host<M, G&...> ? state.host.get() : state.staged.get()});
@@ -58,7 +59,9 @@ auto run_on(const M& mesh, const Call& call, Protocol protocol, G&... gradients)
 template <class Protocol, class... G>
 auto run_alone(const Call& call, Protocol protocol, G&... gradients) {
   GradTable spare;
-  return protocol(Job{call, table_of(spare, nullptr, nullptr, gradients...), nullptr});
+  GradTable& table = table_of(spare, nullptr, nullptr, gradients...);
+  const ProfilerRange range(table.device.get(), call.operation);
+  return protocol(Job{call, table, nullptr});
 }
 
 }  // namespace detail

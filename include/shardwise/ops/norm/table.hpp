@@ -26,6 +26,10 @@ struct Pieces {
   [[nodiscard]] PieceList list() const { return {pieces.data(), strides.data(), pieces.size(), length}; }
 };
 
+inline ThreadBudget budget_of(const MeshState* state) {
+  return state != nullptr ? ThreadBudget{state->chosen_threads, state->core_share} : ThreadBudget{};
+}
+
 /// What became of an entry.
 struct Fate {
   Standing standing;
@@ -64,10 +68,7 @@ struct GradTable {
 
   [[nodiscard]] bool uses_cuda() const { return !on_cuda.pieces.empty(); }
 
-  void set_threads(const MeshState* state) {
-    host.prepare(on_host.list(),
-                 state != nullptr ? ThreadBudget{state->chosen_threads, state->core_share} : ThreadBudget{});
-  }
+  void set_threads(const MeshState* state) { host.prepare(on_host.list(), budget_of(state)); }
 
   // In each pass the GPU starts first, so that both devices work at once.
 
@@ -86,7 +87,7 @@ struct GradTable {
   }
 
   void edit(const Edit& change) {
-    if (change.kind == Edit::Kind::scale && bits_of(change.value) == bits_of(1.0)) return;
+    if (change.changes_nothing()) return;
     if (uses_cuda()) device->start_edit(change);
     host.edit(on_host.list(), change);
     if (uses_cuda()) device->finish_edit();
@@ -103,6 +104,7 @@ struct GradTable {
     for (const Entry& entry : list.entries) {
       check(entry, mesh);
       any_on_cuda |= entry.memory.on_cuda && entry.count() > 0;
+      if (entry.memory.on_cuda) note_stream(entry.memory.stream);
     }
     if (!problems.empty()) return;
     CudaChannel* channel = state != nullptr ? state->cuda.get() : nullptr;
@@ -158,7 +160,6 @@ struct GradTable {
     const Copy copy = sharings.copy_of(standing);
     has_copies |= copy.count > 1;
     if (entry.count() == 0) return;
-    if (entry.memory.on_cuda) note_stream(entry.memory.stream);
     if (const int original = aliases_.original_of(index); original != index) return repeat(index, original);
 
     Pieces& side = entry.memory.on_cuda ? on_cuda : on_host;

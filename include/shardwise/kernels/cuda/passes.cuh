@@ -1,0 +1,175 @@
+// The GPU's passes over a list of pieces: its scratch memory, and its launches.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <memory>
+
+#include "../device_passes.hpp"
+#include "edit.hpp"
+#include "exact.hpp"
+#include "launch.cuh"
+#include "measure.hpp"
+#include "resident_list.hpp"
+#include "streams.hpp"
+
+namespace shardwise::detail::gpu {
+
+class Passes final : public DevicePasses {
+ public:
+  /// What the asynchronous form keeps here, so that it lives as long as the list that graphs refer to.
+  struct Extra {
+    virtual ~Extra() = default;
+  };
+
+  static std::unique_ptr<DevicePasses> make(WorkStream* work) {
+    const int gpu = work != nullptr ? work->gpu() : current_gpu();
+    const OnGpu on(gpu);
+    return std::make_unique<Passes>(work, gpu);
+  }
+
+  Passes(WorkStream* work, int gpu) : streams(work), gpu_(gpu), most_blocks_(resident_blocks(gpu)) {}
+
+  ~Passes() override {
+    try {
+      streams.drain();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): after a fault, nothing is left running
+    }
+  }
+
+  Whereabouts locate(const void* pointer) override { return locate_memory(pointer); }
+  int gpu() override { return gpu_; }
+  void begin_range(const char* name) override { gpu::begin_range(name); }
+  void end_range() override { gpu::end_range(); }
+
+  void load(std::span<Piece> pieces, std::span<const Strides> strides, std::span<const CudaStream> trainers) override {
+    const OnGpu on(gpu_);
+    resident_.set(pieces, strides);
+    streams.set(trainers);
+  }
+
+  void start_measuring(const MeasureTask& task) override {
+    blocking([&] { enqueue_measure(task, {}, &mailbox_->record); });
+  }
+
+  Measurement finish_measuring() override {
+    wait();
+    return mailbox_->record.measurement;
+  }
+
+  void start_exact_sum(bool squared) override {
+    blocking([&] { enqueue_exact_sum(squared, &mailbox_->exact, nullptr); });
+  }
+
+  ExactSum finish_exact_sum() override {
+    wait();
+    return mailbox_->exact;
+  }
+
+  void start_edit(const Edit& edit) override {
+    blocking([&] { enqueue_edit(edit, nullptr); });
+  }
+
+  void finish_edit() override { wait(); }
+
+  void profile(Profile* profiles) override {
+    const PieceList& list = resident_.list();
+    for (int first = 0; first < list.count; first += most_blocks_) {
+      const int count = smaller(most_blocks_, list.count - first);
+      auto* found = reinterpret_cast<Measurement*>(staging(count * sizeof(Measurement)));
+      blocking(
+          [&] { launch(MeasureKernel{list, {.sketch = true}, {found, nullptr}, first, {}}, count, streams.work()); });
+      wait();
+      for (int i = 0; i < count; ++i) {
+        std::memcpy(profiles[first + i].sketch, found[i].sketch, sizeof found[i].sketch);
+        profiles[first + i].squares = found[i].counted.squares;
+        profiles[first + i].squares.add(found[i].later_copies.squares, 2);
+      }
+    }
+  }
+
+  void download(const void* block, const Strides& strides, int element_size, std::int64_t first, std::int64_t count,
+                void* to) override {
+    std::byte* packed = staging(count * element_size);
+    blocking([&] {
+      launch(PackKernel{{}, block, strides, element_size / 2, first, count, packed}, most_blocks_, streams.work());
+    });
+    wait();
+    std::memcpy(to, packed, count * element_size);
+  }
+
+  /// Comes before the `enqueue` functions, with this GPU selected.
+  void begin(bool capturing) {
+    streams.join(capturing);
+    resident_.upload(streams.work(), capturing);
+    if (counter_is_zero_) return;
+    SHARDWISE_CUDA(cudaMemsetAsync, &scratch_->counter, 0, sizeof scratch_->counter, streams.work());
+    counter_is_zero_ = !capturing;
+  }
+
+  void enqueue_measure(const MeasureTask& task, const Agreement& agreement, Record* record) {
+    launch(MeasureKernel{resident_.list(), task, {scratch_->measurements, &scratch_->counter}, -1, agreement, record},
+           blocks(), streams.work());
+  }
+
+  void enqueue_exact_sum(bool squared, ExactSum* total, const bool* needed) {
+    launch(ExactKernel{resident_.list(), squared, {scratch_->exact_sums, &scratch_->counter}, total, needed}, blocks(),
+           streams.work());
+  }
+
+  void enqueue_edit(const Edit& edit, const double* scale) {
+    launch(EditKernel{{}, resident_.list(), edit, scale}, blocks(), streams.work());
+  }
+
+  Streams streams;
+  std::unique_ptr<Extra> extra;
+
+ private:
+  struct Scratch {
+    Measurement measurements[max_blocks];
+    ExactSum exact_sums[max_blocks];
+    unsigned counter;
+  };
+
+  /// Pinned, so that a kernel's last thread can hand its result straight to the host.
+  struct Mailbox {
+    Record record;
+    ExactSum exact;
+  };
+
+  [[nodiscard]] int blocks() const {
+    return static_cast<int>(larger<std::int64_t>(1, smaller<std::int64_t>(resident_.list().length, most_blocks_)));
+  }
+
+  template <class Enqueue>
+  void blocking(Enqueue enqueue) {
+    const OnGpu on(gpu_);
+    if (streams.capturing()) refuse_blocking_under_capture();
+    begin(false);
+    enqueue();
+  }
+
+  void wait() {
+    const OnGpu on(gpu_);
+    streams.wait();
+  }
+
+  std::byte* staging(std::size_t bytes) {
+    if (bytes > staging_bytes_) {
+      staging_ = allocate_pinned<std::byte>(bytes);
+      staging_bytes_ = bytes;
+    }
+    return staging_.get();
+  }
+
+  int gpu_;
+  int most_blocks_;
+  ResidentList resident_;
+  DeviceMemory<Scratch> scratch_ = allocate_on_gpu<Scratch>();
+  bool counter_is_zero_ = false;
+  PinnedMemory<Mailbox> mailbox_ = allocate_pinned<Mailbox>();
+  PinnedMemory<std::byte> staging_;
+  std::size_t staging_bytes_ = 0;
+};
+
+}  // namespace shardwise::detail::gpu

@@ -1,0 +1,122 @@
+// What only the stand-ins can show: how often the runtime is called, and what happens when it or NCCL fails.
+#include "gpu.cuh"
+
+namespace {
+
+using namespace std::chrono_literals;
+
+standin::Counts counted(const std::function<void()>& calls) {
+  standin::counts() = {};
+  calls();
+  return standin::counts();
+}
+
+}  // namespace
+
+TEST_CASE("launches do not grow with the tensors, and no gradient is copied") {
+  on_gpus(2, [](GpuRank& rank) {
+    const OnDevice<float> device(Floats(40000, 1), rank.stream);
+    Floats host(100000, 0);
+    for (const std::size_t count : {1, 400}) {
+      sw::GradSet grads{rank.mesh};
+      grads.add("host", host);
+      for (std::size_t i = 0; i < count; ++i)
+        grads.add("part", sw::cuda_span(device.data() + i * 100, 100, rank.stream));
+      std::ignore = sw::grad_norm(rank.mesh, grads);
+      const standin::Counts counts = counted([&] { sw::clip_grad_norm(rank.mesh, 1.0F, grads); });
+      CHECK((counts.launches == 2 && counts.allocations == 0 && counts.copied_bytes == 3 * sizeof(sw::detail::Record)));
+      CHECK((counts.ranges == 1 && counts.open_ranges == 0));
+    }
+  });
+}
+
+TEST_CASE("the asynchronous clip neither waits nor allocates, and its scratch is under 1 MB") {
+  on_gpus(2, [](GpuRank& rank) {
+    standin::set_multiprocessors(132);
+    const OnDevice<float> device(Floats(1100000, 1), rank.stream);
+    sw::GradSet grads{rank.mesh};
+    grads.add("all", device.span());
+    sw::DeviceClipResult out;
+    const standin::Counts first = counted([&] { sw::clip_grad_norm_async(rank.mesh, out, 1.0F, grads); });
+    CHECK((first.waits == 0 && first.device_bytes < 1000000));
+    const standin::Counts next = counted([&] { sw::clip_grad_norm_async(rank.mesh, out, 0.5F, grads); });
+    CHECK((next.waits == 0 && next.allocations == 0 && next.copied_bytes == 0 && next.launches == 5));
+    CHECK(out.get().norm == doctest::Approx(1));
+  });
+}
+
+TEST_CASE("the record takes the route that the types name, and host calls on a host mesh touch no CUDA") {
+  sw::run_ranks(2, [](const sw::Threads& threads) {
+    const auto stream = sw::detail::make_stream();
+    const auto backend = TestBackend::over(threads);
+    const auto host_only = sw::make_mesh<dp>({2}, backend);
+    const auto both = sw::make_mesh<dp>({2}, backend, sw::Nccl::through(threads, stream.get()));
+    const OnDevice<float> device({5}, stream.get());
+    const auto host_collectives = [&](const auto& mesh, const auto& gradient) {
+      std::ignore = backend.take_traffic();
+      CHECK(sw::grad_norm(mesh, gradient) == 5);
+      return backend.take_traffic().collectives;
+    };
+    CHECK(host_collectives(both, Floats{5}) == 1);
+    CHECK(host_collectives(both, device.span()) == 0);
+    CHECK(host_collectives(host_only, device.span()) == 1);
+    CHECK(counted([&] { host_collectives(sw::make_mesh<dp>({2}, backend), Floats{5}); }).calls == 0);
+  });
+}
+
+TEST_CASE("memory of another GPU, and a missing driver, are errors on all ranks") {
+  on_line(2, [](const Line& mesh) {
+    SHARDWISE_CUDA(cudaSetDevice, 5 * mesh.rank());
+    const OnDevice<float> device({5}, nullptr);
+    SHARDWISE_CUDA(cudaSetDevice, 0);
+    if (mesh.rank() == 1) standin::break_runtime(cudaErrorInsufficientDriver);
+    check_error([&] { sw::clip_grad_norm(mesh, 1.0F, device.span()); }, {"rank 1", "no usable CUDA driver"});
+    standin::break_runtime(cudaSuccess);
+    check_error([&] { sw::clip_grad_norm(mesh, 1.0F, device.span()); },
+                {"rank 1: gradient 0", "is on GPU 5, but this rank works on GPU 0"});
+  });
+}
+
+TEST_CASE("a silent peer, a network error and a device fault each end the mesh") {
+  for (const std::string why : {"timed out after 1000 ms", "remote error", "illegal memory access"}) {
+    const TemporaryDirectory directory;
+    sw::run_ranks(2, [&](const sw::Threads& threads) {
+      const sw::Nccl nccl(sw::Rendezvous{directory.path, threads.rank(), 2, 1s}, nullptr);
+      const auto mesh = sw::make_mesh<dp>({2}, nccl);
+      if (mesh.rank() == 1) return;
+      const OnDevice<float> device({5}, nullptr);
+      if (why == "remote error") standin::break_communicator(nccl.communicator());
+      if (why == "illegal memory access") standin::break_runtime(cudaErrorIllegalAddress);
+      check_error([&] { sw::clip_grad_norm(mesh, 1.0F, device.span()); }, {"clip_grad_norm", why});
+      standin::break_runtime(cudaSuccess);
+      CHECK(nccl.communicator() == nullptr);
+      CHECK(device.read()[0] == 5);
+      CHECK_THROWS_AS(std::ignore = sw::grad_norm(mesh, device.span()), sw::MeshFailure);
+    });
+  }
+}
+
+TEST_CASE("an aborted asynchronous clip writes nothing") {
+  sw::run_ranks(2, [](const sw::Threads& threads) {
+    const auto mesh = sw::make_mesh<dp>({2}, sw::Nccl::through(threads, nullptr, 1s));
+    OnDevice<float> device({5}, nullptr);
+    sw::DeviceClipResult out;
+    sw::clip_grad_norm_async(mesh, out, 1.0F, device.span());
+    CHECK(out.get().scale < 1);
+    if (mesh.rank() == 1) return;
+    device.write({5});
+    sw::clip_grad_norm_async(mesh, out, 1.0F, device.span());
+    check_error([&] { std::ignore = out.get(); }, {"clip_grad_norm_async", "timed out"});
+    CHECK(device.read()[0] == 5);
+  });
+}
+
+TEST_CASE("a borrowed communicator outlives its mesh") {
+  ncclUniqueId id{};
+  ncclGetUniqueId(&id);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  ncclComm_t comm = nullptr;
+  ncclCommInitRankConfig(&comm, 1, id, 0, &config);
+  CHECK(sw::grad_norm(sw::make_mesh<dp>({1}, sw::Nccl{comm, nullptr}), Floats{3, 4}) == 5);
+  CHECK(ncclCommAbort(comm) == ncclSuccess);
+}

@@ -30,7 +30,7 @@ void touch_line(char* at, Lanes& sum) {
 }
 
 int workers_for(std::size_t bytes) {
-  return sw::detail::ThreadBudget{.core_share = world().core_share()}.workers_for(static_cast<std::int64_t>(bytes));
+  return sw::detail::workers_for({.share = world().core_share()}, static_cast<std::int64_t>(bytes));
 }
 
 }  // namespace

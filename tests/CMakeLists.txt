@@ -7,7 +7,7 @@ function(add_check name)
   cmake_parse_arguments(PARSE_ARGV 1 check "" "" "COMMAND;ENVIRONMENT;LABELS")
   add_test(NAME ${name} COMMAND ${check_COMMAND})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 LABELS "${check_LABELS}"
-                                          ENVIRONMENT "OMP_WAIT_POLICY=passive;${check_ENVIRONMENT}")
+                                          ENVIRONMENT "OMP_WAIT_POLICY=passive;OPENBLAS_NUM_THREADS=1;${check_ENVIRONMENT}")
 endfunction()
 
 function(add_skipped name reason)
@@ -54,6 +54,11 @@ endfunction()
 add_test_program(unit_tests -O0 core/types.cpp comm/threads.cpp norm/field_cases.cpp norm/contracts.cpp)
 add_on_each_backend(unit_tests asan tsan)
 
+add_test_program(math_tests -O0 math/moving.cpp math/local.cpp math/layer.cpp math/contracts.cpp)
+target_link_libraries(math_tests PRIVATE shardwise::cblas)
+add_on_each_backend(math_tests asan)
+add_on_each_instruction_set(math_tests)
+
 add_test_program(exactness -O2 norm/exactness.cpp)
 add_on_each_backend(exactness)
 add_on_each_instruction_set(exactness asan)
@@ -62,7 +67,7 @@ add_test_program(exactness_fast_math -Ofast norm/exactness.cpp)
 target_link_options(exactness_fast_math PRIVATE -Ofast)
 add_on_each_instruction_set(exactness_fast_math)
 
-add_custom_target(asan_programs DEPENDS unit_tests exactness)
+add_custom_target(asan_programs DEPENDS unit_tests math_tests exactness)
 add_custom_target(tsan_programs DEPENDS unit_tests)
 
 # clang's fast-math goes further than g++'s.

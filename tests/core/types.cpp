@@ -106,6 +106,6 @@ TEST_CASE("a rank takes no more than its share of the cores") {
   const std::vector<Claim> claims{{1, 10, 16, 32}, {1, 10, 16, 32}, {1, 11, 4, 32}, {2, 10, 16, 32}, {1, 12, 32, 32}};
   const int shares[] = {8, 8, 4, 16, 8};
   for (std::size_t i = 0; i < claims.size(); ++i) CHECK(sw::detail::share_of_cores(claims[i], claims) == shares[i]);
-  CHECK(sw::detail::ThreadBudget{.chosen = 8}.workers_for(100000) == 1);
-  CHECK(sw::detail::ThreadBudget{.core_share = 1}.workers_for(1 << 30) == 1);
+  CHECK(sw::detail::workers_for({.chosen = 8}, 100000) == 1);
+  CHECK(sw::detail::workers_for({.share = 1}, 1 << 30) == 1);
 }

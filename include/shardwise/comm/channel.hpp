@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "../core/array.hpp"
+#include "../core/grid.hpp"
 #include "backend.hpp"
 
 namespace shardwise::detail {
@@ -51,6 +52,10 @@ class Channel {
   std::byte* inbox(std::size_t bytes) { return inbox_.resize(bytes); }
 
   virtual void abort() noexcept = 0;
+
+  /// A channel may span only some of the mesh's ranks, and number them its own way.
+  [[nodiscard]] virtual int mesh_rank(int member) const { return member; }
+  [[nodiscard]] virtual int member(int mesh_rank) const { return mesh_rank; }
 
  private:
   virtual void do_exchange(std::span<const Send> sends, std::span<const Receive> receives) = 0;
@@ -99,6 +104,41 @@ class ChannelOver : public Base {
   B backend_;
   Array<Send> sends_;
   Array<Receive> receives_;
+};
+
+/// The ranks of this rank's stage, by seat, as a back end.
+class StageMembers {
+ public:
+  StageMembers(Channel& all, const Grid& grid) : all_(&all), grid_(grid) {}
+
+  [[nodiscard]] int rank() const { return grid_.seat(); }
+  [[nodiscard]] int size() const { return grid_.size / grid_.stages; }
+
+  void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
+    sends_.clear();
+    receives_.clear();
+    for (const Send& send : sends) sends_.push_back(send).peer = grid_.rank_at(grid_.stage, send.peer);
+    for (const Receive& receive : receives)
+      receives_.push_back(receive).peer = grid_.rank_at(grid_.stage, receive.peer);
+    all_->exchange(sends_, receives_);
+  }
+
+ private:
+  Channel* all_;
+  Grid grid_;
+  Array<Send> sends_;
+  Array<Receive> receives_;
+};
+
+class StageChannel final : public ChannelOver<StageMembers> {
+ public:
+  StageChannel(Channel& all, const Grid& grid) : ChannelOver(StageMembers(all, grid)), grid_(grid) {}
+
+  [[nodiscard]] int mesh_rank(int member) const override { return grid_.rank_at(grid_.stage, member); }
+  [[nodiscard]] int member(int mesh_rank) const override { return grid_.seat_of(mesh_rank); }
+
+ private:
+  Grid grid_;
 };
 
 /// A channel for device memory, which only enqueues.

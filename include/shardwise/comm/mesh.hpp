@@ -43,14 +43,19 @@ class Mesh : public Topology<MeshAxes> {
       : Topology<MeshAxes>(grid), state_(std::move(state)) {}
 
   /// Large host passes use this many OpenMP threads. 0 restores the default: this rank's share of the host's
-  /// cores, and no more than OpenMP's own limit.
+  /// cores, and no more than OpenMP's own limit. Operations that take no mesh follow the setting that their views were
+  /// made under.
   void set_threads(int threads) {
     if (threads < 0) detail::fail({"set_threads needs 0 or more threads, but got ", threads});
-    state_->chosen_threads = threads;
+    state_->cores.chosen = threads;
+    this->choose_threads(threads);
   }
 
+  /// Bounds the memory through which bulk data moves, 64 MB by default. It must be the same on all ranks.
+  void set_scratch_limit(std::size_t bytes) { state_->scratch_limit = bytes; }
+
   /// How many of the host's cores are this rank's.
-  [[nodiscard]] int core_share() const { return state_->core_share; }
+  [[nodiscard]] int core_share() const { return state_->cores.share; }
 
   friend const std::shared_ptr<detail::MeshState>& state_of(const Mesh& mesh) { return mesh.state_; }
 
@@ -132,8 +137,10 @@ auto make_mesh(const detail::Extent (&extents)[N], B... backends) {
     auto state = std::make_shared<detail::MeshState>();
     (detail::attach(*state, std::move(backends)), ...);
     state->join(sizes, Axes<A...>::stage_axis);
-    const detail::Channel& channel = state->host ? *state->host : *state->staged;
-    const auto grid = detail::make_grid(channel.rank(), channel.size(), sizes, Axes<A...>::stage_axis);
+    detail::Channel& channel = state->for_host_bytes();
+    auto grid = detail::make_grid(channel.rank(), channel.size(), sizes, Axes<A...>::stage_axis);
+    grid.cores = state->cores;
+    if constexpr (Axes<A...>::stage_axis >= 0) state->stage = std::make_unique<detail::StageChannel>(channel, grid);
     return Mesh<Axes<A...>, B...>(grid, std::move(state));
   }
 }
@@ -154,7 +161,8 @@ auto reshape(const Mesh<MeshAxes, B...>& mesh, const detail::Extent (&extents)[N
     const detail::Grid& old = grid_of(mesh);
     std::array<std::int64_t, NewAxes::count> sizes{old.stages};
     for (std::size_t axis = 0; axis < N; ++axis) sizes[axis + (implicit ? 1 : 0)] = extents[axis].value;
-    const auto grid = detail::make_grid(old.rank, old.size, sizes, NewAxes::stage_axis, old.stage_stride);
+    auto grid = detail::make_grid(old.rank, old.size, sizes, NewAxes::stage_axis, old.stage_stride);
+    grid.cores = old.cores;
     if (grid.stages != old.stages) {
       detail::fail({"reshape keeps the mesh's ", old.stages, " stages, but ", grid.stages, " were asked for"});
     }

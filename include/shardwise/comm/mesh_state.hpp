@@ -61,10 +61,13 @@ struct MeshState {
   std::unique_ptr<Channel> host;
   std::unique_ptr<CudaChannel> cuda;
   std::unique_ptr<Channel> staged;  // host bytes over `cuda`
+  std::unique_ptr<Channel> stage;   // host bytes within this rank's stage; null if there are no stages
   std::unique_ptr<Scratch> scratch;
-  int core_share = 1;
-  int chosen_threads = 0;
+  Cores cores;
+  std::size_t scratch_limit = std::size_t{64} << 20;
   std::string why_ended;
+
+  [[nodiscard]] Channel& for_host_bytes() const { return host ? *host : *staged; }
 
   /// Runs one operation. An `Error` passes through, as all ranks agreed on it. Anything else leaves
   /// the ranks out of step, so it ends the mesh.
@@ -80,7 +83,7 @@ struct MeshState {
 
   /// Collective. Checks that all ranks build the same mesh, and divides the cores.
   SHARDWISE_COLD void join(std::span<const std::int64_t> extents, int stage_axis) {
-    Channel& channel = host ? *host : *staged;
+    Channel& channel = for_host_bytes();
     const bool aligned = !host || !cuda || (host->rank() == cuda->rank() && host->size() == cuda->size());
     std::string plan = text({"extents ", extents});
     if (stage_axis >= 0) append(plan, {" with stages on axis ", stage_axis});
@@ -95,7 +98,7 @@ struct MeshState {
       if (!all_aligned) fail_together(channel, "make_mesh: the back ends must number the ranks alike:", misalignment());
       if (!all_alike) fail_with_differences(channel, "make_mesh: ranks asked for different meshes:", plan);
       const CoreClaim mine = CoreClaim::of_this_thread();
-      core_share = share_of_cores(mine, channel.all_gather(mine));
+      cores.share = share_of_cores(mine, channel.all_gather(mine));
     });
   }
 
@@ -110,7 +113,7 @@ struct MeshState {
     if (dynamic_cast<const Error*>(&error) != nullptr && dynamic_cast<const MeshFailure*>(&error) == nullptr) throw;
     if (host) host->abort();
     if (cuda) cuda->abort();
-    why_ended = text({operation, " failed on rank ", (host ? host : staged)->rank(), ": ", reason_of(error)});
+    why_ended = text({operation, " failed on rank ", for_host_bytes().rank(), ": ", reason_of(error)});
     throw MeshFailure(why_ended);
   }
 };

@@ -12,11 +12,13 @@
 
 #include <climits>
 #include <cstddef>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <span>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "../core/bits.hpp"
@@ -65,7 +67,7 @@ class MpiLink {
     int is_inter = 0;
     check_mpi(MPI_Comm_test_inter(parent, &is_inter), "MPI_Comm_test_inter");
     if (is_inter != 0) fail({"sw::Mpi needs an intracommunicator, but got an intercommunicator"});
-    run([&] { check_mpi(MPI_Comm_idup(parent, &lent_->comm, next_request(everyone)), "MPI_Comm_idup"); });
+    run(false, [&] { check_mpi(MPI_Comm_idup(parent, &lent_->comm, next_request(everyone)), "MPI_Comm_idup"); });
     check_mpi(MPI_Comm_set_errhandler(lent_->comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
     check_mpi(MPI_Comm_rank(lent_->comm, &rank_), "MPI_Comm_rank");
     check_mpi(MPI_Comm_size(lent_->comm, &size_), "MPI_Comm_size");
@@ -82,33 +84,33 @@ class MpiLink {
   [[nodiscard]] int size() const { return size_; }
 
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
-    run([&] {
-      std::size_t total = 0;
-      for (const Receive& receive : receives) total += receive.bytes;
-      for (const Send& send : sends) total += send.bytes;
-      std::byte* slot = lend(total);
+    std::size_t total = 0;
+    for (const Receive& receive : receives) total += receive.bytes;
+    for (const Send& send : sends) total += send.bytes;
+    const bool direct = total > most_lent_bytes;
+    run(direct, [&] {
+      std::byte* slot = direct ? nullptr : lend(total);
       for (const Receive& receive : receives) {
-        check_mpi(MPI_Irecv(slot, count_of(receive.bytes), MPI_BYTE, receive.peer, 0, lent_->comm,
-                            next_request(receive.peer)),
-                  "MPI_Irecv");
-        slot += receive.bytes;
+        void* to = direct ? receive.data : std::exchange(slot, slot + receive.bytes);
+        check_mpi(
+            MPI_Irecv(to, count_of(receive.bytes), MPI_BYTE, receive.peer, 0, lent_->comm, next_request(receive.peer)),
+            "MPI_Irecv");
       }
       for (const Send& send : sends) {
-        std::memcpy(slot, send.data, send.bytes);
-        check_mpi(MPI_Isend(slot, count_of(send.bytes), MPI_BYTE, send.peer, 0, lent_->comm, next_request(send.peer)),
+        const void* from =
+            direct ? send.data : std::memcpy(std::exchange(slot, slot + send.bytes), send.data, send.bytes);
+        check_mpi(MPI_Isend(from, count_of(send.bytes), MPI_BYTE, send.peer, 0, lent_->comm, next_request(send.peer)),
                   "MPI_Isend");
-        slot += send.bytes;
       }
     });
+    if (direct) return;
     const std::byte* slot = lent_->bytes.data();
-    for (const Receive& receive : receives) {
-      std::memcpy(receive.data, slot, receive.bytes);
-      slot += receive.bytes;
-    }
+    for (const Receive& receive : receives)
+      std::memcpy(receive.data, std::exchange(slot, slot + receive.bytes), receive.bytes);
   }
 
   void all_gather(const void* mine, void* all, std::size_t bytes) {
-    run([&] {
+    run(false, [&] {
       std::byte* slots = lend(bytes * size_);
       std::memcpy(slots + bytes * rank_, mine, bytes);
       check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, slots, count_of(bytes), MPI_BYTE, lent_->comm,
@@ -120,9 +122,10 @@ class MpiLink {
 
  private:
   static constexpr int everyone = -1;
+  static constexpr std::size_t most_lent_bytes = std::size_t{128} * 1024;
 
   /// Memory that MPI may touch while a request is pending. A collective cannot be cancelled and a send may not
-  /// be, so messages pass through here, and after a failure it is abandoned where a late peer can do no harm.
+  /// be, so small messages pass through here, and after a failure it is abandoned where a late peer can do no harm.
   struct Lent {
     MPI_Comm comm = MPI_COMM_NULL;
     std::vector<std::byte> bytes;
@@ -144,7 +147,7 @@ class MpiLink {
   }
 
   template <class Start>
-  void run(Start start) {
+  void run(bool direct, Start start) {
     if (!lent_) fail<MeshFailure>({"an earlier failure ended this MPI back end"});
     if (!mpi_is_running()) fail<MeshFailure>({"MPI has been finalized"});
     requests_.clear();
@@ -152,10 +155,18 @@ class MpiLink {
     try {
       start();
       wait();
-    } catch (...) {
+    } catch (const std::exception& error) {
+      if (direct) end_job(error);
       [[maybe_unused]] const Lent* abandoned = lent_.release();
       throw;
     }
+  }
+
+  /// MPI may still write to the caller's memory, so there is no safe way to return.
+  void end_job(const std::exception& error) const {
+    std::fprintf(stderr, "%s\n",
+                 Error(text({"moving bulk data failed on rank ", rank_, ": ", reason_of(error)})).what());
+    MPI_Abort(lent_->comm, 1);
   }
 
   // MPI has no time-outs, so poll. Yielding lets an oversubscribed host run the rank that is awaited.

@@ -43,7 +43,7 @@ SHARDWISE_COLD inline std::string gather_lines(Channel& channel, const std::stri
       const Receive receive{reporter, lines.data(), lines.size()};
       channel.exchange({}, {&receive, 1});
     }
-    append_indented(report, text({"rank ", reporter, ": "}), lines);
+    append_indented(report, text({"rank ", channel.mesh_rank(reporter), ": "}), lines);
   }
   if (reporters > most_reporters) append(report, {"\n  and ", reporters - most_reporters, " more ranks"});
   return report;

@@ -116,6 +116,9 @@ class Topology {
 
   friend const detail::Grid& grid_of(const Topology& topology) { return topology.grid_; }
 
+ protected:
+  void choose_threads(int threads) { grid_.cores.chosen = threads; }
+
  private:
   template <class Axis>
   static auto along(const std::array<int, max_axes>& values) {

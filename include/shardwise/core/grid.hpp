@@ -14,6 +14,17 @@ inline constexpr int max_stages = 256;
 
 namespace detail {
 
+/// The host threads that a rank may use.
+struct Cores {
+  int chosen = 0;  // by the user; 0 for the default
+  int share = INT32_MAX;
+
+  /// It says nothing of how ranks are arranged.
+  bool operator==(const Cores& /*other*/) const { return true; }
+};
+
+using Coords = std::array<int, max_axes>;
+
 /// A rank is a stage and a seat within that stage. Ordinary axes divide the seats, row-major.
 /// A mesh with no `Stages` axis has one stage.
 struct Grid {
@@ -25,9 +36,24 @@ struct Grid {
   int stage = 0;
   int stage_stride = 1;  // in ranks
   std::array<int, max_axes> extent{};
-  std::array<int, max_axes> coord{};
+  Coords coord{};
+  Cores cores{};  // so that views know it, for operations that take no mesh
 
-  [[nodiscard]] int seat() const { return rank / (stage_stride * stages) * stage_stride + rank % stage_stride; }
+  [[nodiscard]] int seat_of(int any) const { return any / (stage_stride * stages) * stage_stride + any % stage_stride; }
+  [[nodiscard]] int stage_of(int any) const { return any / stage_stride % stages; }
+  [[nodiscard]] int seat() const { return seat_of(rank); }
+
+  /// A mask of all axes but that of the stages.
+  [[nodiscard]] unsigned within_stage() const { return stage_axis < 0 ? ~0U : ~(1U << stage_axis); }
+
+  [[nodiscard]] Coords coords_of(int any) const {
+    Coords at{};
+    for (int axis = axes - 1, rest = seat_of(any); axis >= 0; --axis) {
+      at[axis] = axis == stage_axis ? stage_of(any) : rest % extent[axis];
+      if (axis != stage_axis) rest /= extent[axis];
+    }
+    return at;
+  }
 
   [[nodiscard]] int rank_at(int at_stage, int at_seat) const {
     return (at_seat / stage_stride * stages + at_stage) * stage_stride + at_seat % stage_stride;
@@ -59,12 +85,8 @@ SHARDWISE_COLD inline Grid make_grid(int rank, int size, std::span<const std::in
   }
   if (product != size) fail({"mesh extents ", extents, " must multiply to the number of ranks, which is ", size});
 
-  grid.stage = rank / grid.stage_stride % grid.stages;
-  int seat = grid.seat();
-  for (int axis = grid.axes - 1; axis >= 0; --axis) {
-    grid.coord[axis] = axis == stage_axis ? grid.stage : seat % grid.extent[axis];
-    if (axis != stage_axis) seat /= grid.extent[axis];
-  }
+  grid.stage = grid.stage_of(rank);
+  grid.coord = grid.coords_of(rank);
   return grid;
 }
 

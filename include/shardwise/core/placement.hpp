@@ -40,21 +40,28 @@ namespace detail {
 
 enum class PlacementKind : std::uint8_t { none, shard, replicate, partial, ragged, tied };
 
+/// `Sum`, `Avg`, `Max` and `Min`, in that order.
+enum class Reduction : std::uint8_t { sum, avg, max, min };
+
 /// A placement as a value.
 struct PlacementInfo {
   PlacementKind kind = PlacementKind::none;
   int dim = 0;
-  std::string_view op{};
+  Reduction op = Reduction::sum;
   int axis = -1;
   std::string_view axis_name{};
 };
 
-template <class Axis, PlacementKind Kind, int Dim = 0, class Op = void>
+template <class Op>
+inline constexpr auto reduction_of = static_cast<Reduction>(
+    first_true({std::is_same_v<Op, Sum>, std::is_same_v<Op, Avg>, std::is_same_v<Op, Max>, std::is_same_v<Op, Min>}));
+
+template <class Axis, PlacementKind Kind, int Dim = 0, class Op = Sum>
 struct PlacementOn {
   using axis = Axis;
 
   template <class MeshAxes>
-  static constexpr PlacementInfo info{Kind, Dim, short_name<Op>(), MeshAxes::template index_of<Axis>,
+  static constexpr PlacementInfo info{Kind, Dim, reduction_of<Op>, MeshAxes::template index_of<Axis>,
                                       short_name<AxisTag<Axis>>()};
 };
 
@@ -75,12 +82,13 @@ struct PlacementTraits<Tied<Axis>> : PlacementOn<Axis, PlacementKind::tied> {};
 /// For example "{Shard<0, dp>, Ragged<ep>}".
 SHARDWISE_COLD inline std::string describe(std::span<const PlacementInfo> placements) {
   constexpr const char* kinds[] = {"", "Shard", "Replicate", "Partial", "Ragged", "Tied"};
+  constexpr const char* ops[] = {"Sum", "Avg", "Max", "Min"};
   std::string out = "{";
   for (const PlacementInfo& placement : placements) {
     append(out, {out.size() > 1 ? ", " : "", kinds[static_cast<int>(placement.kind)], "<"});
     if (placement.kind == PlacementKind::shard) append(out, {placement.dim, ", "});
     out += placement.axis_name;
-    if (placement.kind == PlacementKind::partial) append(out, {", ", placement.op});
+    if (placement.kind == PlacementKind::partial) append(out, {", ", ops[static_cast<int>(placement.op)]});
     out += '>';
   }
   return out += '}';

@@ -43,15 +43,28 @@ struct Strides {
       sorted.extent[at] = extent[dim];
       sorted.stride[at] = stride[dim];
     }
-    Strides merged{.dims = 1, .extent = {1}, .stride = {1}};
-    for (int dim = 0; dim < sorted.dims; ++dim) {
-      const std::int64_t outer = merged.stride[merged.dims - 1];
-      const bool continues = outer % sorted.extent[dim] == 0 && outer / sorted.extent[dim] == sorted.stride[dim];
-      if (dim > 0 && !continues) merged.extent[merged.dims++] = 1;
-      merged.extent[merged.dims - 1] *= sorted.extent[dim];
-      merged.stride[merged.dims - 1] = sorted.stride[dim];
+    return sorted.merged();
+  }
+
+  /// The same elements in the same order, in as few dimensions as can describe them.
+  [[nodiscard, gnu::noinline]] Strides merged() const {
+    Strides result;
+    for (int dim = 0; dim < dims; ++dim) {
+      if (extent[dim] == 1) continue;
+      const std::int64_t outer = result.dims > 0 ? result.stride[result.dims - 1] : 0;
+      const bool continues =
+          result.dims > 0 && extent[dim] > 0 && outer % extent[dim] == 0 && outer / extent[dim] == stride[dim];
+      if (!continues) result.extent[result.dims++] = 1;
+      result.extent[result.dims - 1] *= extent[dim];
+      result.stride[result.dims - 1] = stride[dim];
     }
-    return merged;
+    return result.dims > 0 ? result : Strides{.dims = 1, .extent = {1}, .stride = {1}};
+  }
+
+  [[nodiscard]] SHARDWISE_HD std::int64_t count() const {
+    std::int64_t product = 1;
+    for (int dim = 0; dim < dims; ++dim) product *= extent[dim];
+    return product;
   }
 
   /// For strides in memory order: the distance from the first element to one past the last.
@@ -67,5 +80,8 @@ struct Strides {
 
   bool operator==(const Strides&) const = default;
 };
+
+/// From a strided block to a dense buffer, or back.
+enum class Direction : std::uint8_t { pack, unpack };
 
 }  // namespace shardwise::detail

@@ -50,12 +50,29 @@ inline const char* defect_of(const Memory& memory) {
   return (address & (size_of(memory.type) - 1)) != 0 ? "is not aligned to its element type" : nullptr;
 }
 
+/// A block of a whole tensor.
+struct Box {
+  int dims = 0;
+  std::array<std::int64_t, max_dims> offset{};
+  std::array<std::int64_t, max_dims> extent{};
+
+  /// Keeps one of `parts` pieces of ceil(n / parts) along a dimension.
+  void split(int dim, int part, int parts) {
+    const std::int64_t piece = ceil_div(extent[dim], parts);
+    const std::int64_t first = smaller(extent[dim], piece * part);
+    offset[dim] += first;
+    extent[dim] = smaller(piece, extent[dim] - first);
+  }
+};
+
 struct ViewData {
   Memory memory;
   std::int64_t count = 0;       // local elements
   std::uint64_t signature = 0;  // equal on all ranks that describe the tensor alike
   AxisMask sharded = 0;
   AxisMask ragged = 0;
+  AxisMask partial = 0;
+  Reduction pending_op = Reduction::sum;
   bool strided = false;
   bool absent = false;  // tied between other stages than this one
   bool only_wrong_length = false;
@@ -78,10 +95,12 @@ struct ViewData {
     set_shape(extents);
     set_stages(options.stages);
     if (!problem.empty()) return;
-    for (const PlacementInfo& placement : placements) place(placement);
+    for (const PlacementInfo& placement : placements) note(placement);
+    const Box block = block_at(grid.coord);
+    offset = block.offset;
     count = 1;
     for (int dim = local.dims - 1; dim >= 0; --dim) {
-      if (absent) local.extent[dim] = 0;
+      local.extent[dim] = absent ? 0 : block.extent[dim];
       local.stride[dim] = count;
       count *= local.extent[dim];
     }
@@ -102,6 +121,25 @@ struct ViewData {
             ", but the buffer has ", buffer.size});
   }
 
+  /// The block of the rank with these coordinates.
+  [[nodiscard]] Box block_at(const Coords& at) const {
+    Box box{.dims = local.dims, .extent = shape};
+    for (const PlacementInfo& p : placements) {
+      if (p.kind == PlacementKind::shard) box.split(p.dim, at[p.axis], grid.extent[p.axis]);
+    }
+    return box;
+  }
+
+  /// Points at elements that are known to be there, with these strides.
+  void adopt(const Memory& from, const std::int64_t* strides) {
+    memory = from;
+    if (count == 0) return;
+    for (int dim = 0; dim < local.dims; ++dim) {
+      strided |= local.extent[dim] > 1 && local.stride[dim] != strides[dim];
+      local.stride[dim] = strides[dim];
+    }
+  }
+
   [[nodiscard]] std::span<const std::int64_t> global_shape() const { return {shape.data(), shape.data() + local.dims}; }
   [[nodiscard]] std::span<const std::int64_t> local_shape() const { return {local.extent, local.extent + local.dims}; }
 
@@ -110,12 +148,12 @@ struct ViewData {
     return text({name_of(memory.type), global_shape(), " ", describe(placements)});
   }
 
- private:
   SHARDWISE_COLD void refuse(std::initializer_list<Word> words) {
     if (problem.empty()) problem = text(words);
     count = 0;
   }
 
+ private:
   [[nodiscard]] SHARDWISE_COLD std::string stage_list() const {
     std::string list;
     for (int stage = 0; stage < grid.stages; ++stage) {
@@ -149,18 +187,19 @@ struct ViewData {
     absent = !stages.contains(grid.stage);
   }
 
-  void place(const PlacementInfo& placement) {
+  void note(const PlacementInfo& placement) {
     const int axis = placement.axis;
     if (placement.kind == PlacementKind::ragged) ragged |= 1U << axis;
-    if (placement.kind != PlacementKind::shard) return;
-    sharded |= 1U << axis;
-    std::int64_t& extent = local.extent[placement.dim];
-    const std::int64_t piece = ceil_div(extent, grid.extent[axis]);
-    const std::int64_t first = smaller(extent, piece * grid.coord[axis]);
-    offset[placement.dim] += first;
-    extent = smaller(piece, extent - first);
-    signature = mix(signature, hash_of(placement.dim, axis, grid.extent[axis]));
-    for (int inner = axis + 1; inner < grid.axes; ++inner) signature = mix(signature, grid.extent[inner]);
+    if (placement.kind == PlacementKind::shard) sharded |= 1U << axis;
+    if (placement.kind == PlacementKind::partial) {
+      partial |= 1U << axis;
+      pending_op = placement.op;
+    }
+    std::int64_t inner_ranks = 1;
+    for (int inner = axis + 1; inner < grid.axes; ++inner) inner_ranks *= grid.extent[inner];
+    const int code = (static_cast<int>(placement.kind) * 4 + static_cast<int>(placement.op)) * max_dims + placement.dim;
+    if (((sharded | partial) >> axis & 1) != 0)
+      signature = mix(signature + code, inner_ranks << 32 | grid.extent[axis]);
   }
 
   /// Returns how long the buffer must be.
@@ -169,10 +208,7 @@ struct ViewData {
       refuse({"has ", local.dims, " dimensions, but the strides ", strides});
     }
     if (count == 0) return 0;
-    for (int dim = 0; dim < local.dims; ++dim) {
-      strided |= local.extent[dim] > 1 && local.stride[dim] != strides[dim];
-      local.stride[dim] = strides[dim];
-    }
+    adopt(memory, strides.data());
     const std::int64_t reach = local.in_memory_order().reach();
     if (reach < 0) {
       refuse({"has the strides ", strides, " for its local block ", local_shape(),

@@ -94,7 +94,7 @@ class Rounding {
   const Wide unit = Wide::of(sum.unit);
   if (order == Order::one) return unit * Wide::of(sum.high);
   if (order == Order::two) return unit * Wide::of(__builtin_sqrt(opaque(sum.high)));
-  const scalar::Log2 log = scalar::split_log2(sum.high);
+  const scalar::Log2<double> log = scalar::split_log2(sum.high);
   const double far_past_double = 1e5;
   const double exponent = larger(-far_past_double, smaller(opaque(log.whole + log.fraction) / p, far_past_double));
   const int whole = static_cast<int>(exponent);

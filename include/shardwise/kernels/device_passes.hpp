@@ -29,6 +29,9 @@ class DevicePasses {
   virtual void start_measuring(const MeasureTask& task) = 0;
   virtual Measurement finish_measuring() = 0;
 
+  /// Measures doubles that lie outside the list, in order on the mesh's stream.
+  virtual Measurement measure_doubles(double* values, std::int64_t count, const MeasureTask& task) = 0;
+
   virtual void start_exact_sum(bool squared) = 0;
   virtual ExactSum finish_exact_sum() = 0;
 

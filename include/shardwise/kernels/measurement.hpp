@@ -18,9 +18,10 @@ struct Piece {
   int strides = -1;        // an index into the list's strides, which are in memory order; -1 if dense
   Copy copy;
   DType type = DType::f32;
+  bool pending = false;  // Partial, so what counts is the reduced tensor and not this one
 
   /// Only a tensor's first copy counts towards the norm.
-  [[nodiscard]] SHARDWISE_HD bool counted() const { return copy.index == 0; }
+  [[nodiscard]] SHARDWISE_HD bool counted() const { return copy.index == 0 && !pending; }
 
   bool operator==(const Piece&) const = default;
 };

@@ -3,24 +3,9 @@
 
 #include <cstdint>
 
-#include "../core/bits.hpp"
+#include "scalar.hpp"
 
 namespace shardwise::detail {
-
-namespace scalar {
-
-using Doubles = double;
-using Longs = std::int64_t;
-SHARDWISE_HD inline double splat(double value) { return value; }
-SHARDWISE_HD inline double pinned(double value) { return opaque(value); }
-SHARDWISE_HD inline Longs as_longs(double value) { return bit_cast<Longs>(value); }
-SHARDWISE_HD inline double as_doubles(Longs bits) { return bit_cast<double>(bits); }
-
-#define SHARDWISE_KERNEL SHARDWISE_HD inline
-#include "powers.inl"
-#undef SHARDWISE_KERNEL
-
-}  // namespace scalar
 
 /// Kernels add at most this many non-negative terms in a row before a `PowerSum` takes over, lane
 /// reductions included. Each addition errs by 2^-53 at most, which bounds the whole sum's relative error.

@@ -14,6 +14,7 @@ struct Agreement {
     calls_differ = 2,
     counts_f64 = 4,
     compare_each_tensor = 8,
+    has_partials = 16,
   };
 
   std::uint64_t call = 0;   // a hash of the operation and its options
@@ -34,7 +35,7 @@ struct Agreement {
 /// One size for all operations, so that ranks that make different calls still exchange equal messages.
 struct Record {
   Agreement agreement;
-  Measurement measurement;
+  Measurement measurement;  // other operations keep their few numbers in its sketch
 
   SHARDWISE_HD void add(const Record& other, double p) {
     agreement.add(other.agreement);

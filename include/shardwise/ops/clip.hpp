@@ -29,7 +29,7 @@ auto clip(const M& mesh, const double& max_norm, const NormOptions& options, G&&
 }
 
 inline Call clamp_call(const double& limit) {
-  return {.operation = "clip_grad_value", .limit_bits = bits_of(limit), .limit_name = "limit"};
+  return {.operation = "clip_grad_value", .limit_bits = bits_of(limit), .limit_name = "limit", .takes_partials = false};
 }
 
 }  // namespace detail
@@ -94,7 +94,7 @@ auto scale_grads(const double& scale, G&&... gradients) {
 /// Collective, so that ranks fail together.
 template <class MeshAxes, class... B, class... G>
 auto clip_grad_value(const Mesh<MeshAxes, B...>& mesh, const double& limit, G&&... gradients) {
-  if constexpr (detail::require_gradients<detail::Use::write, G...>()) {
+  if constexpr (detail::require_gradients<detail::Use::write, G...>() && detail::require_reduced<G...>()) {
     detail::run_on(mesh, detail::clamp_call(limit), detail::clamp_all, gradients...);
   }
 }
@@ -102,7 +102,7 @@ auto clip_grad_value(const Mesh<MeshAxes, B...>& mesh, const double& limit, G&&.
 /// The same without communication. It takes sharded views too.
 template <class... G>
 auto clip_grad_value(const double& limit, G&&... gradients) {
-  if constexpr (detail::require_gradients<detail::Use::write, G...>()) {
+  if constexpr (detail::require_gradients<detail::Use::write, G...>() && detail::require_reduced<G...>()) {
     detail::run_alone(detail::clamp_call(limit), detail::clamp_all, gradients...);
   }
 }

@@ -60,6 +60,7 @@ auto clip_async(const M& mesh, DeviceClipResult& out, const double& max_norm, co
                 require_reduced<G...>()) {
     Call call = clip_call<U>(max_norm, options);
     call.operation = U == Use::write ? "clip_grad_norm_async" : "clip_scale_async";
+    call.takes_partials = false;
     AsyncResult& result = state_of(out);
     const auto enqueue = [&](GradTable& table, MeshState* state) { AsyncClip(call, table, state, result).enqueue(); };
     if constexpr (AnyMesh<M>) {

@@ -56,7 +56,7 @@ struct SetState {
   /// The table is rebuilt only if it may have changed.
   GradTable& current() {
     if (stale || finds_anew || !table.problems.empty()) {
-      table.build(mesh ? &grid : nullptr, mesh.get(), [this](GradList& list) { add_to(list); });
+      table.build({mesh ? &grid : nullptr, mesh.get()}, [this](GradList& list) { add_to(list); });
       stale = false;
     } else {
       table.set_threads(mesh.get());
@@ -114,7 +114,11 @@ class GradSet {
   static constexpr bool accepts() {
     static_assert(!detail::any_is<G>(detail::in_set),
                   "shardwise: a GradSet cannot hold another; pass both of them to the call.");
-    if constexpr (std::is_void_v<M>) detail::require_plain<G>();
+    if constexpr (std::is_void_v<M>) {
+      detail::require_plain<G>();
+    } else {
+      detail::require_routes<M, G>();
+    }
     return detail::require_gradients<detail::Use::write, G>();
   }
 

@@ -144,6 +144,18 @@ cudaError_t cudaMallocManaged(void** memory, std::size_t bytes) {
 }
 cudaError_t cudaFreeHost(void* memory) { return cudaFree(memory); }
 
+cudaError_t cudaMallocAsync(void** memory, std::size_t bytes, cudaStream_t /*stream*/) {
+  return cudaMalloc(memory, bytes);
+}
+
+cudaError_t cudaFreeAsync(void* memory, cudaStream_t stream) {
+  return standin::enqueue(stream, [memory] {
+    allocations.erase(static_cast<char*>(memory));
+    std::free(memory);
+    return true;
+  });
+}
+
 // As the real one does, it waits for the device.
 cudaError_t cudaFree(void* memory) {
   block_on([] {
@@ -174,6 +186,12 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind /*kind*/,
                             cudaStream_t stream) {
   standin::counts().copied_bytes += bytes;
+  cudaPointerAttributes source{};
+  if (cudaPointerGetAttributes(&source, from) == cudaSuccess && source.type == cudaMemoryTypeUnregistered) {
+    // Pageable memory is read before the call returns.
+    const std::vector<char> staged(static_cast<const char*>(from), static_cast<const char*>(from) + bytes);
+    return standin::enqueue(stream, [=] { return std::memcpy(to, staged.data(), bytes) != nullptr; });
+  }
   return standin::enqueue(stream, [=] { return std::memcpy(to, from, bytes) != nullptr; });
 }
 

@@ -11,7 +11,8 @@ inline constexpr int vector_bytes = 16;
 // After the types.
 #include "portable.inl"
 
-SHARDWISE_KERNEL Doubles pinned(Doubles vector) {
+template <class V>
+SHARDWISE_KERNEL V pinned(V vector) {
 #if defined(__x86_64__)
   asm("" : "+x"(vector));
 #else
@@ -23,7 +24,7 @@ SHARDWISE_KERNEL Doubles pinned(Doubles vector) {
 SHARDWISE_KERNEL Doubles load_doubles(const float* from) {
 #if defined(__x86_64__) && !defined(__AVX__)
   // g++ 12 would convert one element at a time.
-  auto vector = as_doubles(Longs{load<std::int64_t>(from), 0});
+  auto vector = as<Doubles>(Longs{load<std::int64_t>(from), 0});
   asm("cvtps2pd %0, %0" : "+x"(vector));
   return vector;
 #else

@@ -29,13 +29,39 @@ SHARDWISE_KERNEL void store_doubles(T* to, Doubles first, Doubles second) {
       if constexpr (sizeof(T) == 2) {
         // Rounding to odd at 16 bits fits a float exactly and keeps what the last rounding needs to know.
         constexpr std::int64_t dropped = (std::int64_t{1} << 37) - 1;
-        const Longs bits = as_longs(halves[half]);
-        halves[half] = as_doubles((bits | ((bits & dropped) + dropped)) & ~dropped);
+        const Longs bits = as<Longs>(halves[half]);
+        halves[half] = as<Doubles>((bits | ((bits & dropped) + dropped)) & ~dropped);
       }
       floats[half] = __builtin_convertvector(halves[half], HalfFloats);
     }
     store_floats(to, load<Floats>(floats));
   }
+}
+
+template <class V, class T>
+SHARDWISE_KERNEL V load_as(const T* from) {
+  if constexpr (std::is_same_v<V, Floats>) {
+    return load_floats(from);
+  } else {
+    return load_doubles(from);
+  }
+}
+
+template <class V, class Function, class... Lanes>
+SHARDWISE_KERNEL V each_lane_of(const Function& function, const Lanes&... lanes) {
+  constexpr int count = sizeof(V) / sizeof(LaneOf<V>);
+  LaneOf<V> result[count];
+  for (int i = 0; i < count; ++i) result[i] = static_cast<LaneOf<V>>(function(lanes.value[i]...));
+  return load<V>(result);
+}
+
+/// Calls a scalar function for each lane. Where it can, the compiler makes vector code of that again.
+template <class V, class Function, class... Vectors>
+SHARDWISE_KERNEL V each_lane(const Function& function, Vectors... vectors) {
+  struct Lanes {
+    LaneOf<V> value[sizeof(V) / sizeof(LaneOf<V>)];
+  };
+  return each_lane_of<V>(function, as<Lanes>(vectors)...);
 }
 
 /// The last few elements of a block, followed by zeros, so that vector code can finish the job.

@@ -1,10 +1,14 @@
 // The one kernel source, included once for each instruction set after that set's conversions.
 
+// clang-format off: each part uses those above it
 #include "elements.inl"
-// Each part uses those above it.
 #include "../powers.inl"
 #include "read.inl"
 #include "write.inl"
+#include "../functions.inl"
+#include "../evaluate.inl"
+#include "formulas.inl"
+// clang-format on
 
 template <class T>
 inline constexpr BlockKernels block_kernels{

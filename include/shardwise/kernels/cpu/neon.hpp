@@ -10,7 +10,8 @@ namespace shardwise::detail::neon {
 inline constexpr int vector_bytes = 16;
 #include "vectors.inl"
 
-SHARDWISE_KERNEL Doubles pinned(Doubles vector) {
+template <class V>
+SHARDWISE_KERNEL V pinned(V vector) {
   asm("" : "+w"(vector));
   return vector;
 }
@@ -18,6 +19,9 @@ SHARDWISE_KERNEL Doubles pinned(Doubles vector) {
 SHARDWISE_KERNEL Doubles multiply_add(Doubles a, Doubles b, Doubles c) {
   return as<Doubles>(vfmaq_f64(as<float64x2_t>(c), as<float64x2_t>(a), as<float64x2_t>(b)));
 }
+
+SHARDWISE_KERNEL Floats square_root(Floats values) { return as<Floats>(vsqrtq_f32(as<float32x4_t>(values))); }
+SHARDWISE_KERNEL Doubles square_root(Doubles values) { return as<Doubles>(vsqrtq_f64(as<float64x2_t>(values))); }
 
 SHARDWISE_KERNEL Uints zero_extend(HalfUshorts halves) { return as<Uints>(vmovl_u16(as<uint16x4_t>(halves))); }
 SHARDWISE_KERNEL HalfUshorts upper_halves(Uints bits) { return as<HalfUshorts>(vshrn_n_u32(as<uint32x4_t>(bits), 16)); }

@@ -102,8 +102,8 @@ class HostPasses {
   [[nodiscard]] const BlockKernels& kernels_for(DType type) const { return *kernels_[static_cast<int>(type)]; }
 
   /// Makes room for the passes over this list, which then neither allocate nor throw.
-  void prepare(const PieceList& list, const ThreadBudget& budget) {
-    workers_ = budget.workers_for(list.length);
+  void prepare(const PieceList& list, const Cores& cores) {
+    workers_ = workers_for(cores, list.length);
     partials_.resize(workers_ - 1);
   }
 

@@ -2,6 +2,13 @@
 
 SHARDWISE_KERNEL Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return a * b + c; }
 
+template <class V>
+SHARDWISE_KERNEL V square_root(V values) {
+  for (std::size_t lane = 0; lane < sizeof(V) / sizeof(LaneOf<V>); ++lane)
+    values[lane] = scalar::square_root<LaneOf<V>>(values[lane]);
+  return values;
+}
+
 SHARDWISE_KERNEL Uints zero_extend(HalfUshorts halves) { return __builtin_convertvector(halves, Uints); }
 SHARDWISE_KERNEL HalfUshorts upper_halves(Uints bits) { return __builtin_convertvector(bits >> 16, HalfUshorts); }
 

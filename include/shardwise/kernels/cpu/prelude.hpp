@@ -10,6 +10,7 @@
 #endif
 
 #include "../../core/element.hpp"
+#include "../formula.hpp"
 #include "block_kernels.hpp"
 
 // At -O2, g++ leaves short loops rolled and their accumulators in memory.

@@ -147,7 +147,7 @@ SHARDWISE_KERNEL double whole_powers(const WideBlock& block, int count, int p) {
 
 /// In two loops, because one would be a chain too long for the processor to overlap with the next.
 SHARDWISE_KERNEL double relative_powers(WideBlock& block, int count, double peak, double p) {
-  const Log2 unit = split_log2(splat(peak));
+  const Log2<Doubles> unit = split_log2(splat(peak));
   for (int i = 0; i < count; i += double_lanes) {
     const Doubles x = magnitude(load<Doubles>(block.value + i));
     store(block.value + i, x > Doubles{} ? log2_ratio(split_log2(x), unit) * p : splat(-1000));
@@ -170,7 +170,7 @@ SHARDWISE_KERNEL void add_exactly(WideBlock& block, int count, bool squared, Exa
   }
   for (;;) {
     std::int64_t highest = 0;
-    for (int lane = 0; lane < double_lanes; ++lane) highest = larger<std::int64_t>(highest, as_longs(top)[lane]);
+    for (int lane = 0; lane < double_lanes; ++lane) highest = larger<std::int64_t>(highest, as<Longs>(top)[lane]);
     // Non-finite terms come only from gradients that changed under the call, and must not index past the limbs.
     if (highest == 0 || highest >= static_cast<std::int64_t>(infinity_bits)) return;
     const Doubles grid = splat(1.5 * power_of_two(static_cast<int>(highest >> 52) - 1023 + 12));

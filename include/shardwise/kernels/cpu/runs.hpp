@@ -58,8 +58,6 @@ class Share {
   int last_;
 };
 
-enum class Direction : std::uint8_t { pack, unpack };
-
 template <class Word>
 void copy_words(std::byte* to, std::int64_t to_step, const std::byte* from, std::int64_t from_step,
                 std::int64_t count) {
@@ -71,6 +69,10 @@ inline void copy_elements(std::byte* to, std::int64_t to_step, const std::byte* 
                           std::int64_t count, int size) {
   if (to_step == 1 && from_step == 1 && count * size >= 32) {
     std::memcpy(to, from, count * size);
+  } else if (to_step == 1 && from_step == 0 && count > 16) {
+    copy_elements(to, 1, from, 0, 16, size);
+    for (std::int64_t done = 16; done < count; done *= 2)
+      std::memcpy(to + done * size, to, smaller(done, count - done) * size);
   } else if (size == 2) {
     copy_words<std::uint16_t>(to, to_step, from, from_step, count);
   } else if (size == 4) {

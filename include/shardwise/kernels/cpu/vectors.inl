@@ -2,6 +2,7 @@
 
 using Doubles [[gnu::vector_size(vector_bytes)]] = double;
 using Longs [[gnu::vector_size(vector_bytes)]] = std::int64_t;
+using Ulongs [[gnu::vector_size(vector_bytes)]] = std::uint64_t;
 using Floats [[gnu::vector_size(vector_bytes)]] = float;
 using Ints [[gnu::vector_size(vector_bytes)]] = std::int32_t;
 using Uints [[gnu::vector_size(vector_bytes)]] = std::uint32_t;
@@ -30,10 +31,15 @@ SHARDWISE_KERNEL To as(From vector) {
   return load<To>(&vector);
 }
 
-SHARDWISE_KERNEL Longs as_longs(Doubles vector) { return as<Longs>(vector); }
-SHARDWISE_KERNEL Doubles as_doubles(Longs vector) { return as<Doubles>(vector); }
-SHARDWISE_KERNEL Doubles splat(double value) { return as_doubles(Longs{} + bit_cast<std::int64_t>(value)); }
-SHARDWISE_KERNEL Doubles magnitude(Doubles vector) { return as_doubles(as_longs(vector) & INT64_MAX); }
+template <class V>
+using LaneOf = std::conditional_t<std::is_same_v<V, Floats>, float, double>;
+template <class V>
+using IntsLike = std::conditional_t<std::is_same_v<V, Floats>, Ints, Longs>;
+
+template <class V = Doubles>
+SHARDWISE_KERNEL V splat(double value) {
+  return as<V>(IntsLike<V>{} + bit_cast<std::make_signed_t<BitsOf<LaneOf<V>>>>(static_cast<LaneOf<V>>(value)));
+}
 
 template <class V>
 SHARDWISE_KERNEL V lane_max(V a, V b) {

@@ -8,33 +8,28 @@
 #endif
 
 #include "../../core/bits.hpp"
+#include "../../core/grid.hpp"
 #include "float_mode.hpp"
 
 namespace shardwise::detail {
 
-/// How many threads a pass may use.
-struct ThreadBudget {
-  int chosen = 0;  // by the user; 0 for the default
-  int core_share = INT32_MAX;
-
-  /// Waking a thread costs about as much as reading this many bytes from cache.
-  static constexpr std::int64_t bytes_per_thread = std::int64_t{192} * 1024;
-
-  [[nodiscard]] int workers_for(std::int64_t bytes) const {
-    const std::int64_t useful = bytes / bytes_per_thread;
-    if (useful < 2) return 1;
-    return static_cast<int>(smaller<std::int64_t>(useful, chosen > 0 ? chosen : smaller(core_share, openmp_limit())));
-  }
-
- private:
-  static int openmp_limit() {
+inline int openmp_limit() {
 #if defined(_OPENMP)
-    return omp_get_max_threads();
+  return omp_get_max_threads();
 #else
-    return 1;
+  return 1;
 #endif
-  }
-};
+}
+
+/// How many threads a pass over this many bytes should use.
+inline int workers_for(const Cores& cores, std::int64_t bytes) {
+  // Waking a thread costs about as much as reading this many bytes from cache.
+  constexpr std::int64_t bytes_per_thread = std::int64_t{192} * 1024;
+  const std::int64_t useful = bytes / bytes_per_thread;
+  if (useful < 2) return 1;
+  return static_cast<int>(
+      smaller<std::int64_t>(useful, cores.chosen > 0 ? cores.chosen : smaller(cores.share, openmp_limit())));
+}
 
 /// Calls `work(context, w)` for each w below `workers`, in IEEE mode. With fewer threads than that, or none,
 /// the same calls are made in turn, so results never depend on what OpenMP grants.

@@ -2,7 +2,8 @@
 // They are inline assembly because <immintrin.h> alone would add a quarter to the time that a user's file takes to
 // build.
 
-SHARDWISE_KERNEL Doubles pinned(Doubles vector) {
+template <class V>
+SHARDWISE_KERNEL V pinned(V vector) {
   asm("" : "+x"(vector));
   return vector;
 }
@@ -10,6 +11,16 @@ SHARDWISE_KERNEL Doubles pinned(Doubles vector) {
 SHARDWISE_KERNEL Doubles multiply_add(Doubles a, Doubles b, Doubles c) {
   asm("vfmadd231pd {%2, %1, %0|%0, %1, %2}" : "+x"(c) : "x"(a), "x"(b));
   return c;
+}
+
+SHARDWISE_KERNEL Floats square_root(Floats values) {
+  asm("vsqrtps %0, %0" : "+x"(values));
+  return values;
+}
+
+SHARDWISE_KERNEL Doubles square_root(Doubles values) {
+  asm("vsqrtpd %0, %0" : "+x"(values));
+  return values;
 }
 
 SHARDWISE_KERNEL Uints zero_extend(HalfUshorts halves) {

@@ -1,9 +1,8 @@
-// The kernels that scale or clamp a list of pieces, and that pack a strided block.
+// The kernel that scales or clamps a list of pieces.
 #pragma once
 
 #include <cstdint>
 
-#include "arithmetic.hpp"
 #include "tile.hpp"
 
 namespace shardwise::detail::gpu {
@@ -43,24 +42,6 @@ struct EditKernel : SimpleKernel {
     }
     tile.template each<sizeof(T) == 8 ? vectors_per_thread : 1, true>(
         [&](Bits bits) { return narrow_bits<T>(bits_of(to_double<T>(bits) * change.value)); });
-  }
-};
-
-/// Copies elements [first, first + count) of a block, in row-major order, to a dense buffer.
-struct PackKernel : SimpleKernel {
-  const void* block = nullptr;
-  Strides strides;
-  int halves = 0;  // 16-bit units in an element
-  std::int64_t first = 0;
-  std::int64_t count = 0;
-  void* to = nullptr;
-
-  SHARDWISE_HD void step(int /*phase*/, Place place, Shared& /*shared*/) const {
-    const std::int64_t threads = std::int64_t{place.blocks} * block_threads;
-    for (std::int64_t i = std::int64_t{place.block} * block_threads + place.thread; i < count * halves; i += threads) {
-      static_cast<std::uint16_t*>(to)[i] =
-          static_cast<const std::uint16_t*>(block)[strides.offset_of(first + i / halves) * halves + i % halves];
-    }
   }
 };
 

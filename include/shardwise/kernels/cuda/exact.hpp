@@ -2,7 +2,6 @@
 #pragma once
 
 #include "../exact_sum.hpp"
-#include "arithmetic.hpp"
 #include "reduce.hpp"
 #include "tile.hpp"
 

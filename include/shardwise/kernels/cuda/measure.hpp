@@ -4,13 +4,12 @@
 #include <cstdint>
 
 #include "../record.hpp"
-#include "arithmetic.hpp"
 #include "reduce.hpp"
 #include "tile.hpp"
 
 namespace shardwise::detail::gpu {
 
-[[gnu::noinline]] SHARDWISE_HD inline double relative_power(double x, scalar::Log2 unit, double p) {
+[[gnu::noinline]] SHARDWISE_HD inline double relative_power(double x, scalar::Log2<double> unit, double p) {
   return x == 0 ? 0 : scalar::bounded_exp2(p * scalar::log2_ratio(scalar::split_log2(__builtin_fabs(x)), unit));
 }
 
@@ -83,7 +82,7 @@ struct TileReader {
   SHARDWISE_HD void add_relative(PowerSum& into, double p) const {
     const std::uint64_t peak = note_peak<1>();
     if (peak == 0 || peak >= infinity_bits) return;
-    const scalar::Log2 unit = scalar::split_log2(bit_cast<double>(peak));
+    const scalar::Log2<double> unit = scalar::split_log2(bit_cast<double>(peak));
     double sum = 0;
     tile.template each<1>([&](Bits bits) { sum += relative_power(to_double<T>(bits), unit, p); });
     into.add(sum, bit_cast<double>(peak), p);

@@ -9,6 +9,7 @@
 #include "edit.hpp"
 #include "exact.hpp"
 #include "launch.cuh"
+#include "local.cuh"
 #include "measure.hpp"
 #include "resident_list.hpp"
 #include "streams.hpp"
@@ -57,6 +58,16 @@ class Passes final : public DevicePasses {
     return mailbox_->record.measurement;
   }
 
+  Measurement measure_doubles(double* values, std::int64_t count, const MeasureTask& task) override {
+    mailbox_->piece = {.data = values, .count = count, .copy = {}, .type = DType::f64};
+    const PieceList list{&mailbox_->piece, nullptr, 1, tiles_of(mailbox_->piece)};
+    blocking([&] {
+      launch(MeasureKernel{list, task, {scratch_->measurements, &scratch_->counter}, -1, {}, &mailbox_->record},
+             blocks_for(list), streams.work());
+    });
+    return finish_measuring();
+  }
+
   void start_exact_sum(bool squared) override {
     blocking([&] { enqueue_exact_sum(squared, &mailbox_->exact, nullptr); });
   }
@@ -92,7 +103,7 @@ class Passes final : public DevicePasses {
                 void* to) override {
     std::byte* packed = staging(count * element_size);
     blocking([&] {
-      launch(PackKernel{{}, block, strides, element_size / 2, first, count, packed}, most_blocks_, streams.work());
+      transfer(Direction::pack, const_cast<void*>(block), strides, element_size, first, count, packed, streams.work());
     });
     wait();
     std::memcpy(to, packed, count * element_size);
@@ -109,16 +120,16 @@ class Passes final : public DevicePasses {
 
   void enqueue_measure(const MeasureTask& task, const Agreement& agreement, Record* record) {
     launch(MeasureKernel{resident_.list(), task, {scratch_->measurements, &scratch_->counter}, -1, agreement, record},
-           blocks(), streams.work());
+           blocks_for(resident_.list()), streams.work());
   }
 
   void enqueue_exact_sum(bool squared, ExactSum* total, const bool* needed) {
-    launch(ExactKernel{resident_.list(), squared, {scratch_->exact_sums, &scratch_->counter}, total, needed}, blocks(),
-           streams.work());
+    launch(ExactKernel{resident_.list(), squared, {scratch_->exact_sums, &scratch_->counter}, total, needed},
+           blocks_for(resident_.list()), streams.work());
   }
 
   void enqueue_edit(const Edit& edit, const double* scale) {
-    launch(EditKernel{{}, resident_.list(), edit, scale}, blocks(), streams.work());
+    launch(EditKernel{{}, resident_.list(), edit, scale}, blocks_for(resident_.list()), streams.work());
   }
 
   Streams streams;
@@ -135,10 +146,11 @@ class Passes final : public DevicePasses {
   struct Mailbox {
     Record record;
     ExactSum exact;
+    Piece piece;
   };
 
-  [[nodiscard]] int blocks() const {
-    return static_cast<int>(larger<std::int64_t>(1, smaller<std::int64_t>(resident_.list().length, most_blocks_)));
+  [[nodiscard]] int blocks_for(const PieceList& list) const {
+    return static_cast<int>(larger<std::int64_t>(1, smaller<std::int64_t>(list.length, most_blocks_)));
   }
 
   template <class Enqueue>

@@ -9,7 +9,7 @@
 
 #include "../../comm/mesh.hpp"
 #include "../../core/tensor.hpp"
-#include "list.hpp"
+#include "../agreement/list.hpp"
 
 namespace shardwise {
 
@@ -18,22 +18,10 @@ class GradSet;
 
 namespace detail {
 
-template <class T, int Dims, class Device, class L>
-void as_distributed(const Distributed<T, Dims, Device, L>&);
-
-/// A view or an owning tensor.
-template <class G>
-concept Placed = requires(const std::remove_cvref_t<G>& tensor) { detail::as_distributed(tensor); };
-
 template <class G>
 inline constexpr bool is_grad_set = false;
 template <class M>
 inline constexpr bool is_grad_set<GradSet<M>> = true;
-
-template <class G>
-inline constexpr bool is_owning = false;
-template <class T, int Dims, class Device, class L>
-inline constexpr bool is_owning<Tensor<T, Dims, Device, L>> = true;
 
 template <class G>
 concept NumberBuffer =
@@ -50,10 +38,11 @@ enum Fact : std::uint16_t {
   temporary = 1 << 3,  // owns its elements, and dies with the call's expression
   fleeting = 1 << 4,   // owns its elements, and dies while its list is being walked
   needs_mesh = 1 << 5,
-  pending_reduction = 1 << 6,
-  on_host = 1 << 7,
-  on_cuda = 1 << 8,
-  in_set = 1 << 9,
+  partial_on_host = 1 << 6,
+  partial_on_cuda = 1 << 7,
+  on_host = 1 << 8,
+  on_cuda = 1 << 9,
+  in_set = 1 << 10,
 };
 
 constexpr unsigned fact_if(bool condition, Fact fact) { return condition ? fact : 0; }
@@ -91,7 +80,8 @@ constexpr unsigned facts_of() {
            fact_if(std::is_const_v<std::remove_pointer_t<decltype(std::declval<G&>().data())>>, read_only) |
            fact_if(is_owning<Bare> && !std::is_lvalue_reference_v<G>, temporary) |
            fact_if(!L::placements.empty() || L::axes::stage_axis >= 0, needs_mesh) |
-           fact_if(has_kind<L>(PlacementKind::partial), pending_reduction);
+           fact_if(has_kind<L>(PlacementKind::partial),
+                   std::is_same_v<typename Bare::device, Cuda> ? partial_on_cuda : partial_on_host);
   } else if constexpr (NumberBuffer<G>) {
     return (CudaBuffer<G> ? on_cuda : on_host) | fact_if(!Element<ElementOf<G>>, not_floating) |
            fact_if(std::is_const_v<ElementOf<G>>, read_only) | fact_if(!BorrowedBuffer<G>, temporary);
@@ -131,7 +121,7 @@ template <class G>
 concept PlainGradient = (!detail::any_is<G>(detail::needs_mesh));
 
 template <class G>
-concept Reduced = (!detail::any_is<G>(detail::pending_reduction));
+concept Reduced = (!detail::any_is<G>(detail::partial_on_host | detail::partial_on_cuda));
 
 namespace detail {
 
@@ -146,7 +136,6 @@ constexpr bool require_gradients() {
                 "a range or tuple of those, or a GradSet.");
   static_assert(U == Use::read || !any_is<G...>(read_only),
                 "shardwise: const data cannot be clipped; pass writable gradients, or use grad_norm or clip_scale.");
-  static_assert((Reduced<G> && ...), "shardwise: a Partial gradient is not reduced yet; all-reduce it first.");
   return require_elements<!any_is<G...>(not_floating)>() &&
          require_borrowed<!any_is<G...>(U == Use::write ? temporary : fleeting)>() && sizeof...(G) > 0 &&
          ((U == Use::write ? WritableGradient<G> : Gradient<G>) && ...);
@@ -166,6 +155,16 @@ constexpr bool require_reduced() {
                 "sw::reduce_scatter.");
   return (Reduced<G> && ...);
 }
+
+/// Partial gradients move as bulk data.
+template <class M, class... G>
+constexpr void require_routes() {
+  if constexpr (any_is<G...>(partial_on_host)) bulk_backend<M, Cpu>();
+  if constexpr (any_is<G...>(partial_on_cuda)) bulk_backend<M, Cuda>();
+}
+
+template <class Device, class T>
+void measure_pending(const Job& job, std::span<const Keyed> entries, const MeasureTask& task, Measurement& into);
 
 template <class Real>
 constexpr bool require_result_type() {
@@ -192,6 +191,12 @@ struct Collector {
       state_of(gradient).add_to(list);
     } else if constexpr (Placed<G>) {
       enable<typename G::element_type, typename G::device>();
+      if constexpr (!Reduced<G&>) {
+        constexpr DType type = dtype_of<typename G::element_type>;
+        list.pending_measurers[std::is_same_v<typename G::device, Cuda> ? 1 : 0][static_cast<int>(type)] =
+            measure_pending<typename G::device, Number<type>>;
+        enable<double, Cpu>();
+      }
       const ViewData& view = data_of(gradient);
       add_leaf(view.memory, keeps_views ? list.keep(view) : &view);
     } else if constexpr (NumberBuffer<G&>) {

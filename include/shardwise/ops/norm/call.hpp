@@ -46,6 +46,7 @@ struct Call {
   const char* limit_name = nullptr;
   bool rounds_to_float = true;
   bool scales = false;
+  bool takes_partials = true;
 
   [[nodiscard]] std::uint64_t hash() const {
     return hash_of(hash_of_text(operation), bits_of(options.p), bits_of(options.eps), bits_of(options.loss_scale),

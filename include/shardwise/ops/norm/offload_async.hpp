@@ -49,7 +49,7 @@ struct HostFlight {
 class HostSide {
  public:
   /// Allocates only while more calls are pending than ever were before.
-  HostFlight& next_flight(const GradTable& table, const ThreadBudget& budget) {
+  HostFlight& next_flight(const GradTable& table, const Cores& cores) {
     HostFlight* flight = nullptr;
     for (const auto& candidate : flights_) flight = candidate->pending ? flight : candidate.get();
     if (flight == nullptr) flight = flights_.emplace_back(std::make_unique<HostFlight>()).get();
@@ -58,7 +58,7 @@ class HostSide {
     for (const Strides& strides : table.on_host.strides) flight->pieces.strides.push_back(strides);
     flight->pieces.length = table.on_host.length;
     flight->passes.enable(table.list.kernels);
-    flight->passes.prepare(flight->pieces.list(), budget);
+    flight->passes.prepare(flight->pieces.list(), cores);
     flight->pending = true;
     return *flight;
   }

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "../../comm/fold.hpp"
+#include "../agreement/disagreement.hpp"
 #include "call.hpp"
 #include "copies.hpp"
-#include "disagreement.hpp"
 
 namespace shardwise::detail {
 
@@ -13,15 +13,22 @@ struct Job {
   const Call& call;
   GradTable& table;
   Channel* channel;  // null without a mesh
+  MeshState* mesh = nullptr;
 };
 
 /// This rank's side of the agreement. `problems` gets all that is wrong with its call.
 inline Agreement propose(const Call& call, const GradTable& table, Problems& problems) {
   if (!table.problems.empty()) problems = table.problems;
   call.check(problems);
+  for (int i = 0; !call.takes_partials && table.lists_partials && i < table.list.entries.size(); ++i) {
+    const Entry& entry = table.list.entries[i];
+    if (entry.view != nullptr && entry.view->partial != 0)
+      problems.add({entry.label(), " is Partial, which this call cannot take; reduce it first"});
+  }
   Agreement agreement{.call = call.hash(), .lists = table.sharings.balance()};
   agreement.set(Agreement::local_problem, !problems.empty());
-  agreement.set(Agreement::counts_f64, table.counts_f64);
+  agreement.set(Agreement::counts_f64, table.counts_f64 || table.has_partials);
+  agreement.set(Agreement::has_partials, table.has_partials);
   return agreement;
 }
 
@@ -36,16 +43,46 @@ inline Agreement propose(const Call& call, const GradTable& table, Problems& pro
   const double p = task != nullptr ? task->p : 2;
   fold(job.channel, record, [p](Record& total, const Record& next) { total.add(next, p); });
   if (!record.agreement.holds()) {
-    fail_disagreement(job.channel, record.agreement, job.call.operation, job.call.description(), problems, &job.table);
+    fail_disagreement(job.channel, record.agreement, job.call.operation, job.call.description(), problems, job.table);
   }
   return record;
+}
+
+/// Collective. Reduces the Partial entries, and returns all ranks' measurement of the results.
+SHARDWISE_COLD inline Measurement measure_partials(const Job& job, const MeasureTask& task) {
+  const GradTable& table = job.table;
+  Array<Keyed>& order = job.table.pending_order;
+  order.clear();
+  for (int i = 0; i < table.fates.size(); ++i) {
+    const Fate& fate = table.fates[i];
+    if (fate.pending.sharing < 0 || table.original_of(i) != i || table.sharings.copy_of(fate.standing).index != 0)
+      continue;
+    const ViewData& view = *table.list.entries[i].view;
+    order.push_back({hash_of(table.sharings.listing_of(fate.pending).ranks.id(), view.memory.on_cuda, view.memory.type,
+                             view.pending_op, view.partial, view.grid.axes),
+                     i});
+  }
+  order.reserve(std::size_t{2} * order.size());
+  sort_by_key({order.begin(), order.end()}, order.end());
+  Measurement reduced;
+  for (int first = 0, last = 0; first < order.size(); first = last) {
+    const ViewData& view = *table.list.entries[order[first].index].view;
+    while (last < order.size() && order[last].key == order[first].key &&
+           table.list.entries[order[last].index].view->grid == view.grid)
+      ++last;
+    table.list.pending_measurers[view.memory.on_cuda ? 1 : 0][static_cast<int>(view.memory.type)](
+        job, {order.data() + first, order.data() + last}, task, reduced);
+  }
+  fold(job.channel, reduced, [&task](Measurement& total, const Measurement& next) { total.add(next, task.p); });
+  return reduced;
 }
 
 [[gnu::noinline]] inline Decision take_norm(const Job& job) {
   const IeeeMode ieee;
   const NormTask task = job.call.task(job.table.has_copies);
-  const Record record = agree(job, &task.measure);
-  const Measurement& all = record.measurement;
+  Record record = agree(job, &task.measure);
+  Measurement& all = record.measurement;
+  if (record.agreement.has(Agreement::has_partials)) all.add(measure_partials(job, task.measure), task.measure.p);
   const bool counts_f64 = record.agreement.has(Agreement::counts_f64);
   Decision decision = decide(all, counts_f64, task, nullptr);
   if (!decision.finite) return decision;

@@ -97,7 +97,7 @@ class AsyncClip {
 
   void board_host_work() {
     if (!scratch_.host) scratch_.host.emplace();
-    flight_ = &scratch_.host->next_flight(table_, budget_of(mesh_));
+    flight_ = &scratch_.host->next_flight(table_, table_.cores_on(mesh_));
     flight_->task = task_;
     flight_->scales = call_.scales;
     flight_->mailbox = scratch_.mailbox.get();

@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "../grad_set.hpp"
-#include "protocol.hpp"
+#include "partials.hpp"
 
 namespace shardwise {
 namespace detail {
@@ -15,16 +15,6 @@ namespace detail {
 template <class M, class... G>
 inline constexpr bool record_takes_host =
     !Serves<M, Cuda> || (Serves<M, Cpu> && M::axes::stage_axis < 0 && !any_is<G...>(on_cuda | in_set));
-
-/// What the operations keep in a mesh between calls.
-struct MeshScratch final : Scratch {
-  GradTable table;
-
-  static MeshScratch& of(MeshState& state) {
-    if (!state.scratch) state.scratch = std::make_unique<MeshScratch>();
-    return static_cast<MeshScratch&>(*state.scratch);
-  }
-};
 
 /// The set's own table, if the arguments are one set that belongs to this mesh. `mesh` is null for any mesh.
 template <class... G>
@@ -39,20 +29,21 @@ GradTable* table_of_lone_set(const MeshState* mesh, G&... gradients) {
 template <class... G>
 GradTable& table_of(GradTable& spare, const Grid* grid, MeshState* mesh, G&... gradients) {
   if (GradTable* own = table_of_lone_set(mesh, gradients...)) return *own;
-  spare.build(grid, mesh, [&](GradList& list) { Collector{list}.add_arguments(gradients...); });
+  spare.build({grid, mesh}, [&](GradList& list) { Collector{list}.add_arguments(gradients...); });
   return spare;
 }
 
 /// Runs `protocol(Job)` on all ranks of a mesh.
 template <class M, class Protocol, class... G>
 auto run_on(const M& mesh, const Call& call, Protocol protocol, G&... gradients) {
+  require_routes<M, G&...>();
   MeshState& state = *state_of(mesh);
   return state.run(call.operation, [&] {
     GradTable& table = table_of(MeshScratch::of(state).table, &grid_of(mesh), &state, gradients...);
     const ProfilerRange range(table.device.get(), call.operation);
     // Offloaded gradients may still be on their way to the host.
     if (state.cuda && !table.on_host.pieces.empty()) state.cuda->wait();
-    return protocol(Job{call, table, record_takes_host<M, G&...> ? state.host.get() : state.staged.get()});
+    return protocol(Job{call, table, record_takes_host<M, G&...> ? state.host.get() : state.staged.get(), &state});
   });
 }
 

@@ -12,7 +12,6 @@ class Aliases {
  public:
   /// Entries that share only some of their elements go to `problems`.
   void find(const Array<Entry>& entries, Problems& problems) {
-    originals_.clear();
     if (ascend_without_touching(entries)) return;
     originals_.resize(entries.size());
     Keyed* order = order_.resize(std::size_t{2} * entries.size());
@@ -30,6 +29,8 @@ class Aliases {
       if (last - first > 1) untangle(entries, {order + first, order + last}, problems);
     }
   }
+
+  void clear() { originals_.clear(); }
 
   /// The first entry with the same elements as this one.
   [[nodiscard]] int original_of(int index) const { return originals_.empty() ? index : originals_[index]; }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "../../core/array.hpp"
+#include "../../core/sort.hpp"
 #include "../../core/view_data.hpp"
 #include "../../kernels/cpu/passes.hpp"
 #include "../../kernels/device_passes.hpp"
@@ -18,6 +19,7 @@ struct Position {
   const char* name = nullptr;  // given to a GradSet
   int argument = 0;
   int item = -1;  // within a list
+  bool is_gradient = true;
 };
 
 struct Entry {
@@ -38,12 +40,17 @@ struct Entry {
     const bool named = view != nullptr && !view->name.empty();
     std::string out = position.name != nullptr ? text({"\"", position.name, "\""})
                       : named                  ? text({"\"", view->name, "\""})
-                                               : text({"gradient ", position.argument});
+                              : text({position.is_gradient ? "gradient " : "tensor ", position.argument});
     if (position.item >= 0 && (position.name != nullptr || !named)) append(out, {"[", position.item, "]"});
     if (view != nullptr) return text({out, " (", view->description(), ")"});
     return text({out, " (plain ", name_of(memory.type), "[", memory.size, "])"});
   }
 };
+
+struct Job;
+/// Reduces and measures the Partial entries of one device and element type. Only programs that have any compile it.
+using PendingMeasurer = void (*)(const Job& job, std::span<const Keyed> entries, const MeasureTask& task,
+                                 Measurement& into);
 
 inline constexpr int max_tensors = 1 << 24;
 
@@ -52,6 +59,7 @@ class GradList {
   Array<Entry> entries;
   KernelSources kernels{};
   DevicePassesFactory device_passes = nullptr;
+  PendingMeasurer pending_measurers[2][dtype_count] = {};  // on the host, and on CUDA
   /// The flags of the sets whose copies have yet to be compared tensor by tensor.
   Array<bool*> unverified;
 
@@ -82,6 +90,10 @@ class GradList {
     for (const Entry& entry : other.entries) entries.push_back(entry);
     for (int type = 0; type < dtype_count; ++type) {
       if (other.kernels[type] != nullptr) kernels[type] = other.kernels[type];
+      for (const int side : {0, 1}) {
+        if (other.pending_measurers[side][type] != nullptr)
+          pending_measurers[side][type] = other.pending_measurers[side][type];
+      }
     }
     if (other.device_passes != nullptr) device_passes = other.device_passes;
   }

@@ -7,7 +7,7 @@
 
 #include "../../comm/report.hpp"
 #include "../../kernels/record.hpp"
-#include "table.hpp"
+#include "checked_list.hpp"
 
 namespace shardwise::detail {
 
@@ -30,7 +30,7 @@ SHARDWISE_COLD inline ListQuarrel find_quarrel(Channel& channel, const Sharings&
   }
   Array<Claim> mine;
   for (const Listing& listing : sharings.listings) {
-    mine.push_back({listing.ranks.id(), listing.hash, listing.ranks.rank_of(listing.next_member())});
+    mine.push_back({listing.ranks.id(), listing.hash, channel.member(listing.ranks.rank_of(listing.next_member()))});
   }
   while (static_cast<std::size_t>(mine.size()) < slots) mine.push_back({0, 0, -1});
   Array<Claim> all;
@@ -47,15 +47,16 @@ SHARDWISE_COLD inline ListQuarrel find_quarrel(Channel& channel, const Sharings&
 }
 
 /// Between the two ranks of a quarrel: what this one lists at the first place where they differ.
-SHARDWISE_COLD inline std::string first_difference(Channel& channel, const GradTable& table, std::uint64_t group,
+SHARDWISE_COLD inline std::string first_difference(Channel& channel, const CheckedList& table, std::uint64_t group,
                                                    int peer) {
   Array<int> indices;
   Array<std::uint64_t> mine;
   for (int i = 0; i < table.fates.size(); ++i) {
-    const Standing standing = table.fates[i].standing;
-    if (standing.sharing < 0 || table.sharings.listing_of(standing).ranks.id() != group) continue;
-    indices.push_back(i);
-    mine.push_back(signature_of(table.list.entries[i]));
+    for (const Standing standing : {table.fates[i].standing, table.fates[i].pending}) {
+      if (standing.sharing < 0 || table.sharings.listing_of(standing).ranks.id() != group) continue;
+      indices.push_back(i);
+      mine.push_back(standing.signature);
+    }
   }
   const auto swap_with_peer = [&](const void* out, void* in, std::size_t bytes) {
     const Send send{peer, out, bytes};
@@ -71,7 +72,7 @@ SHARDWISE_COLD inline std::string first_difference(Channel& channel, const GradT
   int at = 0;
   while (at < common && mine[at] == theirs[at]) ++at;
   return text({"lists ", at < length ? table.list.entries[indices[at]].label() : "nothing", " as number ", at + 1,
-               " of ", length, " that it shares with rank ", peer});
+               " of ", length, " that it shares with rank ", channel.mesh_rank(peer)});
 }
 
 [[noreturn]] SHARDWISE_COLD inline void fail_alone(std::string_view operation, const Problems& problems) {
@@ -83,18 +84,18 @@ SHARDWISE_COLD inline std::string first_difference(Channel& channel, const GradT
 /// Collective. `call` is this rank's operation with its options.
 [[noreturn]] SHARDWISE_COLD inline void fail_disagreement(Channel* channel, const Agreement& agreement,
                                                           std::string_view operation, const std::string& call,
-                                                          const Problems& problems, const GradTable* table) {
+                                                          const Problems& problems, const CheckedList& table) {
   if (channel == nullptr) fail_alone(operation, problems);
   if (agreement.has(Agreement::calls_differ)) {
     fail_with_differences(*channel, "ranks must make the same call with the same options:", call);
   }
-  if (agreement.has(Agreement::local_problem) || table == nullptr) {
+  if (agreement.has(Agreement::local_problem)) {
     fail_together(*channel, text({operation, ": bad input, so nothing was changed:"}), problems.lines());
   }
-  const ListQuarrel quarrel = find_quarrel(*channel, table->sharings);
+  const ListQuarrel quarrel = find_quarrel(*channel, table.sharings);
   std::string mine;
-  if (channel->rank() == quarrel.rank) mine = first_difference(*channel, *table, quarrel.group, quarrel.neighbour);
-  if (channel->rank() == quarrel.neighbour) mine = first_difference(*channel, *table, quarrel.group, quarrel.rank);
+  if (channel->rank() == quarrel.rank) mine = first_difference(*channel, table, quarrel.group, quarrel.neighbour);
+  if (channel->rank() == quarrel.neighbour) mine = first_difference(*channel, table, quarrel.group, quarrel.rank);
   fail_together(*channel,
                 text({operation,
                       ": ranks that share tensors must list the same ones in the same order "

@@ -35,10 +35,13 @@ struct Sharing {
 struct Standing {
   int sharing = -1;  // -1 if no other rank needs to know of it
   int ordinal = 0;   // within its listing
+  std::uint64_t signature = 0;
 };
 
 inline std::uint64_t signature_of(const Entry& entry) {
-  if (entry.found_anew) return hash_of(entry.memory.type, entry.view != nullptr ? entry.view->sharded : 0, 0);
+  if (entry.found_anew)
+    return hash_of(entry.memory.type, entry.view != nullptr ? entry.view->sharded | entry.view->partial << max_axes : 0,
+                   0);
   return entry.view != nullptr ? entry.view->signature : mix(hash_of(entry.memory.type), entry.memory.size);
 }
 
@@ -47,8 +50,11 @@ class Sharings {
   Array<Sharing> kinds;
   Array<Listing> listings;
 
-  void reset(const Grid& mesh) {
+  void reset(const Grid& mesh, bool within_stage) {
     mesh_ = mesh;
+    within_stage_ = within_stage;
+    own_stage_ = {};
+    own_stage_.insert(mesh.stage);
     kinds.clear();
     listings.clear();
     plain_ = -1;
@@ -57,14 +63,26 @@ class Sharings {
   Standing enrol(const Entry& entry) {
     const ViewData* view = entry.view;
     // A rank that holds nothing of a ragged tensor may as well not list it.
-    if (view != nullptr &&
-        (view->absent || (view->ragged != 0 && view->sharded == 0 && view->count == 0 && !entry.found_anew))) {
+    if (view != nullptr && (view->absent || (view->ragged != 0 && (view->sharded | view->partial) == 0 &&
+                                             view->count == 0 && !entry.found_anew))) {
       return {};
     }
-    const int sharing = view != nullptr ? find(view->grid, view->sharded, view->ragged, view->stages) : plain();
-    Listing& listing = listings[kinds[sharing].listing];
-    listing.hash = mix(listing.hash, signature_of(entry));
-    return {sharing, listing.length++};
+    if (view == nullptr) {
+      if (plain_ < 0) plain_ = find(mesh_, 0, 0, own_stage_);
+      return list(plain_, signature_of(entry));
+    }
+    return list(
+        find(view->grid, view->sharded | view->partial, view->ragged, within_stage_ ? own_stage_ : view->stages),
+        signature_of(entry));
+  }
+
+  /// The ranks that reduce a Partial tensor move its elements, so they must also agree on its block, its device,
+  /// and whether it repeats an earlier entry. In the result's sharing, they are the `copies`.
+  SHARDWISE_COLD Standing enrol_pending(const Entry& entry, bool repeats) {
+    const ViewData& view = *entry.view;
+    const int sharing = find(view.grid, 0, ~view.partial, own_stage_);
+    if (kinds[sharing].copies.size() == 1 || view.local.count() == 0) return {};
+    return list(sharing, hash_of(view.signature, entry.memory.on_cuda, repeats));
   }
 
   [[nodiscard]] const Listing& listing_of(Standing standing) const { return listings[kinds[standing.sharing].listing]; }
@@ -83,13 +101,10 @@ class Sharings {
   }
 
  private:
-  int plain() {
-    if (plain_ < 0) {
-      StageSet own;
-      own.insert(mesh_.stage);
-      plain_ = find(mesh_, 0, 0, own);
-    }
-    return plain_;
+  Standing list(int sharing, std::uint64_t signature) {
+    Listing& listing = listings[kinds[sharing].listing];
+    listing.hash = mix(listing.hash, signature);
+    return {sharing, listing.length++, signature};
   }
 
   [[gnu::noinline]] int find(const Grid& grid, AxisMask sharded, AxisMask ragged, const StageSet& stages) {
@@ -106,6 +121,8 @@ class Sharings {
   }
 
   Grid mesh_;
+  StageSet own_stage_;
+  bool within_stage_ = false;
   int plain_ = -1;
 };
 

@@ -1,0 +1,61 @@
+// Evaluates a formula in registers, and combines ranks' values. Written once for scalars and vectors.
+
+template <class C>
+using VectorOf = std::conditional_t<sizeof(C) == 4, Floats, Doubles>;
+
+/// The formula's inputs start at `inputs[First]`, and `i` is an index into each.
+template <class V, int First, class T>
+[[gnu::always_inline]] SHARDWISE_KERNEL V evaluate(Input<T> /*input*/, const void* const* inputs, std::int64_t i) {
+  const T* at = static_cast<const T*>(inputs[First]) + i;
+  prefetch_ahead<1>(at, 1024);
+  return load_as<V>(at);
+}
+
+template <class V, int First>
+[[gnu::always_inline]] SHARDWISE_KERNEL V evaluate(const Constant& constant, const void* const* /*inputs*/,
+                                                   std::int64_t /*i*/) {
+  return splat<V>(constant.value);
+}
+
+template <class V, int First>
+[[gnu::always_inline]] SHARDWISE_KERNEL V evaluate(const Random& random, const void* const* inputs, std::int64_t i) {
+  return draw(random, load<Ulongs>(static_cast<const std::uint64_t*>(inputs[First]) + i)) * random.spread +
+         random.offset;
+}
+
+template <class V, int First, class Op, std::size_t... I, class... A>
+[[gnu::always_inline]] SHARDWISE_KERNEL V evaluate(const Applied<Op, std::index_sequence<I...>, A...>& node,
+                                                   const void* const* inputs, std::int64_t i) {
+  return compute(node.op, evaluate<V, First + inputs_before<I, A...>>(static_cast<const Argument<I, A>&>(node).formula,
+                                                                      inputs, i)...);
+}
+
+template <class V>
+SHARDWISE_KERNEL V identity_of(op::Add /*op*/) {
+  return V{};
+}
+template <class V>
+SHARDWISE_KERNEL V identity_of(op::Maximum /*op*/) {
+  return as<V>(pinned(IntsLike<V>{} + (Anatomy<V>::infinity | ~Anatomy<V>::no_sign)));
+}
+template <class V>
+SHARDWISE_KERNEL V identity_of(op::Minimum /*op*/) {
+  return infinite<V>();
+}
+
+/// In double and in rank order.
+template <class T>
+[[gnu::always_inline]] SHARDWISE_KERNEL Doubles combine_at(const Combination& job, std::int64_t i) {
+  auto total = load_as<Doubles>(job.input<T>(0) + i);
+  for (int rank = 1; rank < job.ranks; ++rank) {
+    const auto next = load_as<Doubles>(job.input<T>(rank) + i);
+    if (job.op == Reduction::max) {
+      total = compute(op::Maximum{}, total, next);
+    } else if (job.op == Reduction::min) {
+      total = compute(op::Minimum{}, total, next);
+    } else {
+      total = pinned(total + next);
+    }
+  }
+  return job.op == Reduction::avg ? total / pinned(splat(job.ranks)) : total;
+}

@@ -1,0 +1,167 @@
+// The shared arithmetic for single numbers, which is what a GPU thread runs. Conversions and products on the device are
+// inline PTX, which --use_fast_math cannot flush.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "../core/element.hpp"
+#include "formula.hpp"
+
+namespace shardwise::detail::scalar {
+
+/// For f32, bf16 and f16.
+template <class T>
+SHARDWISE_HD float to_float(BitsOf<T> bits) {
+  if constexpr (std::is_same_v<T, f16>) {
+#if defined(__CUDA_ARCH__)
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+#else
+    return f16::from_bits(bits);
+#endif
+  } else {
+    return bit_cast<float>(static_cast<std::uint32_t>(bits) << (32 - 8 * sizeof(T)));
+  }
+}
+
+template <class T>
+SHARDWISE_HD BitsOf<T> from_float(float value) {
+  if constexpr (std::is_same_v<T, float>) {
+    return bit_cast<std::uint32_t>(value);
+  } else {
+#if defined(__CUDA_ARCH__)
+    std::uint16_t bits;
+    if constexpr (std::is_same_v<T, f16>) {
+      asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    } else {
+      asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    }
+    return bits;
+#else
+    return T{value}.bits;
+#endif
+  }
+}
+
+template <class T>
+SHARDWISE_HD double to_double(BitsOf<T> bits) {
+  if constexpr (std::is_same_v<T, double>) {
+    return bit_cast<double>(bits);
+  } else {
+#if defined(__CUDA_ARCH__)
+    double value;
+    asm("cvt.f64.f32 %0, %1;" : "=d"(value) : "f"(to_float<T>(bits)));
+    return value;
+#else
+    return to_float<T>(bits);
+#endif
+  }
+}
+
+SHARDWISE_HD inline float product(float a, float b) {
+#if defined(__CUDA_ARCH__)
+  asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a * b;
+#endif
+}
+
+template <class T>
+SHARDWISE_HD BitsOf<T> without_sign(BitsOf<T> bits) {
+  return bits & (static_cast<BitsOf<T>>(-1) >> 1);
+}
+
+// What the shared sources expect of a namespace, for vectors of one lane.
+
+using Floats = float;
+using Doubles = double;
+using Ulongs = std::uint64_t;
+template <class V>
+using LaneOf = V;
+template <class V>
+using IntsLike = std::make_signed_t<BitsOf<V>>;
+
+template <class To, class From>
+SHARDWISE_HD To as(From value) {
+  return bit_cast<To>(value);
+}
+
+template <class V = double>
+SHARDWISE_HD V splat(double value) {
+  return static_cast<V>(value);
+}
+
+template <class V>
+SHARDWISE_HD V pinned(V value) {
+  if constexpr (std::is_same_v<V, double>) {
+    return opaque(value);
+  } else {
+    return bit_cast<V>(static_cast<BitsOf<V>>(opaque(std::uint64_t{bit_cast<BitsOf<V>>(value)})));
+  }
+}
+
+template <class V>
+SHARDWISE_HD V square_root(V value) {
+  if constexpr (sizeof(V) == 4) {
+    return __builtin_sqrtf(value);
+  } else {
+    return __builtin_sqrt(value);
+  }
+}
+
+// On the host the memory may hold another library's 16-bit type. On the device, copying would go byte by byte.
+template <class V>
+SHARDWISE_HD V load(const void* from) {
+#if defined(__CUDA_ARCH__)
+  return *static_cast<const V*>(from);
+#else
+  V value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+#endif
+}
+
+template <class V, class T>
+SHARDWISE_HD V load_as(const T* from) {
+  if constexpr (sizeof(V) == 4) {
+    return to_float<T>(load<BitsOf<T>>(from));
+  } else {
+    return to_double<T>(load<BitsOf<T>>(from));
+  }
+}
+
+template <class T, class V>
+SHARDWISE_HD void store_as(T* to, V value) {
+  BitsOf<T> bits = 0;
+  if constexpr (sizeof(V) == 4 && sizeof(T) <= 4) {
+    bits = from_float<T>(value);
+  } else {
+    bits = narrow_bits<T>(bit_cast<std::uint64_t>(static_cast<double>(value)));
+  }
+#if defined(__CUDA_ARCH__)
+  *reinterpret_cast<BitsOf<T>*>(to) = bits;
+#else
+  __builtin_memcpy(static_cast<void*>(to), &bits, sizeof bits);
+#endif
+}
+
+template <class V, class Function, class... Values>
+SHARDWISE_HD V each_lane(const Function& function, Values... values) {
+  return static_cast<V>(function(values...));
+}
+
+template <std::size_t Bytes>
+SHARDWISE_HD void prefetch_ahead(const void* /*at*/, int /*lead*/) {}
+
+#define SHARDWISE_KERNEL SHARDWISE_HD inline
+// clang-format off: each part uses those above it
+#include "powers.inl"
+#include "functions.inl"
+#include "evaluate.inl"
+// clang-format on
+#undef SHARDWISE_KERNEL
+
+}  // namespace shardwise::detail::scalar

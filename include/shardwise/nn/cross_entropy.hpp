@@ -1,0 +1,131 @@
+// Cross-entropy over a vocabulary that may be sharded, and its gradient. The logits are never gathered.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <type_traits>
+
+#include "softmax.hpp"
+#include "tokens.hpp"
+
+namespace shardwise {
+
+struct CrossEntropyOptions {
+  /// Rows with this target have no loss and no gradient.
+  std::optional<std::int64_t> ignore_index{};
+};
+
+/// One number for each row, sharded as the logits' rows are.
+template <class Rows>
+struct CrossEntropy {
+  Rows loss;
+  /// For the gradient: each row's largest logit, and its sum of exp(logit - largest).
+  Rows peak;
+  Rows sum;
+};
+
+namespace detail {
+
+/// Gives each row its target's logit where this rank holds that, and else zero. `counts` gets 0 for ignored rows,
+/// else 1.
+template <class T, class Real>
+struct PickTargets {
+  Sheet<T> logits;
+  const std::int64_t* targets;
+  Real* picked;
+  Real* counts;
+
+  SHARDWISE_HD void operator()(std::int64_t row) const {
+    const std::int64_t column = logits.local(1, targets[row]);
+    picked[row] = column < 0 ? 0 : scalar::load_as<Real>(logits.at(row, column));
+    counts[row] = targets[row] < 0 ? 0 : 1;
+  }
+};
+
+struct KeptOrZero {
+  template <class Real>
+  SHARDWISE_HD Real operator()(Real value, Real kept) const {
+    return kept != 0 ? value : 0;
+  }
+};
+
+/// Writes the target's element anew, so that a 16-bit probability is not rounded before 1 is taken from it.
+template <class T, class Real>
+struct MarkTargets {
+  Sheet<T> logits;
+  Sheet<T> gradient;
+  const std::int64_t* targets;
+  const Real* peak;
+  const Real* sum;
+  Real scale;
+
+  SHARDWISE_HD void operator()(std::int64_t row) const {
+    for (std::int64_t column = 0; targets[row] < 0 && column < gradient.extent[1]; ++column)
+      scalar::store_as(gradient.at(row, column), Real{0});
+    const std::int64_t column = logits.local(1, targets[row]);
+    if (column < 0) return;
+    const Real odds = scalar::compute(op::Exp{}, scalar::load_as<Real>(logits.at(row, column)) - peak[row]) / sum[row];
+    scalar::store_as(gradient.at(row, column), (odds - 1) * scale);
+  }
+};
+
+template <class X, class R>
+Tokens<typename X::device> targets_for(const X& logits, const R& targets, const CrossEntropyOptions& options) {
+  const ViewData& data = data_of(logits);
+  require_sound(data);
+  return {targets, data.local.extent[0], data.shape[1], data.memory.stream, options.ignore_index};
+}
+
+}  // namespace detail
+
+/// -log softmax(logits)[target] for each row of [rows, vocabulary] logits. `targets` are those of this rank's rows.
+/// Collective over the ranks of one stage. An index out of range is an `Error` on all of them.
+template <AnyMesh M, detail::Placed X, TokenRange R>
+[[nodiscard]] auto cross_entropy(const M& mesh, const X& logits, const R& targets,
+                                 const CrossEntropyOptions& options = {}) {
+  if constexpr (detail::require_matrices<X>()) {
+    using Device = typename X::device;
+    using Real = detail::RealOf<X>;
+    const detail::ViewData& data = data_of(logits);
+    std::optional<detail::Tokens<Device>> tokens;
+    const auto body = [&](auto settled) {
+      return detail::with_row_statistics<1>(settled, logits, [&](const auto& peaks, const auto& sums) {
+        using Pending = decltype(detail::reduce_along<1, detail::op::Add, Real>(logits));
+        auto picked = detail::allocate<Pending>(detail::frame_like(data_of(peaks), Pending::layout::placements),
+                                                data.memory.stream);
+        auto loss = eval(peaks);  // first, whether each row counts
+        using Pick = detail::PickTargets<detail::Number<dtype_of<typename X::element_type>>, Real>;
+        const Pick pick{decltype(Pick::logits)(data), tokens->data(), picked.data(),
+                        loss.data()};  // NOLINT(bugprone-unchecked-optional-access)
+        detail::Local<Device>::for_each(data.local.extent[0], 64, pick, {data.grid.cores, data.memory.stream});
+        assign(loss, map(detail::KeptOrZero{}, log(sums) + (peaks - settled(picked)), loss));
+        return CrossEntropy<decltype(loss)>{std::move(loss), eval(peaks), eval(sums)};
+      });
+    };
+    return detail::over_ranks(
+        mesh, "cross_entropy", [&] { tokens.emplace(detail::targets_for(logits, targets, options)); }, body, logits);
+  }
+}
+
+/// The gradient of `scale` times the sum of the losses, in the logits' layout. It does not communicate.
+template <detail::Placed X, TokenRange R, class Rows>
+[[nodiscard]] auto cross_entropy_backward(const X& logits, const R& targets, const CrossEntropy<Rows>& forward,
+                                          double scale, const CrossEntropyOptions& options = {}) {
+  if constexpr (detail::require_matrices<X>()) {
+    using T = std::remove_const_t<typename X::element_type>;
+    using Mark = detail::MarkTargets<detail::Number<dtype_of<T>>, detail::RealOf<X>>;
+    using Sheet = decltype(Mark::logits);
+    const detail::ViewData& data = data_of(logits);
+    const auto tokens = detail::targets_for(logits, targets, options);
+    if (forward.sum.local_shape()[0] != data.local.extent[0])
+      detail::fail({"this forward result is not that of ", detail::label_of(data)});
+    const auto factors = eval(scale / forward.sum);
+    auto gradient = cast<T>(exp(logits - unsqueeze<1>(forward.peak)) * unsqueeze<1>(factors));
+    const Mark mark{Sheet(data),         Sheet(data_of(gradient)), tokens.data(),
+                    forward.peak.data(), forward.sum.data(),       static_cast<detail::RealOf<X>>(scale)};
+    detail::Local<typename X::device>::for_each(data.local.extent[0], 64, mark, {data.grid.cores, data.memory.stream});
+    return gradient;
+  }
+}
+
+}  // namespace shardwise

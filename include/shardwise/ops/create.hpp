@@ -1,0 +1,81 @@
+// New tensors, and seeded random values. None of this communicates.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "pointwise.hpp"
+
+namespace shardwise {
+namespace detail {
+
+template <class T, class Device, class... P, class MeshAxes, std::size_t Dims>
+auto make_zeros(const Topology<MeshAxes>& mesh, const Shape<Dims>& global, const ViewOptions& options,
+                CudaStream stream) {
+  if constexpr (require_elements<Element<T>>() && require_kernels<Device>()) {
+    using Result = TensorOn<Topology<MeshAxes>, T, Dims, Device, P...>;
+    if (!options.strides.empty()) fail({"an owning tensor is dense, so it takes no strides"});
+    auto result = allocate<Result>({grid_of(mesh), Result::layout::placements, global, dtype_of<T>, options}, stream);
+    Local<Device>::zero(result.data(), result.local_size() * sizeof(T), stream);
+    return result;
+  }
+}
+
+}  // namespace detail
+
+/// Throws `Error` for an impossible shape or stage list.
+template <class T, class... P, class MeshAxes, std::size_t Dims>
+[[nodiscard]] auto zeros(const Topology<MeshAxes>& mesh, const Shape<Dims>& global, const ViewOptions& options = {}) {
+  return detail::make_zeros<T, Cpu, P...>(mesh, global, options, nullptr);
+}
+
+/// On the current GPU. The stream must outlive the tensor.
+template <class T, class... P, class MeshAxes, std::size_t Dims>
+[[nodiscard]] auto cuda_zeros(const Topology<MeshAxes>& mesh, const Shape<Dims>& global, CudaStream stream,
+                              const ViewOptions& options = {}) {
+  return detail::make_zeros<T, Cuda, P...>(mesh, global, options, stream);
+}
+
+/// Every element has one place in one whole tensor.
+template <class X>
+concept WhollyDefined = (!detail::has_kind<typename std::remove_cvref_t<X>::layout>(detail::PlacementKind::partial) &&
+                         !detail::has_kind<typename std::remove_cvref_t<X>::layout>(detail::PlacementKind::ragged));
+
+namespace detail {
+
+template <class X>
+void fill_random(X&& target, const Random& random) {
+  static_assert(WhollyDefined<X>,
+                "shardwise: a Partial or Ragged tensor has no one whole to fill; fill a Shard or a plain one.");
+  if constexpr (require_writable<X>()) {
+    using Bare = std::remove_cvref_t<X>;
+    const ViewData& data = data_of(target);
+    if (data.absent && data.problem.empty()) return;
+    require_sound(data);
+    Space<2> space{.dims = Bare::dims, .operand = {align(data, shifted(0), data), {.size = sizeof(std::int64_t)}}};
+    std::int64_t stride = 1;
+    for (int dim = Bare::dims - 1; dim >= 0; stride *= data.shape[dim--]) {
+      space.extent[dim] = data.local.extent[dim];
+      space.operand[1].stride[dim] = stride;
+      space.operand[1].origin += data.offset[dim] * stride;
+    }
+    Local<typename Bare::device>::template map<double, Number<dtype_of<typename Bare::element_type>>>(
+        random, space, {data.grid.cores, data.memory.stream});
+  }
+}
+
+}  // namespace detail
+
+/// Each element depends only on the seed and its index, so any layout gives the same whole tensor.
+template <class X>
+void fill_uniform(X&& target, std::uint64_t seed, double low = 0, double high = 1) {
+  detail::fill_random(std::forward<X>(target), {detail::hash_of(seed), false, low, high - low});
+}
+
+template <class X>
+void fill_normal(X&& target, std::uint64_t seed, double mean = 0, double deviation = 1) {
+  detail::fill_random(std::forward<X>(target), {detail::hash_of(seed), true, mean, deviation});
+}
+
+}  // namespace shardwise

@@ -1,6 +1,17 @@
 find_package(benchmark REQUIRED)
 
-add_executable(bench harness.cpp limits.cpp norm.cpp)
-target_link_libraries(bench PRIVATE benchmark::benchmark shardwise::mpi shardwise::gloo shardwise::cblas)
-target_compile_definitions(bench PRIVATE SHARDWISE_BENCH_MODELS="${CMAKE_CURRENT_SOURCE_DIR}/models.txt")
-set_source_files_properties(limits.cpp PROPERTIES COMPILE_OPTIONS -march=native)
+function(add_benchmark name)
+  add_executable(${name} harness.cpp ${ARGN})
+  target_link_libraries(${name} PRIVATE benchmark::benchmark shardwise::shardwise)
+endfunction()
+
+if(SHARDWISE_HAS_NVCC)
+  add_benchmark(bench_gpu gpu.cu)
+endif()
+
+if(TARGET shardwise::mpi AND TARGET shardwise::gloo AND TARGET shardwise::cblas)
+  add_benchmark(bench limits.cpp math.cpp norm.cpp scale.cpp train.cpp)
+  shardwise_link_host_backends(bench PRIVATE)
+  target_link_libraries(bench PRIVATE shardwise::cblas)
+  set_source_files_properties(limits.cpp PROPERTIES COMPILE_OPTIONS -march=native)
+endif()

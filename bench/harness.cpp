@@ -4,25 +4,24 @@
 #include <algorithm>
 #include <chrono>
 #include <fstream>
-#include <shardwise/gloo.hpp>
-#include <shardwise/mpi.hpp>
+#include <shardwise/comm/launcher.hpp>
 #include <sstream>
 
 namespace {
 
-template <class B>
-World wrap(B backend) {
-  return World(std::make_shared<sw::detail::ChannelOver<B>>(std::move(backend)));
-}
-
-World connect() {
-  if (backend_name() == "gloo") return wrap(sw::Gloo::from_launcher());
-  if (backend_name() == "mpi") return wrap(sw::Mpi::from_launcher());
-  return wrap(sw::Solo{});
+sw::AnyHostBackend connect() {
+#ifdef WITH_GLOO
+  if (backend_name() == "gloo") return sw::Gloo(gloo_context());
+#endif
+#ifdef WITH_MPI
+  if (backend_name() == "mpi") return sw::Mpi::from_launcher();
+#endif
+  return sw::Solo{};
 }
 
 /// Ranks must make the same number of calls, so they go by rank 0's clock.
 double seconds_for(const Timing& timing, int calls) {
+  if (timing.figure) return timing.figure();
   if (timing.prepare) timing.prepare();
   sw::detail::Channel& channel = *state_of(world())->host;
   channel.all_gather(0);
@@ -37,7 +36,8 @@ void run_group(benchmark::State& state, const std::vector<Timing>& timings) {
   std::vector<int> calls;
   for (const Timing& timing : timings) {
     seconds_for(timing, 1);
-    calls.push_back(timing.prepare ? 1 : std::clamp(static_cast<int>(4e-3 / seconds_for(timing, 1)), 1, 2000));
+    calls.push_back(
+        timing.prepare || timing.figure ? 1 : std::clamp(static_cast<int>(4e-3 / seconds_for(timing, 1)), 1, 2000));
   }
   std::vector<std::vector<double>> samples(timings.size());
   for ([[maybe_unused]] auto round : state) {
@@ -59,6 +59,13 @@ class Silence final : public benchmark::BenchmarkReporter {
 
 }  // namespace
 
+#ifdef WITH_GLOO
+const std::shared_ptr<gloo::Context>& gloo_context() {
+  static const auto context = sw::Gloo::from_launcher().context();
+  return context;
+}
+#endif
+
 std::string backend_name() {
   const std::string_view name = sw::detail::variable("SHARDWISE_BENCH_BACKEND");
   return std::string(name.empty() ? "solo" : name);
@@ -66,7 +73,7 @@ std::string backend_name() {
 
 const BenchMesh& world() {
   static const BenchMesh mesh = [] {
-    const World backend = connect();
+    const sw::AnyHostBackend backend = connect();
     return sw::make_mesh<dp>({backend.size()}, backend);
   }();
   return mesh;
@@ -80,7 +87,7 @@ void add_group(const std::string& name, std::function<std::vector<Timing>()> mak
 }
 
 std::vector<std::int64_t> model_sizes(const std::string& model) {
-  std::ifstream file(SHARDWISE_BENCH_MODELS);
+  std::ifstream file(model == "distilgpt2" ? "build/bench/distilgpt2.txt" : "bench/models.txt");
   std::vector<std::int64_t> sizes;
   for (std::string line; std::getline(file, line);) {
     std::istringstream words(line);
@@ -90,7 +97,8 @@ std::vector<std::int64_t> model_sizes(const std::string& model) {
     const std::vector<std::int64_t> layer(std::istream_iterator<std::int64_t>(words), {});
     for (int i = 0; i < repeats; ++i) sizes.insert(sizes.end(), layer.begin(), layer.end());
   }
-  if (sizes.empty()) sw::detail::fail({"no model named ", model, " in ", SHARDWISE_BENCH_MODELS});
+  if (sizes.empty())
+    sw::detail::fail({"no model named ", model, "; run this from the project's root, through bench/run.sh"});
   return sizes;
 }
 

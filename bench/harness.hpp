@@ -3,6 +3,7 @@
 
 #include <benchmark/benchmark.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -10,30 +11,24 @@
 #include <string>
 #include <vector>
 
+#ifdef WITH_GLOO
+#include <shardwise/gloo.hpp>
+#endif
+#ifdef WITH_MPI
+#include <shardwise/mpi.hpp>
+#endif
+
 namespace sw = shardwise;
 
 struct dp {};
 
-/// The back end that the launcher and SHARDWISE_BENCH_BACKEND chose, behind one type, so that each case compiles once.
-class World {
- public:
-  using device = sw::Cpu;
-
-  explicit World(std::shared_ptr<sw::detail::Channel> channel) : channel_(std::move(channel)) {}
-
-  [[nodiscard]] int rank() const { return channel_->rank(); }
-  [[nodiscard]] int size() const { return channel_->size(); }
-  void exchange(std::span<const sw::Send> sends, std::span<const sw::Receive> receives) {
-    channel_->exchange(sends, receives);
-  }
-  void all_gather(const void* mine, void* all, std::size_t bytes) { channel_->all_gather(mine, all, bytes); }
-
- private:
-  std::shared_ptr<sw::detail::Channel> channel_;
-};
-
-using BenchMesh = sw::Mesh<sw::Axes<dp>, World>;
+using BenchMesh = sw::Mesh<sw::Axes<dp>, sw::AnyHostBackend>;
+/// Over the back end that the launcher and SHARDWISE_BENCH_BACKEND chose.
 const BenchMesh& world();
+#ifdef WITH_GLOO
+/// For timing Gloo's own collectives.
+const std::shared_ptr<gloo::Context>& gloo_context();
+#endif
 /// "solo", "gloo" or "mpi".
 std::string backend_name();
 
@@ -43,6 +38,8 @@ struct Timing {
   std::function<void()> call;
   /// Runs before each call, off the clock.
   std::function<void()> prepare{};
+  /// If set, this is reported in place of a time.
+  std::function<double()> figure{};
 };
 
 /// `make` runs when the group's turn comes, so that only one group's inputs are in memory.

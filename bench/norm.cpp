@@ -1,13 +1,16 @@
 // The norm and clip, through each way of calling them.
 #include <cblas.h>
+#include <dlpack/dlpack.h>
 
 #include <cmath>
+#include <fstream>
+#include <shardwise/dlpack.hpp>
 
 #include "harness.hpp"
 
 namespace {
 
-enum class Way : std::uint8_t { list, set, found_anew, shards, replicas };
+enum class Way : std::uint8_t { list, set, found_anew, any_view, dlpack, shards, replicas };
 
 struct Case {
   std::string model;
@@ -25,6 +28,10 @@ struct Inputs {
 
   explicit Inputs(const Case& row) {
     for (const std::int64_t size : model_sizes(row.model)) add(row, size);
+    if (row.model != "distilgpt2") return;
+    std::ifstream real("build/bench/distilgpt2.f32", std::ios::binary);
+    for (const std::span<T> span : list)
+      real.read(reinterpret_cast<char*>(span.data()), static_cast<std::streamsize>(span.size_bytes()));
   }
 
  private:
@@ -44,6 +51,11 @@ struct Inputs {
       set.add("shard", sw::view<sw::Shard<0, dp>>(world(), span, sw::shape(size)));
     } else if (row.way == Way::found_anew) {
       set.add("found", [span] { return span; });
+    } else if (row.way == Way::any_view) {
+      set.add("any", sw::any_view(world(), {span.data(), span.size(), sw::dtype_of<T>}));
+    } else if (row.way == Way::dlpack) {
+      set.add("dlpack",
+              sw::from_dlpack(world(), DLTensor{span.data(), {kDLCPU, 0}, 1, {kDLFloat, 32, 1}, &size, nullptr, 0}));
     } else if (spread == 2) {
       set.add("columns", sw::view(world(), span, sw::shape(size / 512, 512), {.strides = {1024, 1}}));
     } else {
@@ -59,6 +71,12 @@ void add_blas(std::vector<Timing>& timings, const std::string& row, const std::s
     for (const auto span : in.list) sum += cblas_sdot(static_cast<int>(span.size()), span.data(), 1, span.data(), 1);
     return std::sqrt(sum);
   };
+  if (row.find("distilgpt2") != std::string::npos) {
+    // Taken now, before any clip has changed the gradients.
+    timings.insert(timings.begin(),
+                   {{"value/distilgpt2/OpenBLAS", {}, {}, [value = norm(*inputs)] { return value; }},
+                    {"value/distilgpt2/ours", {}, {}, [value = sw::grad_norm(inputs->list)] { return value; }}});
+  }
   timings.push_back({row + "norm/OpenBLAS", timed(inputs, norm)});
   timings.push_back({row + "scaling clip/OpenBLAS", timed(inputs, [norm](Inputs<float>& in) {
                        const float scale = norm(in) > 0 ? 0.9999F : 1.0F;
@@ -100,13 +118,24 @@ std::vector<Timing> timings_of(const Case& spec, const std::string& row) {
 
 template <class T>
 void add(const std::string& table, const Case& spec) {
-  constexpr const char* ways[] = {"list", "GradSet", "callables", "shards", "replicas"};
+  constexpr const char* ways[] = {"list", "GradSet", "callables", "run-time layouts", "DLPack", "shards", "replicas"};
   const std::string name =
       spec.model + " " + sw::name_of(sw::dtype_of<T>) + (spec.variant.empty() ? "" : " " + spec.variant);
   std::string way = ways[static_cast<int>(spec.way)];
   if (backend_name() != "solo") way += " over " + backend_name();
   const std::string row = table + "/" + name + " (" + way + ") ";
   add_group(row, [=] { return timings_of<T>(spec, row); });
+}
+
+/// Two element types, as a pack of arguments.
+std::vector<Timing> mixed_timings() {
+  const auto inputs = std::make_shared<std::pair<Inputs<float>, Inputs<sw::bf16>>>(Case{"vit"}, Case{"vit"});
+  const std::string row = "norm/vit f32+bf16 (pack) norm/";
+  return {{row + "ours", timed(inputs, [](auto& in) { return sw::grad_norm(world(), in.first.list, in.second.list); })},
+          {row + "limit", timed(inputs, [](auto& in) {
+             bare_read(in.first.streams);
+             bare_read(in.second.streams);
+           })}};
 }
 
 /// Ones whose 1-norm lies exactly between two floats, beside ones whose norm is clear.
@@ -139,12 +168,14 @@ std::vector<Timing> exact_noise_timings(const std::string& row) {
   for (const char* model : {"gpt2", "llama", "moe"}) add<sw::bf16>("norm", {model});
   add<sw::f16>("norm", {"gpt2"});
   add<double>("norm", {"vit"});
-  for (const Way way : {Way::set, Way::found_anew}) add<float>("norm", {"small", "", way});
+  for (const Way way : {Way::set, Way::found_anew, Way::any_view, Way::dlpack}) add<float>("norm", {"small", "", way});
   add<float>("norm", {"odd", "unaligned"});
   add<float>("norm", {"moe", "strided", Way::set});
   for (const char* variant : {"p=1", "p=3", "p=1.5", "p=inf", "constant", "sparse", "subnormal"})
     add<float>("norm", {"vit", variant});
-  add<float>("huge", {"4GB"});
+  add<float>("norm", {"4GB"});
+  add<float>("norm", {"distilgpt2"});
+  add_group("norm/mixed", mixed_timings);
   add_group("exact/tie f32", [] { return exact_pass_timings<float>("exact/a tie in 2^24 + 1 ones, f32/"); });
   add_group("exact/noise f32", [] { return exact_noise_timings<float>("exact/adapters f32/"); });
   add_group("exact/noise bf16", [] { return exact_noise_timings<sw::bf16>("exact/adapters bf16/"); });

@@ -44,9 +44,25 @@ install_torch() {
   fi
 }
 
+# Sets $torch_includes and $torch_libraries, after install_torch.
+find_libtorch() {
+  local torch prefix
+  read -r torch prefix < <("$torch_python" -c 'import sys, torch; print(torch.__path__[0], sys.prefix)')
+  torch_includes=(-DUSE_C10D_GLOO -isystem "$torch/include" -isystem "$torch/include/torch/csrc/api/include" -idirafter "$prefix/include")
+  torch_libraries=(-L"$torch/lib" -L"$prefix/lib" "-Wl,-rpath,$torch/lib:$prefix/lib" -ltorch -ltorch_cpu -lc10)
+  # conda's PyTorch needs its environment's C++ runtime, which is newer than the system's.
+  [ ! -e "$prefix/lib/libstdc++.so.6" ] || torch_libraries+=("$prefix/lib/libstdc++.so.6")
+}
+
+compile_with_torch() {
+  find_libtorch
+  g++ -std=c++20 -Wall -Wextra -Werror -Iinclude "${torch_includes[@]}" "$@" "${torch_libraries[@]}"
+}
+
 # Lets Open MPI run as root and on more ranks than cores, and keeps its traffic on this host.
 allow_local_mpi() {
   export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
   export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe OMPI_MCA_hwloc_base_binding_policy=none
   export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_mpi_yield_when_idle=1
+  [ -z "${MPI_OVER_TCP:-}" ] || export OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo
 }

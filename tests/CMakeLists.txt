@@ -51,10 +51,17 @@ function(add_test_program name optimisation)
 endfunction()
 
 # Tests of logic build unoptimised, which is several times quicker. Tests of arithmetic build as users do.
-add_test_program(unit_tests -O0 core/types.cpp comm/threads.cpp norm/field_cases.cpp norm/contracts.cpp)
+add_test_program(unit_tests -O0 core/types.cpp comm/threads.cpp comm/scale.cpp norm/field_cases.cpp norm/contracts.cpp
+                 interop/adapters.cpp)
+find_package(CUDAToolkit QUIET)
+find_path(MDSPAN_INCLUDE cuda/std/mdspan HINTS ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES cccl)
+if(MDSPAN_INCLUDE)
+  target_include_directories(unit_tests SYSTEM PRIVATE ${MDSPAN_INCLUDE})
+endif()
 add_on_each_backend(unit_tests asan tsan)
 
-add_test_program(math_tests -O0 math/moving.cpp math/local.cpp math/layer.cpp math/contracts.cpp)
+add_test_program(math_tests -O0 math/moving.cpp math/local.cpp math/layer.cpp math/contracts.cpp
+                 train/step.cpp train/contracts.cpp train/transformer.cpp)
 target_link_libraries(math_tests PRIVATE shardwise::cblas)
 add_on_each_backend(math_tests asan)
 add_on_each_instruction_set(math_tests)
@@ -72,6 +79,19 @@ add_custom_target(tsan_programs DEPENDS unit_tests)
 
 # clang's fast-math goes further than g++'s.
 add_check(exactness_fast_math.clang LABELS slow COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/other_toolchain.sh clang)
+# nvcc rewrites host code, vector types included, before the host compiler sees it.
+add_check(host_kernels.nvcc LABELS slow COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/other_toolchain.sh nvcc)
+
+if(TARGET shardwise::mpi AND TARGET shardwise::gloo)
+  add_executable(victim faults/victim.cpp)
+  target_compile_options(victim PRIVATE -O1)
+  shardwise_link_host_backends(victim PRIVATE)
+  add_check(faults COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/faults/check.py $<TARGET_FILE:victim> -v)
+  # Its time-outs are short, so it must not wait for a core.
+  set_tests_properties(faults PROPERTIES RUN_SERIAL ON)
+else()
+  add_skipped(faults "MPI or Gloo was not found")
+endif()
 
 add_subdirectory(cuda)
 

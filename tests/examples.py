@@ -37,12 +37,35 @@ class Examples(unittest.TestCase):
         for backend in ("mpi", "gloo"):
             self.assertEqual(output("existing_trainer", "--steps", 60, "--backend", backend, ranks=3), threads)
 
+    def test_the_transformer_trains_alike_under_every_layout(self):
+        def train(dp, tp, backend="threads"):
+            ranks = 0 if backend == "threads" else dp * tp
+            return output("train_transformer", "--dp", dp, "--tp", tp, "--backend", backend, ranks=ranks)
+
+        def numbers(text):
+            return [float(x) for row in re.findall(r"^step \d+ loss (\S+) grad_norm (\S+)$", text, re.M) for x in row]
+
+        alone = numbers(train(1, 1))
+        self.assertEqual(len(alone), 60)
+        self.assertLess(alone[-2], 0.8 * alone[0])
+        both = train(2, 2)
+        for other in (train(2, 1), train(1, 2), both):
+            for ours, theirs in zip(alone, numbers(other), strict=True):
+                self.assertAlmostEqual(ours, theirs, delta=1e-3)
+        self.assertEqual(train(2, 2, "mpi"), both)
+        self.assertEqual(train(2, 2, "gloo"), both)
+        self.assertIn("must divide the number of heads", run("train_transformer", "--tp", 3).stderr)
+
+    def test_eigen_and_c(self):
+        self.assertEqual(output("eigen"), "norm 5, then w 0.5 and bias 0.5\n")
+        self.assertEqual(output("c_trainer", ranks=2), "first norm 10.7819, first step 0.0927\nweight 3.000, bias 1.000\n")
+
     def test_bad_input_gets_a_clear_message(self):
         with tempfile.TemporaryDirectory() as directory:
             empty, short = Path(directory, "empty"), Path(directory, "short")
             empty.touch()
             short.write_text("abc")
-            for program in ("existing_trainer",):
+            for program in ("existing_trainer", "train_transformer"):
                 for arguments, message in [
                     (["--text", Path(directory, "missing")], "cannot read"),
                     (["--text", directory], "cannot read"),

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <iterator>
 #include <map>
 #include <shardwise/shardwise.hpp>
@@ -86,8 +87,8 @@ inline void print_sample(const std::string& sample) {
 }
 
 /// Calls `body(backend)` on `ranks` threads, or once in each process that a launcher started.
-template <class Body>
-void start_ranks(const std::string& backend, int ranks, const Body& body) {
+inline void start_ranks(const std::string& backend, int ranks,
+                        const std::function<void(const shardwise::AnyHostBackend&)>& body) {
   if (backend == "threads") return shardwise::run_ranks(ranks, body);
 #ifdef WITH_MPI
   if (backend == "mpi") return body(shardwise::Mpi::from_launcher());

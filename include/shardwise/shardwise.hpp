@@ -5,6 +5,7 @@
 #include "comm/threads.hpp"
 #include "core/tensor.hpp"
 #include "core/view.hpp"
+#include "interop/any_view.hpp"
 #include "nn/cross_entropy.hpp"
 #include "nn/embedding.hpp"
 #include "nn/softmax.hpp"

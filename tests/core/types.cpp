@@ -88,7 +88,7 @@ TEST_CASE("shards are pieces of ceil(n / k), and nest in the order written") {
     const auto nested = sw::zeros<float, sw::Shard<0, tp>, sw::Shard<0, dp>>(mesh, sw::shape(5));
     CHECK(nested.local_size() == by_rank(mesh.rank(), {2, 1, 1, 1}));
     CHECK(nested.local_offset()[0] == by_rank(mesh.rank(), {0, 3, 2, 4}));
-    check_error([&] { sw::zeros<float>(mesh, sw::shape(-1)); }, {"negative extent"});
+    check_error([&] { std::ignore = sw::zeros<float>(mesh, sw::shape(-1)); }, {"negative extent"});
   });
 }
 

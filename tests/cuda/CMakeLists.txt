@@ -1,4 +1,4 @@
-set(cuda_sources norm.cu moving.cu local.cu layer.cu)
+set(cuda_sources norm.cu moving.cu local.cu layer.cu step.cu)
 
 # The host compiler builds the same sources against the stand-ins, through files that only include them.
 set(standin_sources standin/runtime.cpp standin/nccl.cpp host_code.cpp)

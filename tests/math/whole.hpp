@@ -79,9 +79,16 @@ inline void for_each_local(const sw::detail::ViewData& view,
   });
 }
 
+template <class Function>
+auto with_element(sw::DType type, Function function) {
+  if (type == sw::DType::f32) return function(0.0F);
+  if (type == sw::DType::bf16) return function(sw::bf16{});
+  return type == sw::DType::f16 ? function(sw::f16{}) : function(0.0);
+}
+
 inline void fill_from(const sw::detail::ViewData& view, const Whole& whole) {
   for_each_local(view, [&](std::byte* element, const Index& at) {
-    sw::detail::with_number(view.memory.type, [&](auto number) {
+    with_element(view.memory.type, [&](auto number) {
       number = static_cast<decltype(number)>(
           local_term(view, whole(at), std::accumulate(at.begin(), at.end(), std::int64_t{0})));
       std::memcpy(element, &number, sizeof number);
@@ -95,7 +102,7 @@ inline void compare_with(const sw::detail::ViewData& view, const Whole& expected
   constexpr double precision[] = {0x1p-24, 0x1p-8, 0x1p-11, 0x1p-53};
   int wrong = 0;
   for_each_local(view, [&](const std::byte* element, const Index& at) {
-    const double found = sw::detail::with_number(view.memory.type, [&](auto number) {
+    const double found = with_element(view.memory.type, [&](auto number) {
       std::memcpy(static_cast<void*>(&number), element, sizeof number);
       return static_cast<double>(number);
     });

@@ -32,13 +32,13 @@ void TestBackend::exchange(std::span<const sw::Send> sends, std::span<const sw::
     traffic_->bytes_received += receive.bytes;
     traffic_->largest_message = std::max(traffic_->largest_message, receive.bytes);
   }
-  inner_->exchange(sends, receives);
+  inner_.exchange(sends, receives);
 }
 
 void TestBackend::all_gather(const void* mine, void* all, std::size_t bytes) {
   ++traffic_->collectives;
   traffic_->bytes_received += bytes * (size() - 1);
-  inner_->all_gather(mine, all, bytes);
+  inner_.all_gather(mine, all, bytes);
 }
 
 void on_ranks(int ranks, const RankBody& body) {

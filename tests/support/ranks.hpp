@@ -32,24 +32,21 @@ class TestBackend {
  public:
   using device = sw::Cpu;
 
-  template <sw::HostBackend B>
-  static TestBackend over(B backend) {
-    return TestBackend(std::make_shared<sw::detail::ChannelOver<B>>(std::move(backend)));
-  }
+  static TestBackend over(sw::AnyHostBackend backend) { return TestBackend(std::move(backend)); }
 
-  [[nodiscard]] int rank() const { return inner_->rank(); }
-  [[nodiscard]] int size() const { return inner_->size(); }
+  [[nodiscard]] int rank() const { return inner_.rank(); }
+  [[nodiscard]] int size() const { return inner_.size(); }
   void exchange(std::span<const sw::Send> sends, std::span<const sw::Receive> receives);
   void all_gather(const void* mine, void* all, std::size_t bytes);
-  void abort() { inner_->abort(); }
+  void abort() { inner_.abort(); }
 
   /// The traffic since the last call.
   [[nodiscard]] Traffic take_traffic() const { return std::exchange(*traffic_, {}); }
 
  private:
-  explicit TestBackend(std::shared_ptr<sw::detail::Channel> inner) : inner_(std::move(inner)) {}
+  explicit TestBackend(sw::AnyHostBackend inner) : inner_(std::move(inner)) {}
 
-  std::shared_ptr<sw::detail::Channel> inner_;
+  sw::AnyHostBackend inner_;
   std::shared_ptr<Traffic> traffic_ = std::make_shared<Traffic>();
 };
 

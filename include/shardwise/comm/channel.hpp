@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstring>
 #include <exception>
+#include <memory>
 #include <span>
 #include <utility>
 
@@ -51,6 +52,7 @@ class Channel {
   /// Host memory for incoming records, kept between calls.
   std::byte* inbox(std::size_t bytes) { return inbox_.resize(bytes); }
 
+  virtual void announce(const char* operation) = 0;
   virtual void abort() noexcept = 0;
 
   /// A channel may span only some of the mesh's ranks, and number them its own way.
@@ -72,6 +74,10 @@ class ChannelOver : public Base {
   explicit ChannelOver(B backend) : Base(backend.rank(), backend.size()), backend_(std::move(backend)) {}
 
   B& backend() { return backend_; }
+
+  void announce([[maybe_unused]] const char* operation) override {
+    if constexpr (requires { backend_.announce(operation); }) backend_.announce(operation);
+  }
 
   void abort() noexcept override {
     if constexpr (requires { backend_.abort(); }) backend_.abort();
@@ -161,3 +167,27 @@ class CudaChannelOver final : public ChannelOver<B, CudaChannel> {
 };
 
 }  // namespace shardwise::detail
+
+namespace shardwise {
+
+/// Any host back end behind one type, for programs that choose theirs at run time. Copies share it.
+class AnyHostBackend {
+ public:
+  using device = Cpu;
+
+  template <class B>
+    requires(!std::same_as<B, AnyHostBackend> && std::same_as<typename B::device, Cpu>)
+  AnyHostBackend(B backend) : channel_(std::make_shared<detail::ChannelOver<B>>(std::move(backend))) {}
+
+  [[nodiscard]] int rank() const { return channel_->rank(); }
+  [[nodiscard]] int size() const { return channel_->size(); }
+  void exchange(std::span<const Send> sends, std::span<const Receive> receives) { channel_->exchange(sends, receives); }
+  void all_gather(const void* mine, void* all, std::size_t bytes) { channel_->all_gather(mine, all, bytes); }
+  void announce(const char* operation) { channel_->announce(operation); }
+  void abort() { channel_->abort(); }
+
+ private:
+  std::shared_ptr<detail::Channel> channel_;
+};
+
+}  // namespace shardwise

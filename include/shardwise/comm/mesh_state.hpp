@@ -66,14 +66,37 @@ struct MeshState {
   Cores cores;
   std::size_t scratch_limit = std::size_t{64} << 20;
   std::string why_ended;
+  /// Streams that bring gradients to the host beside the mesh's own, and how to make that one wait for them.
+  Array<CudaStream> offload_streams;
+  void (*order_streams)(CudaStream leader, CudaStream follower) = nullptr;
+
+  void follow_offloads() const {
+    for (CudaStream stream : offload_streams) order_streams(stream, cuda->stream());
+  }
+
+  /// Waits for the mesh's stream and for offload copies, if it has any.
+  void await_cuda() const {
+    if (!cuda) return;
+    follow_offloads();
+    cuda->wait();
+  }
+
+  void forget_offload_stream(CudaStream stream) {
+    int kept = 0;
+    for (CudaStream other : offload_streams) {
+      if (other != stream) offload_streams[kept++] = other;
+    }
+    offload_streams.resize(kept);
+  }
 
   [[nodiscard]] Channel& for_host_bytes() const { return host ? *host : *staged; }
 
   /// Runs one operation. An `Error` passes through, as all ranks agreed on it. Anything else leaves
   /// the ranks out of step, so it ends the mesh.
   template <class Body>
-  auto run(std::string_view operation, Body body) {
+  auto run(const char* operation, Body body) {
     if (!why_ended.empty()) fail<MeshFailure>({operation, ": the mesh has ended, since ", why_ended});
+    if (host) host->announce(operation);
     try {
       return body();
     } catch (const std::exception& error) {
@@ -84,6 +107,10 @@ struct MeshState {
   /// Collective. Checks that all ranks build the same mesh, and divides the cores.
   SHARDWISE_COLD void join(std::span<const std::int64_t> extents, int stage_axis) {
     Channel& channel = for_host_bytes();
+    if (channel.size() < 1 || channel.size() > max_ranks || channel.rank() < 0 || channel.rank() >= channel.size()) {
+      fail({"a mesh has 1 to ", max_ranks, " ranks, but the back end says that this is rank ", channel.rank(), " of ",
+            channel.size()});
+    }
     const bool aligned = !host || !cuda || (host->rank() == cuda->rank() && host->size() == cuda->size());
     std::string plan = text({"extents ", extents});
     if (stage_axis >= 0) append(plan, {" with stages on axis ", stage_axis});

@@ -10,6 +10,7 @@
 #endif
 #include <mpi.h>
 
+#include <atomic>
 #include <climits>
 #include <cstddef>
 #include <cstdio>
@@ -43,6 +44,9 @@ inline bool mpi_is_running() {
   return initialized != 0 && finalized == 0;
 }
 
+/// Like MPI itself, this is the whole process's.
+inline std::atomic<bool> mpi_has_failed = false;
+
 inline void start_mpi() {
   int initialized = 0;
   MPI_Initialized(&initialized);
@@ -52,7 +56,7 @@ inline void start_mpi() {
   // Finalising waits for all ranks. A rank that fails skips it, which makes the launcher end the job.
   on_exit(
       [](int status, void* /*unused*/) {
-        if (status == 0 && mpi_is_running()) MPI_Finalize();
+        if (status == 0 && !mpi_has_failed && mpi_is_running()) MPI_Finalize();
       },
       nullptr);
 }
@@ -79,6 +83,8 @@ class MpiLink {
   ~MpiLink() {
     if (lent_ && mpi_is_running()) MPI_Comm_free(&lent_->comm);
   }
+
+  const char* operation = "an exchange";
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
@@ -157,6 +163,7 @@ class MpiLink {
       wait();
     } catch (const std::exception& error) {
       if (direct) end_job(error);
+      mpi_has_failed = true;
       [[maybe_unused]] const Lent* abandoned = lent_.release();
       throw;
     }
@@ -164,8 +171,7 @@ class MpiLink {
 
   /// MPI may still write to the caller's memory, so there is no safe way to return.
   void end_job(const std::exception& error) const {
-    std::fprintf(stderr, "%s\n",
-                 Error(text({"moving bulk data failed on rank ", rank_, ": ", reason_of(error)})).what());
+    std::fprintf(stderr, "%s\n", Error(text({operation, " failed on rank ", rank_, ": ", reason_of(error)})).what());
     MPI_Abort(lent_->comm, 1);
   }
 
@@ -221,6 +227,7 @@ class Mpi {
 
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) { link_->exchange(sends, receives); }
   void all_gather(const void* mine, void* all, std::size_t bytes) { link_->all_gather(mine, all, bytes); }
+  void announce(const char* operation) { link_->operation = operation; }
 
  private:
   std::shared_ptr<detail::MpiLink> link_;

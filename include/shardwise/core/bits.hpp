@@ -92,6 +92,17 @@ SHARDWISE_HD constexpr std::int64_t ceil_div(std::int64_t count, std::int64_t pa
   return count / parts + (count % parts != 0 ? 1 : 0);
 }
 
+/// The last of the pieces that starts at or before `position`.
+template <class P>
+SHARDWISE_HD int index_at(const P* pieces, int count, std::int64_t position) {
+  int low = 0;
+  for (int high = count; high - low > 1;) {
+    const int middle = low + (high - low) / 2;
+    (pieces[middle].start <= position ? low : high) = middle;
+  }
+  return low;
+}
+
 /// Folds `value` into a running, order-dependent hash.
 SHARDWISE_HD constexpr std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
   constexpr std::uint64_t golden_ratio = 0x9e3779b97f4a7c15;

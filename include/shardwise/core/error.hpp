@@ -95,6 +95,9 @@ inline std::string_view reason_of(const std::exception& error) {
 /// What one rank has found wrong, a line each. Past a limit it only counts, so that messages stay readable.
 class Problems {
  public:
+  static constexpr std::int64_t usual_lines = 32;
+  std::int64_t most_lines = usual_lines;
+
   SHARDWISE_COLD void add(std::initializer_list<Word> words) {
     if (++count_ > most_lines) return;
     append(lines_, words);
@@ -113,7 +116,6 @@ class Problems {
   }
 
  private:
-  static constexpr std::int64_t most_lines = 32;
   std::string lines_;
   std::int64_t count_ = 0;
 };

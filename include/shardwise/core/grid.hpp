@@ -11,6 +11,7 @@ namespace shardwise {
 
 inline constexpr int max_axes = 8;
 inline constexpr int max_stages = 256;
+inline constexpr int max_ranks = 1 << 20;
 
 namespace detail {
 

@@ -3,6 +3,8 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
+#include <span>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -20,17 +22,6 @@ struct Layout {
   using axes = MeshAxes;
   static constexpr std::array<detail::PlacementInfo, sizeof...(P)> placements{
       detail::PlacementTraits<P>::template info<MeshAxes>...};
-
-  static constexpr int count_of(detail::PlacementKind kind) {
-    return count_if([kind](const detail::PlacementInfo& placement) { return placement.kind == kind; });
-  }
-
-  template <class Predicate>
-  static constexpr int count_if(Predicate predicate) {
-    int count = 0;
-    for (const auto& placement : placements) count += predicate(placement) ? 1 : 0;
-    return count;
-  }
 };
 
 template <class MeshAxes, class... P>
@@ -48,56 +39,61 @@ namespace detail {
 
 template <class L>
 constexpr bool has_kind(PlacementKind kind) {
-  return L::count_of(kind) > 0;
+  bool found = false;
+  for (const PlacementInfo& placement : L::placements) found |= placement.kind == kind;
+  return found;
+}
+
+enum LayoutFault : std::uint8_t {
+  axis_used_twice = 1 << 0,
+  dim_out_of_range = 1 << 1,
+  mixed_partial_ops = 1 << 2,
+  replicate_on_stages = 1 << 3,
+  split_on_stages = 1 << 4,
+  tied_off_stages = 1 << 5,
+};
+
+/// The rules that placements break, for layouts known at compile time and at run time alike.
+constexpr unsigned faults_of(std::span<const PlacementInfo> placements, int stage_axis, int dims) {
+  using Kind = PlacementKind;
+  unsigned faults = 0;
+  for (const PlacementInfo& p : placements) {
+    for (const PlacementInfo& earlier : placements.first(&p - placements.data())) {
+      if (earlier.axis == p.axis) faults |= axis_used_twice;
+      if (earlier.kind == Kind::partial && p.kind == Kind::partial && earlier.op != p.op) faults |= mixed_partial_ops;
+    }
+    if (p.kind == Kind::shard && (p.dim < 0 || p.dim >= dims)) faults |= dim_out_of_range;
+    if (p.axis == stage_axis && p.kind == Kind::replicate) faults |= replicate_on_stages;
+    if (p.axis == stage_axis && (p.kind == Kind::shard || p.kind == Kind::partial)) faults |= split_on_stages;
+    if (p.axis != stage_axis && p.kind == Kind::tied) faults |= tied_off_stages;
+  }
+  return faults;
 }
 
 template <class L>
-constexpr int count_on_stages(PlacementKind kind) {
-  return L::count_if([kind](const PlacementInfo& p) { return p.kind == kind && p.axis == L::axes::stage_axis; });
-}
-
-template <class L, class Predicate>
-constexpr bool any_pair(Predicate predicate) {
-  for (std::size_t i = 0; i != L::placements.size(); ++i) {
-    for (std::size_t j = 0; j < i; ++j) {
-      if (predicate(L::placements[i], L::placements[j])) return true;
-    }
-  }
-  return false;
-}
-
-constexpr bool same_axis(const PlacementInfo& a, const PlacementInfo& b) { return a.axis == b.axis; }
-
-constexpr bool different_ops(const PlacementInfo& a, const PlacementInfo& b) {
-  return a.kind == PlacementKind::partial && b.kind == PlacementKind::partial && a.op != b.op;
-}
-
-template <int Dims>
-constexpr bool outside_dims(const PlacementInfo& placement) {
-  return placement.kind == PlacementKind::shard && (placement.dim < 0 || placement.dim >= Dims);
+constexpr bool avoids(LayoutFault fault, int dims = max_dims) {
+  return (faults_of(L::placements, L::axes::stage_axis, dims) & fault) == 0;
 }
 
 }  // namespace detail
 
 template <class L>
-concept EachAxisOnce = (!detail::any_pair<L>(detail::same_axis));
+concept EachAxisOnce = (detail::avoids<L>(detail::axis_used_twice));
 
 template <class L, int Dims>
-concept DimsInRange = (L::count_if(detail::outside_dims<Dims>) == 0);
+concept DimsInRange = (detail::avoids<L>(detail::dim_out_of_range, Dims));
 
 template <class L>
-concept OnePartialOp = (!detail::any_pair<L>(detail::different_ops));
+concept OnePartialOp = (detail::avoids<L>(detail::mixed_partial_ops));
 
 template <class L>
-concept NoReplicateOnStages = (detail::count_on_stages<L>(detail::PlacementKind::replicate) == 0);
+concept NoReplicateOnStages = (detail::avoids<L>(detail::replicate_on_stages));
 
 template <class L>
-concept NoSplitOnStages = (detail::count_on_stages<L>(detail::PlacementKind::shard) == 0 &&
-                           detail::count_on_stages<L>(detail::PlacementKind::partial) == 0);
+concept NoSplitOnStages = (detail::avoids<L>(detail::split_on_stages));
 
 template <class L>
-concept TiedOnlyOnStages =
-    (detail::count_on_stages<L>(detail::PlacementKind::tied) == L::count_of(detail::PlacementKind::tied));
+concept TiedOnlyOnStages = (detail::avoids<L>(detail::tied_off_stages));
 
 namespace detail {
 
@@ -124,21 +120,19 @@ constexpr bool require_layout() {
   return false;
 }
 
-template <std::size_t N>
 struct Selection {
-  std::array<std::size_t, N> index{};
+  std::array<std::size_t, std::size_t{2} * max_axes> index{};
   std::size_t count = 0;
 };
 
 /// Shards stably sorted by dimension, then the rest in mesh order, less those that an unnamed axis means anyway.
-template <class L>
-constexpr auto canonical_order() {
-  Selection<L::placements.size()> order;
+constexpr Selection canonical_order(std::span<const PlacementInfo> placements, int stage_axis) {
+  Selection order;
   for (int key = 0; key < max_dims + max_axes; ++key) {
-    for (std::size_t i = 0; i != L::placements.size(); ++i) {
-      const PlacementInfo& p = L::placements[i];
+    for (std::size_t i = 0; i < placements.size(); ++i) {
+      const PlacementInfo& p = placements[i];
       const bool implied =
-          p.kind == PlacementKind::replicate || (p.kind == PlacementKind::ragged && p.axis == L::axes::stage_axis);
+          p.kind == PlacementKind::replicate || (p.kind == PlacementKind::ragged && p.axis == stage_axis);
       const int own_key = p.kind == PlacementKind::shard ? p.dim : max_dims + p.axis;
       if (!implied && own_key == key) order.index[order.count++] = i;
     }
@@ -147,11 +141,17 @@ constexpr auto canonical_order() {
 }
 
 template <class MeshAxes, class... P>
-inline constexpr auto canonical_order_of = canonical_order<Layout<MeshAxes, P...>>();
+inline constexpr Selection canonical_order_of =
+    canonical_order(Layout<MeshAxes, P...>::placements, MeshAxes::stage_axis);
+
+// The placements are deduced anew, because nvcc would otherwise spell them out in a way that g++ cannot read back.
+template <class MeshAxes, class... P>
+Layout<MeshAxes, P...> layout_of(MeshAxes, P...);
 
 template <class MeshAxes, class... P, std::size_t... I>
-Layout<MeshAxes, std::tuple_element_t<canonical_order_of<MeshAxes, P...>.index[I], std::tuple<P...>>...> reordered(
-    std::index_sequence<I...>);
+auto reordered(std::index_sequence<I...>)
+    -> decltype(layout_of(MeshAxes{},
+                          std::tuple_element_t<canonical_order_of<MeshAxes, P...>.index[I], std::tuple<P...>>{}...));
 
 template <class MeshAxes, int Dims, class... P>
 constexpr auto canonical_layout() {

@@ -50,6 +50,8 @@ class RankGroup {
   /// This rank's place in the group.
   [[nodiscard]] int index() const { return index_; }
 
+  [[nodiscard]] bool is_first_in_stage() const { return index_ % seats_ == 0; }
+
   [[nodiscard, gnu::noinline]] int rank_of(int member) const {
     int seat = first_seat_;
     for (int run = 0; run < runs_; ++run) {

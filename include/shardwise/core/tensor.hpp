@@ -28,6 +28,12 @@ class Tensor : public detail::Distributed<T, Dims, Device, L> {
   [[nodiscard]] View<const T, Dims, Device, L> view() const& { return View<const T, Dims, Device, L>(data_of(*this)); }
   void view() && = delete;
 
+  /// Passes a CUDA tensor to a stream that is ordered after its own. It is then used, and freed, on that one.
+  friend void release_on(Tensor& tensor, CudaStream stream) {
+    tensor.storage_.get_deleter().stream = stream;
+    tensor.set_stream(stream);
+  }
+
  private:
   template <class Element>
   auto span_of(Element* first) const {

@@ -120,6 +120,7 @@ class Distributed {
 
  protected:
   explicit Distributed(ViewData data) : data_(std::move(data)) {}
+  void set_stream(CudaStream stream) { data_.memory.stream = stream; }
 
  private:
   [[nodiscard]] std::string description() const {
@@ -170,11 +171,20 @@ auto view(const Topology<MeshAxes>& mesh, B&& buffer, const Shape<Dims>& global,
 template <class L>
 concept Unsharded = (!detail::has_kind<L>(detail::PlacementKind::shard));
 
+namespace detail {
+
+template <class MeshAxes, class... P>
+constexpr void require_unsharded() {
+  static_assert(Unsharded<LayoutOn<Topology<MeshAxes>, max_dims, P...>>,
+                "shardwise: a Shard needs the whole tensor's shape; pass sw::shape(...) after the buffer.");
+}
+
+}  // namespace detail
+
 /// The whole buffer as one dimension, for layouts that need no global shape.
 template <class... P, class MeshAxes, class B>
 auto view(const Topology<MeshAxes>& mesh, B&& buffer, const ViewOptions& options = {}) {
-  static_assert(Unsharded<LayoutOn<Topology<MeshAxes>, max_dims, P...>>,
-                "shardwise: a Shard needs the whole tensor's shape; pass sw::shape(...) after the buffer.");
+  detail::require_unsharded<MeshAxes, P...>();
   if constexpr (detail::require_buffer<B>()) {
     const auto length = shape(detail::memory_of(buffer).size);
     return view<P...>(mesh, std::forward<B>(buffer), length, options);

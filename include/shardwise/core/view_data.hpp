@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -36,6 +37,7 @@ struct Memory {
   CudaStream stream = nullptr;
   DType type = DType::f32;
   bool on_cuda = false;
+  bool read_only = false;  // as only run time knew
 };
 
 /// The count of elements past which byte offsets could overflow.
@@ -81,6 +83,7 @@ struct ViewData {
   Grid grid;
   StageSet stages;
   std::span<const PlacementInfo> placements;
+  std::shared_ptr<const void> placements_owner;  // for a layout made at run time
   std::array<std::int64_t, max_dims> shape{};
   std::array<std::int64_t, max_dims> offset{};  // of the local block in the whole tensor
   Strides local;
@@ -96,15 +99,12 @@ struct ViewData {
     set_stages(options.stages);
     if (!problem.empty()) return;
     for (const PlacementInfo& placement : placements) note(placement);
+    signature += hash_of(type);
     const Box block = block_at(grid.coord);
     offset = block.offset;
-    count = 1;
-    for (int dim = local.dims - 1; dim >= 0; --dim) {
-      local.extent[dim] = absent ? 0 : block.extent[dim];
-      local.stride[dim] = count;
-      count *= local.extent[dim];
-    }
-    if (absent) count = 0;
+    for (int dim = 0; dim < local.dims; ++dim) local.extent[dim] = absent ? 0 : block.extent[dim];
+    make_dense();
+    count = absent ? 0 : local.count();
   }
 
   void bind(const Memory& buffer, const ViewOptions& options) {
@@ -128,6 +128,19 @@ struct ViewData {
       if (p.kind == PlacementKind::shard) box.split(p.dim, at[p.axis], grid.extent[p.axis]);
     }
     return box;
+  }
+
+  /// For new memory: the same block, row-major.
+  void make_dense() {
+    strided = false;
+    std::int64_t stride = 1;
+    for (int dim = local.dims - 1; dim >= 0; stride *= local.extent[dim--]) local.stride[dim] = stride;
+  }
+
+  /// For new memory: the same block, of other elements.
+  void retype(DType type) {
+    signature += hash_of(type) - hash_of(memory.type);
+    memory.type = type;
   }
 
   /// Points at elements that are known to be there, with these strides.
@@ -163,7 +176,6 @@ struct ViewData {
   }
 
   void set_shape(std::span<const std::int64_t> extents) {
-    signature = hash_of(memory.type);
     std::int64_t product = 1;
     for (int dim = 0; dim < local.dims; ++dim) {
       const std::int64_t extent = shape[dim] = local.extent[dim] = extents[dim];

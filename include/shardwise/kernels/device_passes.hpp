@@ -29,6 +29,13 @@ class DevicePasses {
   virtual void start_measuring(const MeasureTask& task) = 0;
   virtual Measurement finish_measuring() = 0;
 
+  /// Adds the current list to what has been measured since a call with `first`. It never waits.
+  virtual void measure_more(const MeasureTask& task, bool first) = 0;
+
+  /// Measures, and in the same pass adds each piece's sums to its census. `finish_census` gives the results.
+  virtual void start_census(const MeasureTask& task) = 0;
+  virtual Measurement finish_census(const MeasureTask& task, Census* each) = 0;
+
   /// Measures doubles that lie outside the list, in order on the mesh's stream.
   virtual Measurement measure_doubles(double* values, std::int64_t count, const MeasureTask& task) = 0;
 
@@ -38,7 +45,7 @@ class DevicePasses {
   virtual void start_edit(const Edit& edit) = 0;
   virtual void finish_edit() = 0;
 
-  /// One for each piece that has copies; the others are left as they are.
+  /// One for each piece. Only those that have copies get a sketch.
   virtual void profile(Profile* profiles) = 0;
 
   /// Copies elements [first, first + count) of a block, in row-major order, to the host.

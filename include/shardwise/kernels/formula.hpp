@@ -87,9 +87,9 @@ Applied<Op, std::index_sequence_for<A...>, A...> applied(Op op, A... arguments) 
 
 template <std::size_t Index, class... A>
 inline constexpr int inputs_before = [] {
-  std::size_t at = 0;
+  const int counts[] = {A::inputs...};
   int sum = 0;
-  ((sum += at++ < Index ? A::inputs : 0), ...);
+  for (std::size_t i = 0; i != Index; ++i) sum += counts[i];
   return sum;
 }();
 

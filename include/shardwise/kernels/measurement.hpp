@@ -32,14 +32,8 @@ struct PieceList {
   int count = 0;
   std::int64_t length = 0;
 
-  /// The last piece that starts at or before `position`.
   [[nodiscard]] SHARDWISE_HD int index_at(std::int64_t position) const {
-    int low = 0;
-    for (int high = count; high - low > 1;) {
-      const int middle = low + (high - low) / 2;
-      (pieces[middle].start <= position ? low : high) = middle;
-    }
-    return low;
+    return detail::index_at(pieces, count, position);
   }
 };
 
@@ -50,9 +44,11 @@ struct MeasureTask {
   double p = 2;
   /// Sketch the pieces that have copies, and sum squares whatever the order, to judge the sketches by.
   bool sketch = false;
+  /// Also find every piece's squares, peak and zeros.
+  bool census = false;
 
   [[nodiscard]] SHARDWISE_HD bool wants_squares(const Piece& piece) const {
-    return order == Order::two || sketch || !piece.counted();  // squares also reveal a NaN in a later copy
+    return order == Order::two || sketch || census || !piece.counted();  // squares also reveal a NaN in a later copy
   }
   [[nodiscard]] SHARDWISE_HD bool wants_sketch(const Piece& piece) const { return sketch && piece.copy.count > 1; }
   [[nodiscard]] SHARDWISE_HD bool wants_order(const Piece& piece) const {
@@ -66,11 +62,13 @@ struct Sums {
   /// The bits, as a double, of the largest magnitude. As integers, NaN sorts above infinity. Orders other than
   /// infinity look for it only where a sum is out of range, which every non-finite element causes.
   std::uint64_t peak = 0;
+  std::int64_t zeros = 0;  // only in a census
 
   SHARDWISE_HD void add(const Sums& other, double p) {
     squares.add(other.squares, 2);
     powers.add(other.powers, p);
     peak = larger(peak, other.peak);
+    zeros += other.zeros;
   }
 };
 
@@ -94,9 +92,24 @@ struct Profile {
   PowerSum squares;
 };
 
+/// One piece's own sums, or those of several.
+struct Census {
+  PowerSum squares;
+  std::uint64_t peak = 0;
+  std::int64_t zeros = 0;
+
+  void add(const Census& other) {
+    squares.add(other.squares, 2);
+    peak = larger(peak, other.peak);
+    zeros += other.zeros;
+  }
+
+  void add(const Sums& sums) { add(Census{sums.squares, sums.peak, sums.zeros}); }
+};
+
 /// An in-place change to every element.
 struct Edit {
-  enum class Kind : std::uint8_t { scale, clamp };
+  enum class Kind : std::uint8_t { scale, clamp, zero };
   Kind kind = Kind::scale;
   double value = 1;
 

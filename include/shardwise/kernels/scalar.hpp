@@ -7,6 +7,7 @@
 
 #include "../core/element.hpp"
 #include "formula.hpp"
+#include "update.hpp"
 
 namespace shardwise::detail::scalar {
 
@@ -161,6 +162,7 @@ SHARDWISE_HD void prefetch_ahead(const void* /*at*/, int /*lead*/) {}
 #include "powers.inl"
 #include "functions.inl"
 #include "evaluate.inl"
+#include "update.inl"
 // clang-format on
 #undef SHARDWISE_KERNEL
 

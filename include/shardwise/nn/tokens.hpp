@@ -41,7 +41,7 @@ class Tokens {
     }
     if constexpr (!std::is_same_v<Device, Cpu>) {
       device_ = Local<Device>::allocate(count * sizeof(std::int64_t), stream);
-      Local<Device>::upload(device_.get(), host_.data(), count * sizeof(std::int64_t), stream);
+      Local<Device>::enqueue_copy(device_.get(), host_.data(), count * sizeof(std::int64_t), stream);
     }
   }
 

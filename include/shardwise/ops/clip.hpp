@@ -12,7 +12,7 @@ Call clip_call(const double& max_norm, const NormOptions& options) {
           .options = options,
           .limit_bits = bits_of(max_norm),
           .limit_name = "max_norm",
-          .scales = U == Use::write};
+          .writes = U == Use::write};
 }
 
 /// `mesh` is a null pointer for this process alone.
@@ -29,7 +29,11 @@ auto clip(const M& mesh, const double& max_norm, const NormOptions& options, G&&
 }
 
 inline Call clamp_call(const double& limit) {
-  return {.operation = "clip_grad_value", .limit_bits = bits_of(limit), .limit_name = "limit", .takes_partials = false};
+  return {.operation = "clip_grad_value",
+          .limit_bits = bits_of(limit),
+          .limit_name = "limit",
+          .writes = true,
+          .takes_partials = false};
 }
 
 }  // namespace detail
@@ -86,7 +90,7 @@ template <class... G>
 auto scale_grads(const double& scale, G&&... gradients) {
   if constexpr (detail::require_gradients<detail::Use::write, G...>()) {
     const auto protocol = [&scale](const detail::Job& job) { detail::scale_all(job, scale); };
-    detail::run_alone({.operation = "scale_grads"}, protocol, gradients...);
+    detail::run_alone({.operation = "scale_grads", .writes = true}, protocol, gradients...);
   }
 }
 

@@ -46,6 +46,17 @@ struct SetState {
   bool unverified = true;
   GradTable table;
 
+  Member& enrol(std::unique_ptr<Member> member) {
+    stale = unverified = true;
+    return *members.emplace_back(std::move(member));
+  }
+
+  template <class G>
+  void add(std::string_view name, G& gradient) {
+    const Member& member = enrol(std::make_unique<Member>(name));
+    Collector{.list = fixed, .position = {member.name.c_str()}, .keeps_views = true}.add(gradient);
+  }
+
   void add_to(GradList& list) {
     list.add_all_of(fixed);
     if (unverified) list.unverified.push_back(&unverified);
@@ -88,10 +99,7 @@ class GradSet {
   template <class G>
     requires(!std::invocable<G&>)
   auto add(std::string_view name, G&& gradient) {
-    if constexpr (accepts<G>()) {
-      const auto& member = enrol(std::make_unique<detail::Member>(name));
-      detail::Collector{.list = state_->fixed, .position = {member.name.c_str()}, .keeps_views = true}.add(gradient);
-    }
+    if constexpr (accepts<G>()) state_->add(name, gradient);
   }
 
   /// Adds a gradient that `finder()` returns anew on each call. An empty buffer, or a view of one, counts as zeros.
@@ -99,7 +107,7 @@ class GradSet {
     requires std::invocable<Finder&>
   auto add(std::string_view name, Finder finder) {
     if constexpr (accepts<std::invoke_result_t<Finder&>>()) {
-      enrol(std::make_unique<detail::FoundMember<Finder>>(name, std::move(finder)));
+      state_->enrol(std::make_unique<detail::FoundMember<Finder>>(name, std::move(finder)));
       state_->finds_anew = true;
     }
   }
@@ -120,11 +128,6 @@ class GradSet {
       detail::require_routes<M, G>();
     }
     return detail::require_gradients<detail::Use::write, G>();
-  }
-
-  const detail::Member& enrol(std::unique_ptr<detail::Member> member) {
-    state_->stale = state_->unverified = true;
-    return *state_->members.emplace_back(std::move(member));
   }
 
   std::unique_ptr<detail::SetState> state_ = std::make_unique<detail::SetState>();

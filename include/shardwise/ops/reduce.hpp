@@ -67,7 +67,7 @@ Total reduce_whole(const M& mesh, const char* operation, X&& x) {
       Outline outline;
       bound.include_in(outline);
       for (std::size_t i = 0; i != bound.operands.size(); ++i) {
-        if (bound.operands[i]->grid.axes > 0) call.add(*bound.operands[i], static_cast<int>(i));
+        call.add(*bound.operands[i], static_cast<int>(i));
       }
       const Grid& grid = outline.on_mesh != nullptr ? outline.grid() : call.grid;
       ViewData frame(grid, L::placements, {outline.shape.data(), outline.shape.data() + E::dims}, DType::f32,

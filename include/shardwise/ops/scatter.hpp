@@ -27,8 +27,7 @@ auto moved_to(const X& x, CudaStream stream) {
     require_sound(frame);
     std::optional<decltype(eval(x))> dense;
     const void* source = frame.strided ? dense.emplace(eval(x)).data() : frame.memory.data;
-    if (dense) frame.local = data_of(*dense).local;
-    frame.strided = false;
+    frame.make_dense();
     CudaStream from = frame.memory.stream;
     auto result = allocate<Result>(std::move(frame), stream);
     if constexpr (std::is_same_v<typename X::device, Device>) Local<Device>::order(from, stream);

@@ -8,6 +8,8 @@
 #include "../functions.inl"
 #include "../evaluate.inl"
 #include "formulas.inl"
+#include "../update.inl"
+#include "training.inl"
 // clang-format on
 
 template <class T>

@@ -91,6 +91,8 @@ const BlockKernels& kernels_of() {
   return SHARDWISE_DISPATCH(block_kernels<Number<Type>>);
 }
 
+using RunVisitor = void (*)(Run run, Sums& sums);
+
 class HostPasses {
  public:
   void enable(const KernelSources& sources) {
@@ -120,18 +122,25 @@ class HostPasses {
   }
 
   void measure(const Stretch& stretch, const MeasureTask& task, Measurement& into) const {
-    const Piece& piece = stretch.piece;
-    if (!task.wants_sketch(piece)) return read(stretch, task, into.sums_for(piece), nullptr);
-    double sketch[sketch_lanes] = {};
-    read(stretch, task, into.sums_for(piece), sketch);
-    const PoolFactors factors(piece.copy, sketch_weights.value);
-    for (int lane = 0; lane < sketch_lanes; ++lane) into.sketch[lane] += factors[lane] * sketch[lane];
+    measure(stretch, task, into.sums_for(stretch.piece), into.sketch, nullptr);
   }
+
+  /// `also`, if not null, sees each run while it is in the cache.
+  void measure(const Stretch& stretch, const MeasureTask& task, Sums& sums, double* pool, RunVisitor also) const {
+    const Piece& piece = stretch.piece;
+    if (!task.wants_sketch(piece)) return read(stretch, task, sums, nullptr, also);
+    double sketch[sketch_lanes] = {};
+    read(stretch, task, sums, sketch, also);
+    const PoolFactors factors(piece.copy, sketch_weights.value);
+    for (int lane = 0; lane < sketch_lanes; ++lane) pool[lane] += factors[lane] * sketch[lane];
+  }
+
+  [[nodiscard]] int workers() const { return workers_; }
 
   [[nodiscard]] Profile profile(const PieceList& list, int index) const {
     Profile profile;
     Sums sums;
-    read(whole_piece(list, index), {}, sums, profile.sketch);
+    read(whole_piece(list, index), {}, sums, profile.sketch, nullptr);
     profile.squares = sums.squares;
     return profile;
   }
@@ -181,7 +190,7 @@ class HostPasses {
     ExactSum exact;
   };
 
-  void read(const Stretch& stretch, const MeasureTask& task, Sums& sums, double* sketch) const {
+  void read(const Stretch& stretch, const MeasureTask& task, Sums& sums, double* sketch, RunVisitor also) const {
     const Piece& piece = stretch.piece;
     const BlockKernels& kernels = kernels_for(piece.type);
     for (Runs run(stretch); run.next();) {
@@ -192,6 +201,7 @@ class HostPasses {
         reader.add_squares();
       }
       if (task.wants_order(piece)) reader.add_order(task);
+      if (also != nullptr) also(*run, sums);
     }
   }
 
@@ -199,7 +209,9 @@ class HostPasses {
     const BlockKernels& kernels = kernels_for(stretch.piece.type);
     const bool in_float = change.scales_in_float();
     for (Runs run(stretch); run.next(); run.commit()) {
-      if (change.kind == Edit::Kind::clamp) {
+      if (change.kind == Edit::Kind::zero) {
+        std::memset((*run).data, 0, static_cast<std::size_t>((*run).count) * size_of(stretch.piece.type));
+      } else if (change.kind == Edit::Kind::clamp) {
         kernels.clamp(*run, change.value);
       } else if (in_float) {
         kernels.scale_in_float(*run, static_cast<float>(change.value));

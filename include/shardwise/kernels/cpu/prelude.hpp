@@ -11,6 +11,8 @@
 
 #include "../../core/element.hpp"
 #include "../formula.hpp"
+#include "../measurement.hpp"
+#include "../update.hpp"
 #include "block_kernels.hpp"
 
 // At -O2, g++ leaves short loops rolled and their accumulators in memory.

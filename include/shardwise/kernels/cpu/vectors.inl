@@ -1,14 +1,18 @@
 // Vector types and their plainest operations, for the including namespace's `vector_bytes` and SHARDWISE_KERNEL.
 
-using Doubles [[gnu::vector_size(vector_bytes)]] = double;
-using Longs [[gnu::vector_size(vector_bytes)]] = std::int64_t;
-using Ulongs [[gnu::vector_size(vector_bytes)]] = std::uint64_t;
-using Floats [[gnu::vector_size(vector_bytes)]] = float;
-using Ints [[gnu::vector_size(vector_bytes)]] = std::int32_t;
-using Uints [[gnu::vector_size(vector_bytes)]] = std::uint32_t;
-using Shorts [[gnu::vector_size(vector_bytes)]] = std::int16_t;
-using HalfFloats [[gnu::vector_size(vector_bytes / 2)]] = float;
-using HalfUshorts [[gnu::vector_size(vector_bytes / 2)]] = std::uint16_t;
+// They are typedefs at namespace scope, because nvcc drops the attribute from others.
+typedef double Doubles __attribute__((vector_size(vector_bytes)));
+typedef std::int64_t Longs __attribute__((vector_size(vector_bytes)));
+typedef std::uint64_t Ulongs __attribute__((vector_size(vector_bytes)));
+typedef float Floats __attribute__((vector_size(vector_bytes)));
+typedef std::int32_t Ints __attribute__((vector_size(vector_bytes)));
+typedef std::uint32_t Uints __attribute__((vector_size(vector_bytes)));
+typedef std::int16_t Shorts __attribute__((vector_size(vector_bytes)));
+typedef float HalfFloats __attribute__((vector_size(vector_bytes / 2)));
+typedef std::uint16_t HalfUshorts __attribute__((vector_size(vector_bytes / 2)));
+typedef std::uint32_t HalfUints __attribute__((vector_size(vector_bytes / 2)));
+typedef double TwoDoubles __attribute__((vector_size(16)));
+typedef std::int64_t TwoLongs __attribute__((vector_size(16)));
 
 inline constexpr int double_lanes = vector_bytes / 8;
 inline constexpr int float_lanes = vector_bytes / 4;
@@ -47,10 +51,9 @@ SHARDWISE_KERNEL V lane_max(V a, V b) {
 }
 
 SHARDWISE_KERNEL double lane_sum(Doubles vector) {
-  using Pair [[gnu::vector_size(16)]] = double;
-  Pair pairs[double_lanes / 2];
+  TwoDoubles pairs[double_lanes / 2];
   __builtin_memcpy(pairs, &vector, sizeof vector);
-  Pair sum = pairs[0];
+  TwoDoubles sum = pairs[0];
   SHARDWISE_UNROLL
   for (int i = 1; i < double_lanes / 2; ++i) sum += pairs[i];
   return sum[0] + sum[1];

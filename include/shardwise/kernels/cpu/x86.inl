@@ -55,15 +55,13 @@ SHARDWISE_KERNEL Doubles widen_floats(HalfFloats values) {
 }
 
 /// As many 16-bit elements as a vector has doubles, in the low end of a 16-byte register.
-SHARDWISE_KERNEL auto load_quarter(const void* from) {
-  using Pair [[gnu::vector_size(16)]] = std::int64_t;
-  return vector_bytes == 64 ? load<Pair>(from) : Pair{load<std::int64_t>(from), 0};
+SHARDWISE_KERNEL TwoLongs load_quarter(const void* from) {
+  return vector_bytes == 64 ? load<TwoLongs>(from) : TwoLongs{load<std::int64_t>(from), 0};
 }
 
 SHARDWISE_KERNEL Doubles load_doubles(const float* from) { return widen_floats(load<HalfFloats>(from)); }
 
 SHARDWISE_KERNEL Doubles load_doubles(const bf16* from) {
-  using HalfUints [[gnu::vector_size(vector_bytes / 2)]] = std::uint32_t;
   HalfUints bits{};
   if constexpr (vector_bytes == 32) {
     asm("vpunpcklwd {%2, %1, %0|%0, %1, %2}" : "=x"(bits) : "x"(bits), "x"(load_quarter(from)));

@@ -26,6 +26,7 @@ struct EditKernel : SimpleKernel {
   template <class T>
   SHARDWISE_HD static void apply(const Edit& change, const Tile<T>& tile) {
     using Bits = BitsOf<T>;
+    if (change.kind == Edit::Kind::zero) return tile.template each<1, true>([](Bits /*bits*/) { return Bits{0}; });
     if (change.kind == Edit::Kind::clamp) {
       const Bits limit = narrow_bits<T>(magnitude_bits(change.value));
       return tile.template each<4, true>([limit](Bits bits) {

@@ -7,6 +7,7 @@
 #include "../../core/storage.hpp"
 #include "formulas.hpp"
 #include "launch.cuh"
+#include "update.hpp"
 
 namespace shardwise::detail {
 namespace gpu {
@@ -48,6 +49,23 @@ struct Local<Cuda> {
     void* memory = nullptr;
     if (bytes > 0) SHARDWISE_CUDA(cudaMallocAsync, &memory, bytes, stream);
     return {memory, {[](void* data, const Release& self) { cudaFreeAsync(data, self.stream); }, stream}};
+  }
+
+  static Storage allocate_pinned(std::size_t bytes, CudaStream /*stream*/) {
+    return {detail::allocate_pinned<std::byte>(larger<std::size_t>(bytes, 1)).release(),
+            {[](void* data, const Release& /*self*/) { cudaFreeHost(data); }}};
+  }
+
+  static Storage make_stream() {
+    return {detail::make_stream().release(),
+            {[](void* stream, const Release& /*self*/) { cudaStreamDestroy(static_cast<cudaStream_t>(stream)); }}};
+  }
+
+  /// Enqueues one update of a list of parameters, which is in device memory.
+  template <class Kind>
+  static void update(const UpdateList& list, const UpdateSettings& settings, CudaStream stream) {
+    gpu::launch(gpu::UpdateKernel<Kind>{{}, list, settings},
+                static_cast<int>(smaller<std::int64_t>(list.tiles, std::int64_t{4} * gpu::max_blocks)), stream);
   }
 
   static void zero(void* data, std::size_t bytes, CudaStream stream) {
@@ -108,8 +126,8 @@ struct Local<Cuda> {
     gpu::for_each(count, work, venue.stream);
   }
 
-  /// From pageable memory, which the runtime has read by the time that it returns.
-  static void upload(void* to, const void* from, std::size_t bytes, CudaStream stream) {
+  /// In either direction. A pageable source has been read by the time that it returns.
+  static void enqueue_copy(void* to, const void* from, std::size_t bytes, CudaStream stream) {
     copy_async(to, from, bytes, stream);
   }
 

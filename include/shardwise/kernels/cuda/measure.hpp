@@ -79,6 +79,14 @@ struct TileReader {
     return widen_bits<T>(top);
   }
 
+  /// From the cache, as the tile has just been read.
+  SHARDWISE_HD void take_census() const {
+    int zeros = 0;
+    tile.template each<2>([&](Bits bits) { zeros += without_sign<T>(bits) == 0 ? 1 : 0; });
+    sums.zeros += zeros;
+    note_peak<2>();
+  }
+
   SHARDWISE_HD void add_relative(PowerSum& into, double p) const {
     const std::uint64_t peak = note_peak<1>();
     if (peak == 0 || peak >= infinity_bits) return;
@@ -113,10 +121,12 @@ struct MeasureKernel {
   PieceList list;
   MeasureTask task;
   GridSum<Measurement> sum;
-  /// If not -1, block b takes the whole of piece `profile_from + b` and leaves its profile among the partials.
-  int profile_from = -1;
+  /// If not null, block b takes tiles [cuts[b], cuts[b + 1]), all of one piece, and stops at its partial.
+  const std::int64_t* cuts = nullptr;
   Agreement agreement;
   Record* record = nullptr;
+  bool pools = true;         // multiplies sketches by their copies' factors
+  bool accumulates = false;  // adds to the record
 
   [[nodiscard]] SHARDWISE_HD static bool idle() { return false; }
 
@@ -130,19 +140,15 @@ struct MeasureKernel {
     } else if (sum.step(phase - 2, place, shared.slots,
                         [this](Measurement& a, const Measurement& b) { a.add(b, task.p); })) {
       record->agreement = agreement;
+      if (accumulates) shared.slots[0].add(record->measurement, task.p);
       record->measurement = shared.slots[0];
     }
   }
 
  private:
   SHARDWISE_HD void read(Place place, const double* weights, Measurement& mine) const {
-    std::int64_t first = place.share_start(list.length, place.block);
-    std::int64_t last = place.share_start(list.length, place.block + 1);
-    if (profile_from >= 0) {
-      const Piece& piece = list.pieces[profile_from + place.block];
-      first = piece.start;
-      last = first + (piece.copy.count > 1 ? tiles_of(piece) : 0);
-    }
+    const std::int64_t first = cuts != nullptr ? cuts[place.block] : place.share_start(list.length, place.block);
+    const std::int64_t last = cuts != nullptr ? cuts[place.block + 1] : place.share_start(list.length, place.block + 1);
     for_tiles(list, first, last, place.thread,
               [&](const Piece& piece, const auto& tile) { read(piece, tile, weights, mine); });
   }
@@ -154,7 +160,7 @@ struct MeasureKernel {
       double squares = 0;
       if (task.wants_sketch(piece)) {
         squares = reader.squares_and_sketch(weights, piece.copy.seed, [&](int lane, double term) {
-          mine.sketch[lane] += profile_from >= 0 ? term : PoolFactors(piece.copy, weights)[lane] * term;
+          mine.sketch[lane] += pools ? PoolFactors(piece.copy, weights)[lane] * term : term;
         });
       } else {
         squares = reader.squares();
@@ -162,6 +168,7 @@ struct MeasureKernel {
       reader.settle(reader.sums.squares, squares, 2);
     }
     if (task.wants_order(piece)) reader.add_order(task);
+    if (task.census) reader.take_census();
   }
 };
 

@@ -62,7 +62,7 @@ class Passes final : public DevicePasses {
     mailbox_->piece = {.data = values, .count = count, .copy = {}, .type = DType::f64};
     const PieceList list{&mailbox_->piece, nullptr, 1, tiles_of(mailbox_->piece)};
     blocking([&] {
-      launch(MeasureKernel{list, task, {scratch_->measurements, &scratch_->counter}, -1, {}, &mailbox_->record},
+      launch(MeasureKernel{list, task, {scratch_->measurements, &scratch_->counter}, nullptr, {}, &mailbox_->record},
              blocks_for(list), streams.work());
     });
     return finish_measuring();
@@ -83,20 +83,37 @@ class Passes final : public DevicePasses {
 
   void finish_edit() override { wait(); }
 
+  void measure_more(const MeasureTask& task, bool first) override {
+    blocking([&] {
+      const PieceList& list = resident_.list();
+      launch(
+          MeasureKernel{
+              list, task, {scratch_->measurements, &scratch_->counter}, nullptr, {}, &mailbox_->record, true, !first},
+          blocks_for(list), streams.work());
+      streams.release(false);
+    });
+  }
+
+  void start_census(const MeasureTask& task) override { start_by_piece(task, true); }
+
+  Measurement finish_census(const MeasureTask& task, Census* each) override {
+    Measurement total;
+    finish_by_piece([&](int piece, const Measurement& part) {
+      total.add(part, task.p);
+      each[piece].add(part.counted);
+      each[piece].add(part.later_copies);
+    });
+    return total;
+  }
+
   void profile(Profile* profiles) override {
-    const PieceList& list = resident_.list();
-    for (int first = 0; first < list.count; first += most_blocks_) {
-      const int count = smaller(most_blocks_, list.count - first);
-      auto* found = reinterpret_cast<Measurement*>(staging(count * sizeof(Measurement)));
-      blocking(
-          [&] { launch(MeasureKernel{list, {.sketch = true}, {found, nullptr}, first, {}}, count, streams.work()); });
-      wait();
-      for (int i = 0; i < count; ++i) {
-        std::memcpy(profiles[first + i].sketch, found[i].sketch, sizeof found[i].sketch);
-        profiles[first + i].squares = found[i].counted.squares;
-        profiles[first + i].squares.add(found[i].later_copies.squares, 2);
-      }
-    }
+    start_by_piece({.sketch = true}, false);
+    for (int piece = 0; piece < resident_.list().count; ++piece) profiles[piece] = {};
+    finish_by_piece([&](int piece, const Measurement& part) {
+      for (int lane = 0; lane < sketch_lanes; ++lane) profiles[piece].sketch[lane] += part.sketch[lane];
+      profiles[piece].squares.add(part.counted.squares, 2);
+      profiles[piece].squares.add(part.later_copies.squares, 2);
+    });
   }
 
   void download(const void* block, const Strides& strides, int element_size, std::int64_t first, std::int64_t count,
@@ -119,8 +136,9 @@ class Passes final : public DevicePasses {
   }
 
   void enqueue_measure(const MeasureTask& task, const Agreement& agreement, Record* record) {
-    launch(MeasureKernel{resident_.list(), task, {scratch_->measurements, &scratch_->counter}, -1, agreement, record},
-           blocks_for(resident_.list()), streams.work());
+    launch(
+        MeasureKernel{resident_.list(), task, {scratch_->measurements, &scratch_->counter}, nullptr, agreement, record},
+        blocks_for(resident_.list()), streams.work());
   }
 
   void enqueue_exact_sum(bool squared, ExactSum* total, const bool* needed) {
@@ -166,6 +184,34 @@ class Passes final : public DevicePasses {
     streams.wait();
   }
 
+  /// Each block takes a stretch of one piece, and hands its result straight to the host.
+  void start_by_piece(const MeasureTask& task, bool pools) {
+    const PieceList& list = resident_.list();
+    const std::int64_t longest = ceil_div(list.length, std::int64_t{4} * most_blocks_);
+    const std::size_t room = list.count + std::size_t{4} * most_blocks_;
+    auto* parts =
+        reinterpret_cast<Measurement*>(staging(room * sizeof(Measurement) + (room + 1) * sizeof(std::int64_t)));
+    auto* cuts = reinterpret_cast<std::int64_t*>(parts + room);
+    owners_.clear();
+    for (int index = 0; index < list.count; ++index) {
+      const Piece& piece = resident_.host_pieces()[index];
+      for (std::int64_t tile = 0; tile < tiles_of(piece); tile += longest) {
+        cuts[owners_.size()] = piece.start + tile;
+        owners_.push_back(index);
+      }
+    }
+    cuts[owners_.size()] = list.length;
+    blocking([&] {
+      launch(MeasureKernel{list, task, {parts, nullptr}, cuts, {}, nullptr, pools}, owners_.size(), streams.work());
+    });
+  }
+
+  template <class Take>
+  void finish_by_piece(Take take) {
+    wait();
+    for (int i = 0; i < owners_.size(); ++i) take(owners_[i], reinterpret_cast<const Measurement*>(staging_.get())[i]);
+  }
+
   std::byte* staging(std::size_t bytes) {
     if (bytes > staging_bytes_) {
       staging_ = allocate_pinned<std::byte>(bytes);
@@ -182,6 +228,7 @@ class Passes final : public DevicePasses {
   PinnedMemory<Mailbox> mailbox_ = allocate_pinned<Mailbox>();
   PinnedMemory<std::byte> staging_;
   std::size_t staging_bytes_ = 0;
+  Array<int> owners_;  // the piece that each block of `start_by_piece` took
 };
 
 }  // namespace shardwise::detail::gpu

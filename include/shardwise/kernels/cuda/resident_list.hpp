@@ -46,6 +46,9 @@ class ResidentList {
   }
 
   [[nodiscard]] const PieceList& list() const { return list_; }
+  [[nodiscard]] const Piece* host_pieces() const {
+    return reinterpret_cast<const Piece*>(slots_[current_].staged.get());
+  }
 
  private:
   struct Slot {

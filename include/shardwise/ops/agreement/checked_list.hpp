@@ -32,6 +32,7 @@ struct CheckedList {
   Array<Fate> fates;
   Array<CudaStream> streams;
   bool any_on_cuda = false;
+  bool any_read_only = false;
   bool lists_partials = false;
   bool has_partials = false;  // that span ranks
 
@@ -39,6 +40,7 @@ struct CheckedList {
   template <class Steps>
   void refill(Steps steps) {
     problems.clear();
+    problems.most_lines = Problems::usual_lines;
     list.clear();
     try {
       steps();
@@ -52,10 +54,11 @@ struct CheckedList {
   void check_entries(const Scope& scope) {
     streams.clear();
     aliases_.clear();
-    any_on_cuda = lists_partials = has_partials = false;
+    any_on_cuda = any_read_only = lists_partials = has_partials = false;
     for (const Entry& entry : list.entries) {
       check(entry, scope.mesh);
       any_on_cuda |= entry.memory.on_cuda && entry.count() > 0;
+      any_read_only |= entry.memory.read_only;
       lists_partials |= entry.view != nullptr && entry.view->partial != 0;
       if (entry.memory.on_cuda) note_stream(entry.memory.stream);
     }
@@ -93,7 +96,7 @@ struct CheckedList {
       if (const char* defect = defect_of(entry.memory)) problems.add({entry.label(), " ", defect});
     } else if (!view->problem.empty() && !(missing && view->only_wrong_length)) {
       problems.add({entry.label(), " ", view->problem});
-    } else if (mesh != nullptr && !view->grid.has_ranks_of(*mesh)) {
+    } else if (mesh != nullptr && view->grid.axes > 0 && !view->grid.has_ranks_of(*mesh)) {
       problems.add({entry.label(), " is a view on other ranks or stages; make it on this mesh or on a reshape of it"});
     }
   }

@@ -39,6 +39,7 @@ class Collective {
     if (operands_.problems.empty()) operands_.enrol(scope);
   }
 
+  [[nodiscard]] Problems& problems() { return operands_.problems; }
   [[nodiscard]] bool sound() const { return operands_.problems.empty(); }
   [[nodiscard]] bool repeats(int index) const { return operands_.original_of(index) != index; }
 

@@ -85,9 +85,9 @@ class GradList {
     entries.push_back(entry);
   }
 
-  void add_all_of(const GradList& other) {
-    expect(other.entries.size());
-    for (const Entry& entry : other.entries) entries.push_back(entry);
+  void add_all_of(const GradList& other, int first = 0) {
+    expect(other.entries.size() - first);
+    for (int i = first; i < other.entries.size(); ++i) entries.push_back(other.entries[i]);
     for (int type = 0; type < dtype_count; ++type) {
       if (other.kernels[type] != nullptr) kernels[type] = other.kernels[type];
       for (const int side : {0, 1}) {

@@ -42,13 +42,14 @@ inline std::uint64_t signature_of(const Entry& entry) {
   if (entry.found_anew)
     return hash_of(entry.memory.type, entry.view != nullptr ? entry.view->sharded | entry.view->partial << max_axes : 0,
                    0);
-  return entry.view != nullptr ? entry.view->signature : mix(hash_of(entry.memory.type), entry.memory.size);
+  return entry.view != nullptr ? entry.view->signature : hash_of(entry.memory.size) + hash_of(entry.memory.type);
 }
 
 class Sharings {
  public:
   Array<Sharing> kinds;
   Array<Listing> listings;
+  std::uint64_t salt = 0;  // sets the sketches of a stream's buckets apart
 
   void reset(const Grid& mesh, bool within_stage) {
     mesh_ = mesh;
@@ -67,7 +68,7 @@ class Sharings {
                                              view->count == 0 && !entry.found_anew))) {
       return {};
     }
-    if (view == nullptr) {
+    if (view == nullptr || view->grid.axes == 0) {
       if (plain_ < 0) plain_ = find(mesh_, 0, 0, own_stage_);
       return list(plain_, signature_of(entry));
     }
@@ -90,7 +91,7 @@ class Sharings {
   [[nodiscard]] Copy copy_of(Standing standing) const {
     if (standing.sharing < 0) return {};
     const RankGroup& copies = kinds[standing.sharing].copies;
-    const std::uint64_t seed = mix(copies.id() + listing_of(standing).ranks.id(), standing.ordinal);
+    const std::uint64_t seed = mix(copies.id() + listing_of(standing).ranks.id() + salt, standing.ordinal);
     return {static_cast<std::uint32_t>(seed), copies.index(), copies.size()};
   }
 

@@ -24,14 +24,18 @@ struct MeshScratch final : Scratch {
   }
 };
 
+inline CudaStream moving_stream(const MeshState& state, const MoveKernels& kernels) {
+  return kernels.on_cuda && state.cuda ? state.cuda->stream() : nullptr;
+}
+
 /// A mover over the back end of the kernels' device.
 inline Mover mover_for(MeshState& state, const MoveKernels& kernels, Sink sink = {}) {
   const bool on_cuda = kernels.on_cuda;
-  return {on_cuda ? *state.cuda : *state.host,
+  return {on_cuda && state.cuda ? *state.cuda : state.for_host_bytes(),
           kernels,
           MeshScratch::of(state).moving[on_cuda ? 1 : 0],
           state.scratch_limit,
-          {state.cores, on_cuda ? state.cuda->stream() : nullptr},
+          {state.cores, moving_stream(state, kernels)},
           sink};
 }
 

@@ -44,7 +44,7 @@ struct Sink {
   void* context = nullptr;
 };
 
-/// All moves of one call are on one grid and have one element type and one `Op`.
+/// All moves of one call start on one grid and have one element type and one `Op`. They may end on a reshape of it.
 class Mover {
  public:
   Mover(Channel& channel, const MoveKernels& kernels, MoveScratch& scratch, std::size_t limit, Venue venue,
@@ -114,7 +114,8 @@ class Mover {
   [[nodiscard]] Parcel parcel(const Move& move, const Coords& sender_at, int sender, const Coords& receiver_at,
                               int receiver) const {
     Parcel parcel{held_by(*move.from, leg_.from, sender_at, sender)};
-    const Box wanted = held_by(*move.to, leg_.to, receiver_at, receiver);
+    const Box wanted =
+        held_by(*move.to, leg_.to, move.to->grid == *grid_ ? receiver_at : move.to->grid.coords_of(receiver), receiver);
     std::int64_t total = 1;
     for (int dim = 0; dim < wanted.dims; ++dim) {
       const std::int64_t end =

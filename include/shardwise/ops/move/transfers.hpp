@@ -32,7 +32,7 @@ inline void require_root(const Grid& grid, int root) {
 /// Runs `transfer(Mover&)` in order with the tensors' streams. On CUDA it only enqueues.
 template <class Transfer>
 void with_mover(const Journey& journey, std::span<const Move> moves, Transfer transfer) {
-  CudaStream stream = journey.kernels.on_cuda ? journey.state.cuda->stream() : nullptr;
+  CudaStream stream = moving_stream(journey.state, journey.kernels);
   Array<CudaStream>& streams = MeshScratch::of(journey.state).streams;
   streams.clear();
   for (const Move& move : moves) {

@@ -15,6 +15,7 @@ namespace shardwise {
 
 template <class M>
 class GradSet;
+class AnyView;
 
 namespace detail {
 
@@ -43,6 +44,7 @@ enum Fact : std::uint16_t {
   on_host = 1 << 8,
   on_cuda = 1 << 9,
   in_set = 1 << 10,
+  on_any_device = 1 << 11,
 };
 
 constexpr unsigned fact_if(bool condition, Fact fact) { return condition ? fact : 0; }
@@ -72,8 +74,10 @@ template <class G>
 constexpr unsigned facts_of() {
   using Bare = std::remove_cvref_t<G>;
   if constexpr (is_grad_set<Bare>) {
-    return in_set | fact_if(!std::is_void_v<typename Bare::mesh_type>, needs_mesh) |
+    return in_set | on_any_device | fact_if(!std::is_void_v<typename Bare::mesh_type>, needs_mesh) |
            fact_if(!std::is_lvalue_reference_v<G>, temporary);
+  } else if constexpr (std::is_same_v<Bare, AnyView>) {
+    return on_any_device | needs_mesh;
   } else if constexpr (Placed<G>) {
     using L = typename Bare::layout;
     return (std::is_same_v<typename Bare::device, Cuda> ? on_cuda : on_host) |
@@ -173,6 +177,22 @@ constexpr bool require_result_type() {
   return occurrences<Real, float, double> == 1;
 }
 
+/// Gives a list the kernels for one kind of gradient.
+template <class T, class Device, bool Pending>
+void enable(GradList& list) {
+  static_assert(KernelsIncluded<Device>,
+                "shardwise: CUDA gradients need the kernels; include <shardwise/cuda.cuh> in a .cu file, "
+                "and make the call there or add them to a GradSet there.");
+  constexpr DType type = dtype_of<T>;
+  list.kernels[static_cast<int>(type)] = kernels_of<type>;
+  if constexpr (std::is_same_v<Device, Cuda> && KernelsIncluded<Device>) list.device_passes = PassesFor<Device>::make;
+  if constexpr (Pending) {
+    list.kernels[static_cast<int>(DType::f64)] = kernels_of<DType::f64>;
+    list.pending_measurers[std::is_same_v<Device, Cuda> ? 1 : 0][static_cast<int>(type)] =
+        measure_pending<Device, Number<type>>;
+  }
+}
+
 /// Walks arguments into a list.
 struct Collector {
   GradList& list;
@@ -189,18 +209,16 @@ struct Collector {
   void add(G& gradient) {
     if constexpr (is_grad_set<std::remove_const_t<G>>) {
       state_of(gradient).add_to(list);
-    } else if constexpr (Placed<G>) {
-      enable<typename G::element_type, typename G::device>();
-      if constexpr (!Reduced<G&>) {
-        constexpr DType type = dtype_of<typename G::element_type>;
-        list.pending_measurers[std::is_same_v<typename G::device, Cuda> ? 1 : 0][static_cast<int>(type)] =
-            measure_pending<typename G::device, Number<type>>;
-        enable<double, Cpu>();
+    } else if constexpr (Placed<G> || std::is_same_v<std::remove_const_t<G>, AnyView>) {
+      if constexpr (Placed<G>) {
+        enable<typename G::element_type, typename G::device, !Reduced<G&>>(list);
+      } else {
+        enable_for(gradient, list);
       }
       const ViewData& view = data_of(gradient);
       add_leaf(view.memory, keeps_views ? list.keep(view) : &view);
     } else if constexpr (NumberBuffer<G&>) {
-      enable<ElementOf<G>, DeviceOf<G>>();
+      enable<ElementOf<G>, DeviceOf<G>, false>(list);
       add_leaf(memory_of(gradient), nullptr);
     } else if constexpr (std::ranges::input_range<G&>) {
       position.item = larger(position.item, 0);
@@ -216,15 +234,6 @@ struct Collector {
   }
 
  private:
-  template <class T, class Device>
-  void enable() {
-    static_assert(KernelsIncluded<Device>,
-                  "shardwise: CUDA gradients need the kernels; include <shardwise/cuda.cuh> in a .cu file, "
-                  "and make the call there or add them to a GradSet there.");
-    list.kernels[static_cast<int>(dtype_of<T>)] = kernels_of<dtype_of<T>>;
-    if constexpr (std::is_same_v<Device, Cuda> && KernelsIncluded<Device>) list.device_passes = PassesFor<Device>::make;
-  }
-
   void add_leaf(const Memory& memory, const ViewData* view) {
     list.add({memory, view, position, found_anew});
     if (position.item >= 0) ++position.item;

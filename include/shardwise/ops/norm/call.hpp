@@ -13,6 +13,24 @@ namespace shardwise {
 /// Usable under fast-math, unlike `std::numeric_limits<double>::infinity()`.
 inline constexpr double inf = detail::bit_cast<double>(detail::infinity_bits);
 
+namespace detail {
+
+struct Job;
+
+/// Takes over a call's measuring pass.
+class Observer {
+ public:
+  /// It must not throw an `Error`, since the other ranks would not.
+  virtual Measurement measure(const Job& job, const MeasureTask& task) = 0;
+  /// Collective, once the ranks have agreed.
+  virtual void conclude(const Job& /*job*/) {}
+
+ protected:
+  ~Observer() = default;
+};
+
+}  // namespace detail
+
 struct NormOptions {
   /// The norm's order: any p > 0, or `inf`.
   double p = 2;
@@ -22,6 +40,8 @@ struct NormOptions {
   double loss_scale = 1;
   /// Throw when tensors that are passed as replicated differ between ranks.
   bool check_replicas = true;
+  /// A `GradStats`, from train.hpp, to fill in the same pass.
+  detail::Observer* statistics = nullptr;
 };
 
 template <class Real>
@@ -45,19 +65,29 @@ struct Call {
   std::uint64_t limit_bits = infinity_bits;
   const char* limit_name = nullptr;
   bool rounds_to_float = true;
-  bool scales = false;
+  bool writes = false;
   bool takes_partials = true;
+  /// Has measured the gradients already.
+  Observer* stream = nullptr;
+  /// More that must be the same on all ranks, and in words.
+  std::uint64_t more_hash = 0;
+  std::string (*more_text)(const void* context) = nullptr;
+  const void* more_context = nullptr;
 
   [[nodiscard]] std::uint64_t hash() const {
     return hash_of(hash_of_text(operation), bits_of(options.p), bits_of(options.eps), bits_of(options.loss_scale),
-                   options.check_replicas, limit_bits, rounds_to_float);
+                   (options.check_replicas ? 1 : 0) + (rounds_to_float ? 2 : 0) +
+                       (options.statistics != nullptr ? 4 : 0) + more_hash,
+                   limit_bits);
   }
 
   [[nodiscard]] SHARDWISE_COLD std::string description() const {
     std::string out = text({operation, rounds_to_float ? "(" : "<double>("});
     if (limit_name != nullptr) append(out, {limit_name, " = ", bit_cast<double>(limit_bits), ", "});
     append(out, {"p = ", options.p, ", eps = ", options.eps, ", loss_scale = ", options.loss_scale,
-                 options.check_replicas ? ")" : ", replicas unchecked)"});
+                 options.check_replicas ? "" : ", replicas unchecked",
+                 options.statistics != nullptr ? ", with statistics" : "",
+                 more_text != nullptr ? more_text(more_context) : "", ")"});
     return out;
   }
 

@@ -14,17 +14,25 @@ struct Job {
   GradTable& table;
   Channel* channel;  // null without a mesh
   MeshState* mesh = nullptr;
+  const Problems* more_problems = nullptr;
 };
+
+/// The rules that types enforce, for entries whose types did not say.
+SHARDWISE_COLD inline void check_uses(const Call& call, const GradTable& table, Problems& problems) {
+  for (const Entry& entry : table.list.entries) {
+    if (entry.memory.read_only && call.writes) problems.add({entry.label(), " is read-only, so it cannot be clipped"});
+    if (entry.view != nullptr && entry.view->partial != 0 &&
+        (!call.takes_partials || call.options.statistics != nullptr)) {
+      problems.add({entry.label(), " is Partial, which this call cannot take; reduce it first"});
+    }
+  }
+}
 
 /// This rank's side of the agreement. `problems` gets all that is wrong with its call.
 inline Agreement propose(const Call& call, const GradTable& table, Problems& problems) {
   if (!table.problems.empty()) problems = table.problems;
   call.check(problems);
-  for (int i = 0; !call.takes_partials && table.lists_partials && i < table.list.entries.size(); ++i) {
-    const Entry& entry = table.list.entries[i];
-    if (entry.view != nullptr && entry.view->partial != 0)
-      problems.add({entry.label(), " is Partial, which this call cannot take; reduce it first"});
-  }
+  if (table.lists_partials || table.any_read_only) check_uses(call, table, problems);
   Agreement agreement{.call = call.hash(), .lists = table.sharings.balance()};
   agreement.set(Agreement::local_problem, !problems.empty());
   agreement.set(Agreement::counts_f64, table.counts_f64 || table.has_partials);
@@ -35,9 +43,11 @@ inline Agreement propose(const Call& call, const GradTable& table, Problems& pro
 /// Collective. Returns the folded record if all ranks agree, and otherwise throws on all of them.
 [[gnu::noinline]] inline Record agree(const Job& job, const MeasureTask* task) {
   Problems problems;
+  if (job.more_problems != nullptr && !job.more_problems->empty()) problems = *job.more_problems;
   Record record{.agreement = propose(job.call, job.table, problems), .measurement = {}};
   if (task != nullptr && problems.empty()) {
-    record.measurement = job.table.measure(*task);
+    Observer* observer = job.call.options.statistics != nullptr ? job.call.options.statistics : job.call.stream;
+    record.measurement = observer != nullptr ? observer->measure(job, *task) : job.table.measure(*task);
     record.agreement.set(Agreement::compare_each_tensor, task->sketch && !job.table.list.unverified.empty());
   }
   const double p = task != nullptr ? task->p : 2;
@@ -81,6 +91,7 @@ SHARDWISE_COLD inline Measurement measure_partials(const Job& job, const Measure
   const IeeeMode ieee;
   const NormTask task = job.call.task(job.table.has_copies);
   Record record = agree(job, &task.measure);
+  if (job.call.options.statistics != nullptr) job.call.options.statistics->conclude(job);
   Measurement& all = record.measurement;
   if (record.agreement.has(Agreement::has_partials)) all.add(measure_partials(job, task.measure), task.measure.p);
   const bool counts_f64 = record.agreement.has(Agreement::counts_f64);
@@ -99,7 +110,7 @@ SHARDWISE_COLD inline Measurement measure_partials(const Job& job, const Measure
     fold(job.channel, exact, [](ExactSum& total, const ExactSum& next) { total.add(next); });
     decision = decide(all, counts_f64, task, &exact);
   }
-  if (job.call.scales) job.table.edit({Edit::Kind::scale, decision.scale});
+  if (job.call.writes) job.table.edit({Edit::Kind::scale, decision.scale});
   return decision;
 }
 
@@ -110,7 +121,7 @@ inline void clamp_all(const Job& job) {
 
 inline void scale_all(const Job& job, const double& scale) {
   if (!is_finite(scale)) fail({"scale_grads: the scale must be finite, but is ", scale});
-  if (!job.table.problems.empty()) fail_alone(job.call.operation, job.table.problems);
+  agree(job, nullptr);
   job.table.edit({Edit::Kind::scale, scale});
 }
 

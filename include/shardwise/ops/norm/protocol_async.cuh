@@ -58,6 +58,7 @@ class AsyncClip {
     const bool capturing = passes_.streams.capturing();
     Problems problems;
     if (capturing && !table_.on_host.pieces.empty()) refuse_host_tensors(problems);
+    if (call_.options.statistics != nullptr) problems.add({"statistics need a blocking call"});
     if (result_.gpu != passes_.gpu()) {
       fail({call_.operation, ": the result was made on GPU ", result_.gpu, ", but this rank works on GPU ",
             passes_.gpu()});
@@ -72,7 +73,7 @@ class AsyncClip {
     measure_and_decide(agreement);
     settle_and_publish();
     with_host(HostFlight::finish, [&] {
-      if (call_.scales) passes_.enqueue_edit({}, &result_.clip->scale);
+      if (call_.writes) passes_.enqueue_edit({}, &result_.clip->scale);
     });
     passes_.streams.release(capturing);
   }
@@ -96,10 +97,11 @@ class AsyncClip {
   }
 
   void board_host_work() {
+    if (channel_ != nullptr) mesh_->follow_offloads();
     if (!scratch_.host) scratch_.host.emplace();
     flight_ = &scratch_.host->next_flight(table_, table_.cores_on(mesh_));
     flight_->task = task_;
-    flight_->scales = call_.scales;
+    flight_->scales = call_.writes;
     flight_->mailbox = scratch_.mailbox.get();
   }
 

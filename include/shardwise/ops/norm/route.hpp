@@ -14,7 +14,7 @@ namespace detail {
 /// the CPU.
 template <class M, class... G>
 inline constexpr bool record_takes_host =
-    !Serves<M, Cuda> || (Serves<M, Cpu> && M::axes::stage_axis < 0 && !any_is<G...>(on_cuda | in_set));
+    !Serves<M, Cuda> || (Serves<M, Cpu> && M::axes::stage_axis < 0 && !any_is<G...>(on_cuda | on_any_device));
 
 /// The set's own table, if the arguments are one set that belongs to this mesh. `mesh` is null for any mesh.
 template <class... G>
@@ -33,6 +33,13 @@ GradTable& table_of(GradTable& spare, const Grid* grid, MeshState* mesh, G&... g
   return spare;
 }
 
+/// Offloaded gradients may still be on their way to the host.
+inline void await_offloads(MeshState& state, const GradTable& table) {
+  if (!table.on_host.pieces.empty()) state.await_cuda();
+}
+
+inline Channel& channel_for_sets(MeshState& state) { return state.staged ? *state.staged : *state.host; }
+
 /// Runs `protocol(Job)` on all ranks of a mesh.
 template <class M, class Protocol, class... G>
 auto run_on(const M& mesh, const Call& call, Protocol protocol, G&... gradients) {
@@ -41,8 +48,7 @@ auto run_on(const M& mesh, const Call& call, Protocol protocol, G&... gradients)
   return state.run(call.operation, [&] {
     GradTable& table = table_of(MeshScratch::of(state).table, &grid_of(mesh), &state, gradients...);
     const ProfilerRange range(table.device.get(), call.operation);
-    // Offloaded gradients may still be on their way to the host.
-    if (state.cuda && !table.on_host.pieces.empty()) state.cuda->wait();
+    await_offloads(state, table);
     return protocol(Job{call, table, record_takes_host<M, G&...> ? state.host.get() : state.staged.get(), &state});
   });
 }

@@ -1,0 +1,88 @@
+// The norm, clip and step on one GPU, in wall time with a sync, beside a kernel that only reads.
+#include <shardwise/cuda.cuh>
+#include <shardwise/train.hpp>
+
+#include "harness.hpp"
+
+namespace {
+
+__global__ void read_only(const uint4* data, std::size_t count, unsigned* sink) {
+  unsigned seen = 0;
+#pragma unroll 4
+  for (std::size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += std::size_t{gridDim.x} * blockDim.x) {
+    const uint4 value = data[i];
+    seen |= value.x | value.y | value.z | value.w;
+  }
+  if (seen == 0x12345678) *sink = seen;
+}
+
+void synchronise() { SHARDWISE_CUDA(cudaDeviceSynchronize, ); }
+
+template <class T>
+struct Inputs {
+  using Flat = sw::TensorOn<BenchMesh, T, 1, sw::Cuda>;
+  std::vector<std::int64_t> sizes;
+  Flat grads = flat(), values = flat();
+  sw::GradSet<BenchMesh> set{world()};
+  sw::AdamW<BenchMesh> optimizer{world()};
+  sw::DeviceClipResult out;
+  double limit = 1e30;
+
+  explicit Inputs(const std::string& model) : sizes(model_sizes(model)) {
+    std::int64_t at = 0;
+    for (const std::int64_t size : sizes) {
+      set.add("gradient", sw::cuda_span(grads.data() + at, size));
+      optimizer.add(std::to_string(at), sw::cuda_span(values.data() + at, size),
+                    sw::cuda_span(grads.data() + at, size));
+      at += size;
+    }
+  }
+
+ private:
+  [[nodiscard]] Flat flat() const {
+    std::int64_t total = 0;
+    for (const std::int64_t size : sizes) total += size;
+    auto tensor = sw::cuda_zeros<T>(world(), sw::shape(total), nullptr);
+    sw::fill_normal(tensor, 1, 0, 0.01);
+    return tensor;
+  }
+};
+
+template <class T>
+std::vector<Timing> timings_of(const std::string& model) {
+  const auto inputs = std::make_shared<Inputs<T>>(model);
+  const std::string row = "gpu/" + model + " " + sw::name_of(sw::dtype_of<T>) + " (GradSet) ";
+  return {{row + "norm/ours", timed(inputs, [](auto& in) { return sw::grad_norm(world(), in.set); })},
+          {row + "norm/limit", timed(inputs,
+                                     [](auto& in) {
+                                       read_only<<<4096, 512>>>(reinterpret_cast<uint4*>(in.grads.data()),
+                                                                in.grads.local_size() * sizeof(T) / 16,
+                                                                reinterpret_cast<unsigned*>(in.values.data()));
+                                       synchronise();
+                                     })},
+          {row + "idle clip/ours", timed(inputs, [](auto& in) { return sw::clip_grad_norm(world(), 1e30, in.set); })},
+          {row + "scaling clip/ours", timed(inputs,
+                                            [](auto& in) {
+                                              const auto result = sw::clip_grad_norm(world(), in.limit, in.set);
+                                              in.limit = result.norm * result.scale * 0.9999;
+                                            })},
+          {row + "host time of an asynchronous clip/ours",
+           timed(inputs, [](auto& in) { sw::clip_grad_norm_async(world(), in.out, 1e30, in.set); }), synchronise},
+          {row + "step/ours",
+           timed(inputs,
+                 [](auto& in) {
+                   in.optimizer.step({.max_norm = 1});
+                   synchronise();
+                 }),
+           synchronise}};
+}
+
+[[maybe_unused]] const bool registered = [] {
+  for (const char* model : {"gpt2", "small", "4GB"}) {
+    add_group(std::string("gpu/f32 ") + model, [model] { return timings_of<float>(model); });
+    add_group(std::string("gpu/bf16 ") + model, [model] { return timings_of<sw::bf16>(model); });
+  }
+  return true;
+}();
+
+}  // namespace

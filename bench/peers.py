@@ -1,0 +1,193 @@
+"""Times PyTorch on the rows that our benchmark timed: peers.py OURS.json THEIRS.json
+
+Rows over a back end are timed with DTensor, and then this must run under torchrun.
+"""
+
+import json
+import os
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.parallel import loss_parallel
+from torch.nn import functional
+from torch.nn.utils import clip_grad_norm_, get_total_norm
+
+Call = Callable[[], object]
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "f64": torch.float64}
+ROUNDS = int(os.environ.get("SHARDWISE_BENCH_ROUNDS", "9"))
+
+
+@cache
+def mesh() -> DeviceMesh:
+    return init_device_mesh("cpu", (int(os.environ["WORLD_SIZE"]),))
+
+
+def median_seconds(call: Call) -> float:
+    def seconds(calls: int) -> float:
+        if dist.is_initialized():
+            dist.barrier()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        elapsed = torch.tensor((time.perf_counter() - start) / calls, dtype=torch.float64)
+        if dist.is_initialized():
+            dist.broadcast(elapsed, 0)
+        return float(elapsed)
+
+    seconds(1)
+    once = seconds(1)
+    return statistics.median(seconds(max(1, min(2000, int(4e-3 / once)))) for _ in range(3 if once > 0.3 else ROUNDS))
+
+
+def sizes_of(model: str) -> list[int]:
+    path = Path("build/bench/distilgpt2.txt" if model == "distilgpt2" else "bench/models.txt")
+    rows = [line.split() for line in path.read_text().splitlines()]
+    return [int(size) for name, repeats, *layer in rows if name == model for size in layer * int(repeats)]
+
+
+def noise(count: int, dtype: torch.dtype, size: float = 0.01) -> torch.Tensor:
+    period = (torch.randn(min(count, 65521)) * size).to(dtype)
+    return period.repeat(-(-count // len(period)))[:count]
+
+
+def gradients_of(model: str, dtype: torch.dtype, variant: str, way: str) -> Iterator[torch.Tensor]:
+    if model == "distilgpt2":
+        data = bytearray(Path("build/bench/distilgpt2.f32").read_bytes())
+        yield from torch.frombuffer(data, dtype=dtype).split(sizes_of(model))
+        return
+    for size in sizes_of(model):
+        if way.startswith("shards"):
+            yield DTensor.from_local(noise(size // mesh().size(), dtype), mesh(), [Shard(0)])
+        elif way.startswith("replicas"):
+            yield DTensor.from_local(noise(size, dtype), mesh(), [Replicate()])
+        elif variant == "strided":
+            yield noise(2 * size, dtype).view(-1, 1024)[:, :512]
+        elif variant == "unaligned":
+            yield noise(size + 1, dtype)[1:]
+        elif variant == "sparse":
+            yield noise(size, dtype) * (torch.arange(size) % 97 == 0)
+        else:
+            yield torch.ones(size, dtype=dtype) if variant == "constant" else noise(size, dtype, 1e-39 if variant == "subnormal" else 0.01)
+
+
+def list_calls(table: str, model: str, dtypes: str, variant: str, way: str) -> dict[str, list[Call]]:
+    """Where PyTorch has two ways, both are timed, and the faster counts."""
+    on_gpu = table == "gpu"
+    grads = [grad.cuda() if on_gpu else grad for name in dtypes.split("+") for grad in gradients_of(model, DTYPES[name], variant, way)]
+    params = [torch.empty_like(grad) for grad in grads]
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+    p = float(variant[2:]) if variant.startswith("p=") else 2.0
+    ways = [True] if on_gpu else [True, False]
+
+    def finished(result: torch.Tensor) -> float:
+        value = result.full_tensor() if isinstance(result, DTensor) else result
+        if on_gpu:
+            torch.cuda.synchronize()
+        return float(value)
+
+    @cache
+    def optimizer() -> torch.optim.Optimizer:
+        return torch.optim.AdamW([param.zero_() for param in params], fused=True)
+
+    def step(foreach: bool) -> float:
+        norm = clip_grad_norm_(params, 1e30, foreach=foreach)
+        optimizer().step()
+        return finished(norm)
+
+    def both(call: Callable[[bool], object]) -> list[Call]:
+        return [lambda foreach=foreach: call(foreach) for foreach in ways]  # type: ignore[misc]
+
+    # PyTorch multiplies by the scale even when it is 1, so its two clips are one.
+    clip = both(lambda foreach: finished(clip_grad_norm_(params, 1e30, p, foreach=foreach)))
+    norm = both(lambda foreach: finished(get_total_norm(grads, p, foreach=foreach)))
+    steps = both(step)
+    return {"norm": norm, "idle clip": clip, "scaling clip": clip, "step": steps, "": steps, "streamed": steps}
+
+
+def matrix_calls(n: int) -> dict[str, list[Call]]:
+    def filled(placement: Shard | Partial | Replicate, dtype: torch.dtype = torch.float32) -> DTensor:
+        shape = [n, n]
+        if isinstance(placement, Shard):
+            shape[placement.dim] //= mesh().size()
+        return DTensor.from_local(noise(shape[0] * shape[1], dtype, 1).view(shape), mesh(), [placement])
+
+    a, b, c, columns = filled(Shard(0)), filled(Shard(0)), filled(Shard(0)), filled(Shard(1))
+    narrow, narrow_too = filled(Shard(0), torch.bfloat16), filled(Shard(0), torch.bfloat16)
+    pending, whole = filled(Partial()), filled(Replicate())
+    tokens = DTensor.from_local(torch.arange(n) * 7919 % n, mesh(), [Replicate()])
+
+    def cross_entropy() -> torch.Tensor:
+        with loss_parallel():
+            return functional.cross_entropy(columns, tokens, reduction="none")
+
+    calls: dict[str, Call] = {
+        "all-gather": lambda: a.redistribute(placements=[Replicate()]),
+        "all-to-all": lambda: a.redistribute(placements=[Shard(1)]),
+        "all-reduce": lambda: pending.redistribute(placements=[Replicate()]),
+        "reduce-scatter": lambda: pending.redistribute(placements=[Shard(0)]),
+        "add": lambda: a + b,
+        "bf16 add in place": lambda: narrow.add_(narrow_too),
+        "a * b + 2 * a": lambda: a * b + 2 * a,
+        "gelu": lambda: functional.gelu(a, approximate="tanh"),
+        "own function": lambda: a * b + 1,
+        "to bf16": lambda: a.bfloat16(),
+        "normal fill": lambda: c.to_local().normal_(),
+        "sum": lambda: float(a.sum().full_tensor()),
+        "max": lambda: float(a.max().full_tensor()),
+        "dot": lambda: float(torch.dot(a.flatten(), b.flatten()).full_tensor()),
+        "sum along rows": lambda: a.sum(1),
+        "sum along columns": lambda: a.sum(0),
+        "variance": lambda: float(a.var().full_tensor()),
+        "norm of a Partial": lambda: float(torch.linalg.vector_norm(pending).full_tensor()),
+        "softmax": lambda: columns.softmax(1),
+        "cross-entropy": cross_entropy,
+        "embedding": lambda: functional.embedding(tokens, a),
+        "matmul": lambda: a @ whole,
+    }
+    return {name: [call] for name, call in calls.items()}
+
+
+def parse(row: str) -> tuple[tuple[str, ...], str] | None:
+    """A row's inputs, and the name of its call."""
+    if match := re.fullmatch(r"(norm|gpu|step)/(\S+) (\S+) ?(?!streamed)([^ (]*) ?(?:\((.*)\))? ?(.*)", row):
+        table, model, dtypes, variant, way, call = match.groups(default="")
+        return (table, model, dtypes, variant, way.split(" over ")[0] if " over " in way else ""), call
+    if match := re.fullmatch(r"(?:math|redistribute)/(.*) (\d+) over \w+", row):
+        return (match[2],), match[1]
+    return None
+
+
+def main() -> None:
+    ours = json.loads(Path(sys.argv[1]).read_text())["benchmarks"]
+    rows = {name.rpartition("/")[0] for group in ours for name in group if name.endswith("/ours")}
+    parsed = sorted((found[0], found[1], row) for row in rows if (found := parse(row)))
+    first_rank = os.environ.get("RANK", "0") == "0"
+    results: dict[str, float] = {}
+    for inputs, group in groupby(parsed, key=lambda item: item[0]):
+        if first_rank:
+            print("  PyTorch:", *inputs, file=sys.stderr)
+        calls = matrix_calls(int(inputs[0])) if len(inputs) == 1 else list_calls(*inputs)
+        seconds = cache(median_seconds)
+        for _, name, row in group:
+            if name in calls:
+                results[f"{row}/PyTorch"] = min(seconds(call) for call in calls[name])
+        del calls, seconds
+    if first_rank:
+        Path(sys.argv[2]).write_text(json.dumps({"benchmarks": [results], "context": {"torch": torch.__version__}}))
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

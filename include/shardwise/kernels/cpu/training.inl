@@ -1,0 +1,65 @@
+// The loops of the training step: the update, and the census of a block.
+
+/// One vector of floats, or two of doubles.
+template <class V>
+struct StoreMoments {
+  Moments<V> values[sizeof(LaneOf<V>) / 4];
+
+  template <class T>
+  [[gnu::always_inline]] SHARDWISE_KERNEL void operator()(T* to, V Moments<V>::* member) const {
+    prefetch_ahead<1>(to, 1024);
+    if constexpr (std::is_same_v<V, Floats>) {
+      store_floats(to, values[0].*member);
+    } else {
+      store_doubles(to, values[0].*member, values[1].*member);
+    }
+  }
+};
+
+/// `count` is a multiple of `formula_step`.
+template <class Kind>
+SHARDWISE_KERNEL void update_run(const UpdateSettings& settings, const UpdateStreams& shared, std::int64_t count) {
+  using V = VectorOf<typename Kind::Real>;
+  const Updater<V> updater(settings);
+  const UpdateStreams streams = shared;
+  const bool zeroes = settings.zeroes_gradients;
+  auto* grad = static_cast<typename Kind::Grad*>(streams.at[UpdateStreams::grad]);
+  for (std::int64_t i = 0; i < count; i += float_lanes) {
+    prefetch_ahead<1>(grad + i, 1024);
+    StoreMoments<V> store;
+    store.values[0] = updater.template next<Kind>(streams, i);
+    if constexpr (std::is_same_v<V, Doubles>) store.values[1] = updater.template next<Kind>(streams, i + double_lanes);
+    store_moments<Kind, V>(streams, i, store);
+    if (zeroes) __builtin_memset(static_cast<void*>(grad + i), 0, float_lanes * sizeof *grad);
+  }
+}
+
+template <class T>
+SHARDWISE_KERNEL void census_run(Run run, Sums& sums) {
+  using P = Patterns<T>;
+  const T* at = static_cast<const T*>(run.data);
+  decltype(P::load_from(at)) top{};
+  decltype(top) zeros{};
+  const int rest = run.count % (2 * P::lanes);
+  const Tail<T, 2 * P::lanes> tail(at + (run.count - rest), rest);
+  for (int i = 0; i < run.count; i += 2 * P::lanes) {
+    const T* from = i + rest < run.count ? at + i : tail.value;
+    // This run is in the cache, so keep memory busy with the next.
+    prefetch_ahead<std::size_t{2} * vector_bytes>(at + i, run.lead + run.count * static_cast<int>(sizeof(T)));
+    const auto first = P::load_from(from) & P::no_sign;
+    const auto second = P::load_from(from + P::lanes) & P::no_sign;
+    top = lane_max(top, lane_max(first, second));
+    zeros -= (first == 0) + (second == 0);
+  }
+  typename P::Lane lanes[2][P::lanes];
+  store(lanes[0], top);
+  store(lanes[1], zeros);
+  typename P::Lane highest = 0;
+  int total = rest == 0 ? 0 : rest - 2 * P::lanes;  // the padding
+  for (int lane = 0; lane < P::lanes; ++lane) {
+    highest = larger(highest, lanes[0][lane]);
+    total += static_cast<int>(lanes[1][lane]);
+  }
+  sums.peak = larger(sums.peak, widen_bits<T>(static_cast<BitsOf<T>>(highest)));
+  sums.zeros += total;
+}

@@ -1,0 +1,66 @@
+// What an optimizer's pass takes, the same on host and device.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "../core/element.hpp"
+#include "../core/strides.hpp"
+
+namespace shardwise::detail {
+
+enum class UpdateRule : std::uint8_t { adamw, sgd, sgd_with_momentum };
+
+/// One group's numbers for one step.
+struct UpdateSettings {
+  double scale[2] = {1, 1};  // the clip's, as two factors that each fit a float
+  double rate = 0;
+  double decay = 0;  // AdamW: what is left of the parameter. SGD: what it adds to the gradient.
+  double first_kept = 0;
+  double first_added = 1;
+  double second_kept = 0;
+  double second_added = 1;
+  double second_correction = 1;
+  double eps = 0;
+  bool nesterov = false;
+  bool zeroes_gradients = false;
+};
+
+/// The rule, and the types of the parameter, its gradient, and its 16-bit copy or void.
+template <UpdateRule Rule, class P, class G, class Copy>
+struct UpdateKind {
+  static constexpr UpdateRule rule = Rule;
+  using Param = P;
+  using Grad = G;
+  using Narrow = Copy;
+  /// As the parameter, as in PyTorch, except that f16 has too little range for squares.
+  using State = std::conditional_t<std::is_same_v<P, f16>, float, P>;
+  using Real = std::conditional_t<std::is_same_v<P, double>, double, float>;
+  static constexpr int states = Rule == UpdateRule::adamw ? 2 : (Rule == UpdateRule::sgd ? 0 : 1);
+};
+
+/// Where one parameter's streams are.
+struct UpdateStreams {
+  enum Index : std::uint8_t { param, grad, copy, first, second, count };
+  void* at[count] = {};
+};
+
+struct UpdatePiece {
+  /// Work is counted in tiles of this many elements.
+  static constexpr int tile = 1024;
+  static constexpr int may_be_strided = 3;  // the parameter, the gradient and the copy
+
+  UpdateStreams streams;
+  std::int64_t count = 0;
+  std::int64_t start = 0;                      // in tiles
+  int strides[may_be_strided] = {-1, -1, -1};  // indices of row-major strides; -1 if dense
+};
+
+struct UpdateList {
+  const UpdatePiece* pieces = nullptr;
+  const Strides* strides = nullptr;
+  int count = 0;
+  std::int64_t tiles = 0;
+};
+
+}  // namespace shardwise::detail

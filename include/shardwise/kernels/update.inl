@@ -1,0 +1,66 @@
+// The optimizers' arithmetic, as in torch.optim. Written once for scalars and vectors.
+
+template <class V>
+struct Moments {
+  V param;
+  V first;
+  V second;
+};
+
+/// A step's settings in the type that they are used in.
+template <class V>
+struct Updater {
+  V scale[2], rate, decay, first_kept, first_added, second_kept, second_added, second_correction, eps;
+  bool nesterov;
+
+  SHARDWISE_KERNEL explicit Updater(const UpdateSettings& s)
+      : scale{splat<V>(s.scale[0]), splat<V>(s.scale[1])},
+        rate(splat<V>(s.rate)),
+        decay(splat<V>(s.decay)),
+        first_kept(splat<V>(s.first_kept)),
+        first_added(splat<V>(s.first_added)),
+        second_kept(splat<V>(s.second_kept)),
+        second_added(splat<V>(s.second_added)),
+        second_correction(splat<V>(s.second_correction)),
+        eps(splat<V>(s.eps)),
+        nesterov(s.nesterov) {}
+
+  /// The new values of element `i` of the streams.
+  template <class Kind>
+  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Moments<V> next(const UpdateStreams& streams,
+                                                                     std::int64_t i) const {
+    using State = typename Kind::State;
+    const V param = load_as<V>(static_cast<const typename Kind::Param*>(streams.at[UpdateStreams::param]) + i);
+    V grad =
+        pinned(load_as<V>(static_cast<const typename Kind::Grad*>(streams.at[UpdateStreams::grad]) + i) * scale[0]) *
+        scale[1];
+    if constexpr (Kind::rule != UpdateRule::adamw) grad += decay * param;
+    V first{};
+    if constexpr (Kind::states > 0) {
+      first =
+          first_kept * load_as<V>(static_cast<const State*>(streams.at[UpdateStreams::first]) + i) + first_added * grad;
+    }
+    if constexpr (Kind::rule == UpdateRule::adamw) {
+      const V second = second_kept * load_as<V>(static_cast<const State*>(streams.at[UpdateStreams::second]) + i) +
+                       second_added * grad * grad;
+      return {decay * param - rate * first / (square_root(second) * second_correction + eps), first, second};
+    } else if constexpr (Kind::rule == UpdateRule::sgd_with_momentum) {
+      return {param - rate * (nesterov ? grad + first_kept * first : first), first, V{}};
+    } else {
+      return {param - rate * grad, V{}, V{}};
+    }
+  }
+};
+
+/// Calls `store(pointer, member)` for each stream that is written, with the member of `Moments` that goes there.
+template <class Kind, class V, class Store>
+[[gnu::always_inline]] SHARDWISE_KERNEL void store_moments(const UpdateStreams& streams, std::int64_t i,
+                                                           const Store& store) {
+  using State = typename Kind::State;
+  store(static_cast<typename Kind::Param*>(streams.at[UpdateStreams::param]) + i, &Moments<V>::param);
+  if constexpr (!std::is_void_v<typename Kind::Narrow>)
+    store(static_cast<typename Kind::Narrow*>(streams.at[UpdateStreams::copy]) + i, &Moments<V>::param);
+  if constexpr (Kind::states > 0) store(static_cast<State*>(streams.at[UpdateStreams::first]) + i, &Moments<V>::first);
+  if constexpr (Kind::states > 1)
+    store(static_cast<State*>(streams.at[UpdateStreams::second]) + i, &Moments<V>::second);
+}

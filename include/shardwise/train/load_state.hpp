@@ -1,0 +1,189 @@
+// Loading one state dict into another, all or nothing, and collecting one whole.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "state_dict.hpp"
+
+namespace shardwise {
+
+struct LoadOptions {
+  /// Copy tensors that are on the other device. Without this they are an error.
+  bool move_between_devices = false;
+};
+
+namespace detail {
+
+inline const char* device_name(const ViewData& view) { return view.memory.on_cuda ? Cuda::name : Cpu::name; }
+
+/// An entry on the same ranks as the mesh, so that the mover can place it.
+inline StateData on_grid(StateData entry, const Grid& grid) {
+  ViewData& view = entry.view;
+  if (view.grid.axes > 0) return entry;
+  view.grid = grid;
+  view.stages = {};
+  view.stages.insert(grid.stage);
+  return entry;
+}
+
+/// A dense copy of this rank's block, with the kernels and on the device of `like`.
+inline StateData moved_like(StateData entry, const StateData& like) {
+  const ViewData& from = entry.view;
+  const MoveKernels& kernels = entry.kernels;
+  const std::size_t bytes = from.count * kernels.size;
+  const Storage packed = kernels.allocate(from.strided ? bytes : 0, from.memory.stream);
+  if (from.strided)
+    kernels.transfer(Direction::pack, from.memory.data, from.local, kernels.size, 0, from.count, packed.get(),
+                     from.memory.stream);
+  StateData moved = like;
+  moved.view = from;
+  moved.view.make_dense();
+  Storage storage = furnish(moved.view, like.kernels.allocate, like.view.memory.stream, like.view.memory.on_cuda);
+  const StateData& cuda_side = entry.view.memory.on_cuda ? entry : like;
+  cuda_side.copy_with_host(storage.get(), from.strided ? packed.get() : from.memory.data, bytes,
+                           cuda_side.view.memory.stream);
+  moved.storage = std::move(storage);
+  return moved;
+}
+
+/// From `source`'s layout to `target`'s, both on one device.
+inline void copy_entry(MeshState& state, const StateData& target, const StateData& source) {
+  const Move move{&source.view, &target.view};
+  with_mover({state, source.view.grid, target.kernels, {}, {}}, {&move, 1},
+             [&](Mover& mover) { mover.run({&move, 1}, {.peers = source.view.sharded}); });
+}
+
+class StateLoader {
+ public:
+  StateLoader(Collective& call, const LoadOptions& options) : call_(call), options_(options) {}
+
+  void pair_by_name(const StateDict& targets, const StateDict& sources) {
+    Problems& problems = call_.problems();
+    problems.most_lines = INT64_MAX;
+    for (const auto& [name, target] : targets) {
+      if (data_of(target).view.absent) continue;
+      const StateEntry* source = sources.find(name);
+      if (source != nullptr) pair(data_of(target), data_of(*source));
+      if (source == nullptr)
+        problems.add({"\"", name, "\" is missing; add it to the source, or erase it from the target dict"});
+    }
+    for (const auto& [name, source] : sources) {
+      if (targets.find(name) == nullptr) problems.add({"\"", name, "\" is unexpected; erase it from the source dict"});
+    }
+  }
+
+  void pair(const StateData& target, const StateData& source) {
+    auto& [to, from] = pairs_.emplace_back(on_grid(target, call_.grid), on_grid(source, call_.grid));
+    compare(to, from, call_.problems());
+  }
+
+  /// Ranks must agree on what is sharded. Whole tensors are each rank's own business.
+  void enrol() {
+    for (std::size_t i = 0; i < pairs_.size(); ++i) {
+      const auto& [target, source] = pairs_[i];
+      if (!target.view.problem.empty() || (target.view.sharded | source.view.sharded) != 0)
+        call_.add(target.view, static_cast<int>(i));
+      if (source.view.sharded != 0) call_.add(source.view, static_cast<int>(i));
+    }
+    call_.check();
+  }
+
+  void load() {
+    call_.state.await_cuda();  // offloaded tensors may be on their way
+    for (const auto& [target, source] : pairs_) {
+      // The mover passes over a block that is already in place.
+      copy_entry(call_.state, target,
+                 target.view.memory.on_cuda == source.view.memory.on_cuda ? source : moved_like(source, target));
+      if (target.after_load) target.after_load();
+    }
+  }
+
+ private:
+  static bool is_same_block(const StateData& a, const StateData& b) {
+    return a.view.memory.data == b.view.memory.data && a.view.offset == b.view.offset && a.view.local == b.view.local;
+  }
+
+  void compare(const StateData& target, StateData& source, Problems& problems) const {
+    const ViewData& to = target.view;
+    ViewData& from = source.view;
+    const std::string name = text({"\"", to.name, "\""});
+    if (!from.problem.empty()) return problems.add({name, " ", from.problem});
+    if (!target.writable) problems.add({name, " is const in the target dict"});
+    if (from.memory.on_cuda != to.memory.on_cuda && !options_.move_between_devices) {
+      problems.add({name, " is on ", device_name(from), ", but belongs on ", device_name(to), "; move it with sw::",
+                    to.memory.on_cuda ? "to_cuda" : "to_host", ", or pass {.move_between_devices = true}"});
+    }
+    if (from.memory.type != to.memory.type)
+      problems.add({name, " is ", name_of(from.memory.type), ", but should be ", name_of(to.memory.type),
+                    "; convert it with sw::cast"});
+    if (from.local.dims == 1 && from.placements.empty() && !from.strided && to.problem.empty()) take_shape(from, to);
+    if (from.local.dims != to.local.dims || from.shape != to.shape)
+      problems.add({name, " has the shape ", from.global_shape(), ", but should have ", to.global_shape()});
+    if (!from.grid.has_ranks_of(call_.grid))
+      problems.add({name, " is a view on other ranks or stages; collect it there with sw::gather_state"});
+    if (from.absent) problems.add({name, " is tied between other stages than this one"});
+    if (from.sharded != 0 && to.memory.on_cuda && !call_.state.cuda)
+      problems.add({name, " is sharded on CUDA, which needs sw::Nccl in the mesh"});
+    if (!is_same_block(target, source) && overlap(from, to)) problems.add({name, " overlaps its target"});
+  }
+
+  /// A flat buffer may stand for a whole tensor with as many elements.
+  static void take_shape(ViewData& flat, const ViewData& like) {
+    ViewData shaped(flat.grid, {}, like.global_shape(), flat.memory.type, no_options);
+    shaped.memory = flat.memory;
+    shaped.name = flat.name;
+    if (shaped.count == flat.count) flat = shaped;
+  }
+
+  Collective& call_;
+  LoadOptions options_;
+  std::vector<std::pair<StateData, StateData>> pairs_;
+};
+
+}  // namespace detail
+
+/// Copies each tensor of `source` into the target of the same name. Sources may be whole tensors, or shards under any
+/// layout on this mesh or a reshape of it. Collective over the ranks of one stage. Everything is checked first: one
+/// `Error`, on all ranks, lists each tensor that is missing, unexpected, misshapen or on the wrong device.
+template <AnyMesh M>
+void load_state(const M& mesh, const StateDict& target, const StateDict& source, const LoadOptions& options = {}) {
+  detail::collectively(mesh, "load_state", [&](detail::Collective& call) {
+    detail::StateLoader loader(call, options);
+    call.agree({}, [&] {
+      loader.pair_by_name(target, source);
+      loader.enrol();
+    });
+    loader.load();
+  });
+}
+
+/// A dict that owns a whole copy of each tensor, on the tensor's own device, and so outlives the mesh.
+/// Collective over the ranks of one stage.
+template <AnyMesh M>
+[[nodiscard]] StateDict gather_state(const M& mesh, const StateDict& state) {
+  return detail::collectively(mesh, "gather_state", [&](detail::Collective& call) {
+    StateDict wholes;
+    detail::StateLoader loader(call, {});
+    call.agree({}, [&] {
+      for (const auto& [name, entry] : state) {
+        const detail::StateData& part = data_of(entry);
+        if (part.view.absent) continue;
+        detail::StateData whole = part;
+        whole.view = detail::ViewData({.cores = call.grid.cores}, {}, entry.shape(), entry.dtype(), {.name = name});
+        whole.storage = detail::furnish(whole.view, part.kernels.allocate, part.view.memory.stream, entry.on_cuda());
+        whole.writable = true;
+        whole.after_load = nullptr;
+        loader.pair(whole, part);
+        wholes.add(StateEntry(std::move(whole)));
+      }
+      loader.enrol();
+    });
+    loader.load();
+    return wholes;
+  });
+}
+
+}  // namespace shardwise

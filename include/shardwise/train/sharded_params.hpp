@@ -1,0 +1,231 @@
+// Fully sharded parameters, whose type says where they live.
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "../ops/create.hpp"
+#include "optimizer.hpp"
+
+namespace shardwise {
+
+/// Shards, gradients and optimizer state live on the device that computes.
+template <class Device>
+struct Resident {};
+
+/// They live on the host. If the mesh has a CUDA back end, they are pinned, and the GPU computes.
+struct Offloaded {};
+
+namespace detail {
+
+template <class M, class Policy>
+struct Homes;
+
+template <class M, class Device>
+struct Homes<M, Resident<Device>> {
+  using storage = Device;
+  using compute = Device;
+};
+
+template <class M>
+struct Homes<M, Offloaded> {
+  using storage = Cpu;
+  using compute = std::conditional_t<Serves<M, Cuda>, Cuda, Cpu>;
+};
+
+}  // namespace detail
+
+/// Names one parameter of a `ShardedParams`. `T` is the type that it is computed in.
+template <class T, class Stored, class Gathered>
+struct Parameter {
+  /// This rank's shard of the master weights, in f32 or f64, and of their gradient.
+  Stored value;
+  Stored grad;
+  /// Of 16-bit parameters, the copy that is gathered; else the same as `value`.
+  View<T, Stored::dims, typename Stored::device, typename Stored::layout> working;
+};
+
+/// A tensor may be given to the set without moving it between devices.
+template <class Set, class X>
+concept StoredBy = std::is_same_v<typename detail::ExpressionOf<X>::device, typename Set::storage_device>;
+
+/// Shards each parameter's first dimension over `Axis`, inside its other shards. It owns the shards.
+template <class M, class Axis, class Policy>
+class ShardedParams {
+ public:
+  using storage_device = typename detail::Homes<M, Policy>::storage;
+  using compute_device = typename detail::Homes<M, Policy>::compute;
+
+  template <class T, int Dims, class... P>
+  using Handle = Parameter<T, ViewOn<M, detail::ComputeType<T>, Dims, storage_device, P..., Shard<0, Axis>>,
+                           TensorOn<M, T, Dims, compute_device, P...>>;
+
+  explicit ShardedParams(const M& mesh) : mesh_(mesh) {
+    detail::bulk_backend<M, compute_device>();
+    if constexpr (std::is_same_v<compute_device, Cuda>) stream_ = state_of(mesh)->cuda->stream();
+    if constexpr (copies) {
+      upload_ = Compute::make_stream();
+      download_ = Compute::make_stream();
+      state_of(mesh)->order_streams = Compute::order;
+      state_of(mesh)->offload_streams.push_back(download());
+    }
+  }
+
+  ShardedParams(const ShardedParams&) = delete;
+  ShardedParams& operator=(const ShardedParams&) = delete;
+
+  ~ShardedParams() {
+    if constexpr (copies) state_of(mesh_)->forget_offload_stream(download());
+  }
+
+  /// A parameter of zeros, whose placements while it is gathered are `P`. It does not communicate.
+  template <class T, class... P, std::size_t Dims>
+  Handle<T, Dims, P...> add(std::string_view name, const Shape<Dims>& shape, ParamOptions options = {}) {
+    using Result = Handle<T, Dims, P...>;
+    const auto value = make<decltype(Result::value)>(name, shape);
+    const auto grad = make<decltype(Result::value)>(name, shape);
+    using Working = decltype(Result::working);
+    const Result handle{value, grad, sizeof(T) == 2 ? make<Working>(name, shape) : Working(data_of(value))};
+    members_.push_back(
+        {[=, name = std::string(name)](Optimizer<M, AdamWOptions>& to) { enrol(to, name, handle, options); },
+         [=, name = std::string(name)](Optimizer<M, SgdOptions>& to) { enrol(to, name, handle, options); }});
+    state_.add(name, value, [handle] { refresh(handle); });
+    return handle;
+  }
+
+  /// Sets a parameter from a whole tensor or an expression, which must be on the device where the set lives.
+  template <class T, class Stored, class Gathered, class X>
+  auto set(const Parameter<T, Stored, Gathered>& parameter, X&& value) {
+    static_assert(StoredBy<ShardedParams, X&>,
+                  "shardwise: this tensor is not on the device where the set lives; move it with sw::to_host for an "
+                  "offloaded set, or with sw::to_cuda for one on the GPU.");
+    if constexpr (StoredBy<ShardedParams, X&>) {
+      if constexpr (copies) state_of(mesh_)->await_cuda();  // an earlier gather may still be reading the shard
+      assign(parameter.value, value);
+      refresh(parameter);
+    }
+  }
+
+  /// Call this after writing `value` directly.
+  template <class T, class Stored, class Gathered>
+  static void refresh(const Parameter<T, Stored, Gathered>& parameter) {
+    if constexpr (sizeof(T) == 2) assign(parameter.working, parameter.value);
+  }
+
+  /// Gives all parameters so far to an optimizer, whose state then lives where they do.
+  template <class Options>
+  void attach(Optimizer<M, Options>& optimizer) const {
+    for (const Member& member : members_) std::get<std::function<void(Optimizer<M, Options>&)>>(member)(optimizer);
+    if constexpr (std::is_same_v<Policy, Offloaded>) optimizer.use_all_cores();
+  }
+
+  /// Views of the master weights, by name.
+  [[nodiscard]] const StateDict& state() const { return state_; }
+
+  /// The parameter on the computing device, whole along `Axis`. Collective. Under offload, its shard is copied on a
+  /// stream of its own, beside the previous parameter's all-gather. On CUDA the result is on the mesh's stream.
+  template <class T, class Stored, class Gathered>
+  [[nodiscard]] Gathered gather(const Parameter<T, Stored, Gathered>& parameter) {
+    auto whole = detail::allocate<Gathered>(
+        detail::frame_like(data_of(parameter.working), Gathered::layout::placements), stream_);
+    if constexpr (copies) {
+      redistribute_into(mesh_, whole, uploaded(parameter.working, upload()));
+    } else {
+      redistribute_into(mesh_, whole, parameter.working);
+    }
+    return whole;
+  }
+
+  /// Reduce-scatters a gathered parameter's gradient, usually `Partial` along `Axis`, into `parameter.grad`, or adds
+  /// it to that. Collective. Under offload the copy to the host runs beside later work; norms and steps wait for it.
+  template <class T, class Stored, class Gathered, detail::Placed X>
+  auto reduce_grad(const Parameter<T, Stored, Gathered>& parameter, const X& gradient, bool accumulate = false) {
+    using Real = typename Stored::element_type;
+    static_assert(std::is_same_v<typename X::device, compute_device>,
+                  "shardwise: this gradient is not on the computing device; pass the one that the backward pass made.");
+    if constexpr (!copies && std::is_same_v<std::remove_const_t<typename X::element_type>, Real>) {
+      if (!accumulate) return redistribute_into(mesh_, parameter.grad, gradient);
+    }
+    using Piece =
+        Tensor<std::remove_const_t<typename X::element_type>, Stored::dims, compute_device, typename Stored::layout>;
+    detail::ViewData frame = data_of(parameter.grad);
+    frame.retype(dtype_of<typename X::element_type>);
+    auto piece = detail::allocate<Piece>(std::move(frame), stream_);
+    redistribute_into(mesh_, piece, gradient);
+    if constexpr (copies) {
+      // The earlier gradient comes up behind its own way down.
+      auto total = accumulate ? cast<Real>(piece + uploaded(parameter.grad, download())) : cast<Real>(piece);
+      Compute::order(stream_, download());
+      Compute::enqueue_copy(parameter.grad.data(), total.data(), total.local_size() * sizeof(Real), download());
+      release_on(total, download());
+    } else {
+      accumulate ? assign(parameter.grad, parameter.grad + piece) : assign(parameter.grad, piece);
+    }
+  }
+
+ private:
+  static constexpr bool copies = !std::is_same_v<storage_device, compute_device>;
+  using Compute = detail::Local<compute_device>;
+  using Member =
+      std::tuple<std::function<void(Optimizer<M, AdamWOptions>&)>, std::function<void(Optimizer<M, SgdOptions>&)>>;
+
+  static constexpr auto allocator() {
+    if constexpr (copies) {
+      return Compute::allocate_pinned;
+    } else {
+      return Compute::allocate;
+    }
+  }
+
+  template <class Options, class T, class Stored, class Gathered>
+  static void enrol(Optimizer<M, Options>& optimizer, std::string_view name,
+                    const Parameter<T, Stored, Gathered>& parameter, ParamOptions options) {
+    if constexpr (sizeof(T) == 2) {
+      optimizer.enrol(name, parameter.value, parameter.grad, parameter.working, options, allocator());
+    } else {
+      optimizer.enrol(name, parameter.value, parameter.grad, nullptr, options, allocator());
+    }
+  }
+
+  [[nodiscard]] CudaStream upload() const { return static_cast<CudaStream>(upload_.get()); }
+  [[nodiscard]] CudaStream download() const { return static_cast<CudaStream>(download_.get()); }
+
+  template <class V, std::size_t Dims>
+  V make(std::string_view name, const Shape<Dims>& shape) {
+    detail::ViewData data(grid_of(mesh_), V::layout::placements, shape, dtype_of<typename V::element_type>,
+                          {.name = std::string(name)});
+    CudaStream stream = copies ? nullptr : stream_;
+    storage_.push_back(detail::furnish(data, allocator(), stream, std::is_same_v<storage_device, Cuda>));
+    detail::Local<storage_device>::zero(data.memory.data, data.count * sizeof(typename V::element_type), stream);
+    return V(std::move(data));
+  }
+
+  /// Copies a shard on `copier`, and hands it to the mesh's stream.
+  template <class V>
+  auto uploaded(const V& shard, CudaStream copier) {
+    auto tensor = detail::allocate<Tensor<typename V::element_type, V::dims, compute_device, typename V::layout>>(
+        data_of(shard), copier);
+    Compute::enqueue_copy(tensor.data(), shard.data(), shard.local_size() * sizeof(typename V::element_type), copier);
+    Compute::order(copier, stream_);
+    release_on(tensor, stream_);
+    return tensor;
+  }
+
+  M mesh_;
+  CudaStream stream_ = nullptr;
+  detail::Storage upload_;
+  detail::Storage download_;
+  std::vector<detail::Storage> storage_;
+  std::vector<Member> members_;
+  StateDict state_;
+};
+
+}  // namespace shardwise

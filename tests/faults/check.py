@@ -1,0 +1,214 @@
+"""Starts real processes, lets them go wrong, and judges the survivors: check.py VICTIM [--long] [TEST...]
+
+Everything stays on loopback. The test that cuts the network does so in a namespace of its own.
+"""
+
+import contextlib
+import os
+import queue
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import unittest
+from pathlib import Path
+
+VICTIM = str(Path(sys.argv.pop(1)).resolve())
+LONG = "--long" in sys.argv
+sys.argv = [argument for argument in sys.argv if argument != "--long"]
+MPIRUN = str(Path(__file__).resolve().parents[2] / "scripts/mpirun.sh")
+OPERATIONS = {"norm": "grad_norm", "redistribute": "redistribute", "step": "step"}
+FOREVER = 10**9
+
+
+class Job:
+    """Processes whose output is read as it comes. It ends only those that it started, or that named themselves."""
+
+    def __init__(self, commands):
+        self.lines, self.seen, self.pids = queue.Queue(), [], {}
+        self.processes = [
+            subprocess.Popen(command, env={**os.environ, **env}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+            for command, env in commands
+        ]
+        self.open = len(self.processes)
+        for process in self.processes:
+            threading.Thread(target=self.read, args=(process,), daemon=True).start()
+
+    def read(self, process):
+        with process.stdout:
+            for line in process.stdout:
+                self.lines.put(line.strip())
+        self.lines.put(None)
+
+    def until(self, enough, seconds=60):
+        """Reads until enough(lines) or the job's end. Running out of time is a hang."""
+        deadline = time.monotonic() + seconds
+        while self.open and not enough(self.seen):
+            try:
+                line = self.lines.get(timeout=max(0.01, deadline - time.monotonic()))
+            except queue.Empty:
+                raise AssertionError(f"the job hangs: {self.seen}") from None
+            self.open -= line is None
+            self.seen += [line] if line else []
+            if line and line.startswith("ready"):
+                self.pids[int(line.split()[1])] = os.pidfd_open(int(line.split()[2])) if self.alive(line) else None
+        assert not any("WRONG" in line or "terminate called" in line for line in self.seen), self.seen
+        return self.seen
+
+    @staticmethod
+    def alive(line):
+        return Path("/proc", line.split()[2]).exists()
+
+    def finish(self, seconds=60):
+        return self.until(lambda _: False, seconds)
+
+    def kill(self, rank):
+        with contextlib.suppress(ProcessLookupError, TypeError):
+            signal.pidfd_send_signal(self.pids[rank], signal.SIGKILL)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for rank, descriptor in self.pids.items():
+            self.kill(rank)
+            if descriptor is not None:
+                os.close(descriptor)
+        for process in self.processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(timeout=0.2)
+            process.terminate()
+            process.wait()
+
+
+def count(prefix, lines):
+    return sum(line.startswith(prefix) for line in lines)
+
+
+class Case(unittest.TestCase):
+    def setUp(self):
+        self.directory = self.enterContext(tempfile.TemporaryDirectory())
+
+    def start(self, backend, operation="norm", fault="none", steps=10, ranks=3, timeout_ms=60000):
+        command = [VICTIM, backend, operation, fault, str(steps)]
+        env = {"TIMEOUT_MS": str(timeout_ms), "SHARDWISE_RENDEZVOUS_DIR": self.directory}
+        if backend == "gloo":
+            return Job([(command, {**env, "RANK": str(rank), "WORLD_SIZE": str(ranks)}) for rank in range(ranks)])
+        return Job([([MPIRUN, "-n", str(ranks), *command], env)])
+
+    def succeeds(self, job, ranks, seconds=60):
+        with job:
+            self.assertEqual(count("done", job.finish(seconds)), ranks, job.seen)
+            self.assertEqual({process.wait() for process in job.processes}, {0})
+
+
+class Faults(Case):
+    def survives(self, backend, operation, fault):
+        """Over MPI, the launcher ends the job when a rank dies, and the library when bulk data is stranded."""
+        dies = fault in ("kill", "throw")
+        with self.subTest(backend=backend, operation=operation, fault=fault), self.start(backend, operation, fault, FOREVER, timeout_ms=1000) as job:
+            if fault == "cut":
+                job.until(lambda lines: "cut me off" in lines)
+                subprocess.run(["ip", "link", "set", "lo", "down"], check=True)
+            wanted = 2 if backend == "gloo" else 1
+            lines = job.until(lambda lines: sum("shardwise: " in line for line in lines) >= wanted, seconds=30)
+            errors = [line for line in lines if "shardwise: " in line]
+            if backend == "gloo" or not dies:
+                self.assertGreaterEqual(len(errors), wanted, lines)
+            for error in errors:
+                self.assertIn(f"shardwise: {OPERATIONS[operation]} failed on rank", error)
+            if backend == "gloo" and fault != "cut":
+                self.assertTrue(any("for rank 1" in error or "lost rank 1" in error for error in errors), errors)
+
+    def test_survivors_get_an_error(self):
+        for backend in ("gloo", "mpi"):
+            for index, fault in enumerate(("kill", "stop", "throw", "skip")):
+                for operation in OPERATIONS if LONG else [list(OPERATIONS)[index % 3]]:
+                    self.survives(backend, operation, fault)
+
+    def test_a_cut_network(self):
+        if os.environ.get("OWN_NAMESPACE"):
+            for backend in ("gloo", "mpi"):
+                for operation in OPERATIONS if LONG else ["redistribute"]:
+                    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+                    self.survives(backend, operation, "cut")
+            return
+        if subprocess.run(["unshare", "-rn", "true"], check=False).returncode:
+            self.skipTest("network namespaces are not available")
+        env = {"OWN_NAMESPACE": "1", "MPI_OVER_TCP": "1"}
+        inner = [sys.executable, __file__, VICTIM, *["--long"] * LONG, "Faults.test_a_cut_network"]
+        subprocess.run(["unshare", "-rn", *inner], env={**os.environ, **env}, check=True, timeout=600)
+
+    def test_random_kills(self):
+        chance = random.Random(1)
+        for trial in range(200 if LONG else 6):
+            backend = "mpi" if trial % 4 == 3 else "gloo"
+            with self.start(backend, chance.choice(list(OPERATIONS)), steps=FOREVER, timeout_ms=5000) as job:
+                job.until(lambda lines: count("ready", lines) == 3)
+                time.sleep(chance.random() * 0.03)
+                job.kill(chance.randrange(3))
+                lines = job.finish(30)
+                if backend == "gloo":
+                    self.assertEqual(count("caught: shardwise: ", lines), 2, lines)
+                    self.assertEqual(sorted(process.wait() for process in job.processes), [-signal.SIGKILL, 1, 1])
+
+    def test_many_steps_leak_nothing(self):
+        for backend in ("gloo", "mpi"):
+            self.succeeds(self.start(backend, fault="soak", steps=100000 if LONG else 1000, ranks=2), 2, seconds=1200)
+
+    def test_meshes_share_a_transport_with_each_other_and_the_trainer(self):
+        for backend in ("gloo", "mpi"):
+            self.succeeds(self.start(backend, fault="share", ranks=2), 2)
+
+    def test_a_mesh_outlives_mpi(self):
+        with self.start("mpi", fault="finalize", ranks=2) as job:
+            self.assertIn("MPI has been finalized", " ".join(job.finish()))
+
+
+class Launchers(Case):
+    def alone(self, env, backend="gloo"):
+        with Job([([VICTIM, backend, "norm", "none", "1"], env)]) as job:
+            return " ".join(job.finish())
+
+    def test_each_launchers_variables_are_read(self):
+        command = [VICTIM, "gloo", "norm", "none", "3"]
+        self.succeeds(Job([([MPIRUN, "-n", "2", *command], {})]), 2)
+        self.succeeds(self.start("gloo-through-mpi"), 3)
+        job = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1"}
+        self.succeeds(Job([(command, {**job, "SLURM_PROCID": str(rank)}) for rank in range(2)]), 2)
+
+    def test_torchrun(self):
+        torchrun = os.environ.get("TORCHRUN") or shutil.which("torchrun")
+        if not torchrun:
+            self.skipTest("torchrun is not installed")
+        flags = ["--no-python", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={20000 + os.getpid() % 9999}"]
+        self.succeeds(Job([([torchrun, *flags, VICTIM, "gloo", "norm", "none", "3"], {})]), 2)
+
+    def test_a_half_configured_launch_is_an_error(self):
+        self.assertIn("no launcher", self.alone({}))
+        self.assertIn("WORLD_SIZE is not", self.alone({"RANK": "0"}))
+        self.assertIn("start the program with srun", self.alone({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}))
+        self.assertIn("whole number", self.alone({"RANK": "0", "WORLD_SIZE": "two"}))
+        self.assertIn("not below WORLD_SIZE", self.alone({"RANK": "2", "WORLD_SIZE": "2"}))
+        self.assertIn("SHARDWISE_RENDEZVOUS_DIR", self.alone({"RANK": "0", "WORLD_SIZE": "2"}))
+        self.assertIn("MPI sees 1", self.alone({"RANK": "0", "WORLD_SIZE": "2"}, "mpi"))
+
+    def test_gloo_outwaits_a_slow_rank_among_stale_files_and_listens_on_loopback(self):
+        command = [VICTIM, "gloo", "norm", "none", str(FOREVER)]
+        env = {"WORLD_SIZE": "3", "SHARDWISE_RENDEZVOUS_DIR": self.directory}
+        with Job([(command, {**env, "RANK": str(rank)}) for rank in (0, 1)]):
+            time.sleep(0.3)
+        self.assertTrue(os.listdir(self.directory))
+        late = ["sh", "-c", f'sleep {35 if LONG else 1}; exec "$@"', "sh", *command]
+        with Job([(late if rank == 0 else command, {**env, "RANK": str(rank)}) for rank in range(3)]) as job:
+            self.assertEqual(count("ready", job.until(lambda lines: count("ready", lines) == 3, seconds=120)), 3)
+            sockets = subprocess.run(["ss", "-Htanp"], capture_output=True, text=True, check=True).stdout.splitlines()
+            own = [line.split()[3] for line in sockets if any(f"pid={p.pid}," in line for p in job.processes)]
+            self.assertEqual({address.rpartition(":")[0] for address in own}, {"127.0.0.1"})
+
+
+unittest.main()

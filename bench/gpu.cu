@@ -6,17 +6,26 @@
 
 namespace {
 
-__global__ void read_only(const uint4* data, std::size_t count, unsigned* sink) {
-  unsigned seen = 0;
-#pragma unroll 4
-  for (std::size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += std::size_t{gridDim.x} * blockDim.x) {
-    const uint4 value = data[i];
-    seen |= value.x | value.y | value.z | value.w;
-  }
-  if (seen == 0x12345678) *sink = seen;
-}
+namespace gpu = sw::detail::gpu;
+using Packet = gpu::Packet<std::uint32_t>;
 
-void synchronise() { SHARDWISE_CUDA(cudaDeviceSynchronize, ); }
+struct ReadOnly : gpu::SimpleKernel {
+  const Packet* data;
+  std::size_t count;
+  unsigned* sink;
+
+  SHARDWISE_HD void step(int /*phase*/, gpu::Place place, Shared& /*shared*/) const {
+    unsigned seen = 0;
+    const std::size_t threads = std::size_t{gpu::block_threads} * place.blocks;
+    for (std::size_t i = std::size_t{gpu::block_threads} * place.block + place.thread; i < count; i += threads) {
+      const Packet packet = data[i];
+      seen |= packet.word[0] | packet.word[1] | packet.word[2] | packet.word[3];
+    }
+    if (seen == 0x12345678) *sink = seen;
+  }
+};
+
+void synchronise() { SHARDWISE_CUDA(cudaStreamSynchronize, nullptr); }
 
 template <class T>
 struct Inputs {
@@ -55,9 +64,11 @@ std::vector<Timing> timings_of(const std::string& model) {
   return {{row + "norm/ours", timed(inputs, [](auto& in) { return sw::grad_norm(world(), in.set); })},
           {row + "norm/limit", timed(inputs,
                                      [](auto& in) {
-                                       read_only<<<4096, 512>>>(reinterpret_cast<uint4*>(in.grads.data()),
-                                                                in.grads.local_size() * sizeof(T) / 16,
-                                                                reinterpret_cast<unsigned*>(in.values.data()));
+                                       const ReadOnly kernel{{},
+                                                             reinterpret_cast<const Packet*>(in.grads.data()),
+                                                             in.grads.local_size() * sizeof(T) / 16,
+                                                             reinterpret_cast<unsigned*>(in.values.data())};
+                                       gpu::launch(kernel, 16384, nullptr);
                                        synchronise();
                                      })},
           {row + "idle clip/ours", timed(inputs, [](auto& in) { return sw::clip_grad_norm(world(), 1e30, in.set); })},

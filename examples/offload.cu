@@ -11,7 +11,8 @@ struct dp {};
 int main() try {
   const sw::Launch launch = sw::current_launch();
   cudaStream_t stream = nullptr;
-  if (cudaSetDevice(launch.local_rank > 0 ? launch.local_rank : 0) == cudaSuccess) cudaStreamCreate(&stream);
+  if (cudaSetDevice(launch.local_rank > 0 ? launch.local_rank : 0) == cudaSuccess)
+    cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
   auto mesh = sw::make_mesh<dp>({launch.size}, sw::Nccl::from_launcher(stream));  // or sw::Nccl{comm, stream}
 
   auto on_gpu = sw::cuda_zeros<__nv_bfloat16, sw::Shard<0, dp>>(mesh, sw::shape(144), stream);

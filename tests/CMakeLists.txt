@@ -61,7 +61,7 @@ endif()
 add_on_each_backend(unit_tests asan tsan)
 
 add_test_program(math_tests -O0 math/moving.cpp math/local.cpp math/layer.cpp math/contracts.cpp
-                 train/step.cpp train/contracts.cpp train/transformer.cpp)
+                 train/step.cpp train/contracts.cpp train/transformer.cpp manual.cpp)
 target_link_libraries(math_tests PRIVATE shardwise::cblas)
 add_on_each_backend(math_tests asan)
 add_on_each_instruction_set(math_tests)
@@ -86,7 +86,8 @@ if(TARGET shardwise::mpi AND TARGET shardwise::gloo)
   add_executable(victim faults/victim.cpp)
   target_compile_options(victim PRIVATE -O1)
   shardwise_link_host_backends(victim PRIVATE)
-  add_check(faults COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/faults/check.py $<TARGET_FILE:victim> -v)
+  add_check(faults COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/faults/check.py $<TARGET_FILE:victim> -v
+            LABELS mpi)
   # Its time-outs are short, so it must not wait for a core.
   set_tests_properties(faults PROPERTIES RUN_SERIAL ON)
 else()
@@ -114,6 +115,7 @@ foreach(compiler g++ clang++-19)
   set_tests_properties(compile.every.${compiler} PROPERTIES LABELS slow)
 endforeach()
 
+add_check(snippets COMMAND Python3::Interpreter ${PROJECT_SOURCE_DIR}/scripts/snippets.py --check)
 add_check(packaging COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/packaging/check.sh)
 if(SHARDWISE_EXAMPLES)
   add_check(examples COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples.py ${PROJECT_BINARY_DIR}/examples)

@@ -1,7 +1,13 @@
 #!/usr/bin/env bash
 # Installs what the tests need, builds them and runs them: tests/run.sh [SUITE]
-#   (none)  the main suite          slow  every header alone, and fast-math under clang
-#   asan    ASan and UBSan          tsan  ThreadSanitizer
+#   (none)  the main suite
+#   slow    every header alone, and the host kernels under clang's fast-math and through nvcc
+#   asan    AddressSanitizer and UndefinedBehaviorSanitizer
+#   tsan    ThreadSanitizer
+#   long    100,000 steps, 200 random kills, every fault in every operation, and a tensor of 8 GB
+#   neon    the Arm kernels, under qemu-user
+#   mpich   the MPI tests under MPICH
+#   torch   libtorch, DTensor and torchrun; it installs PyTorch
 set -euo pipefail
 source "$(dirname "$0")/../scripts/setup.sh"
 suite=${1:-default}
@@ -19,9 +25,28 @@ case $suite in
     select=(--label-regex "$suite")
     targets=("${suite}_programs")
     ;;
+  neon)
+    install_packages g++-aarch64-linux-gnu qemu-user
+    exec tests/other_toolchain.sh neon
+    ;;
+  mpich)
+    install_packages libmpich-dev mpich
+    export MPIRUN=mpirun.mpich UCX_TLS=self,sm
+    preset=mpich
+    select=(--label-regex mpi)
+    targets=(unit_tests math_tests exactness victim)
+    ;;
+  long | torch) targets=(unit_tests victim) ;;
   *) sed -n '2,/^set/s/^# //p' tests/run.sh >&2 && exit 2 ;;
 esac
 
 cmake --preset "$preset" >/dev/null
 cmake --build "build/$preset" --parallel "$(nproc)" --target "${targets[@]}"
+case $suite in
+  torch) exec tests/interop/with_torch.sh ;;
+  long)
+    build/default/tests/unit_tests --test-suite=huge --no-skip
+    exec python3 tests/faults/check.py build/default/tests/victim --long -v
+    ;;
+esac
 ctest --test-dir "build/$preset" --parallel "$(nproc)" --output-on-failure --no-tests=error --timeout 900 "${select[@]}"

@@ -52,8 +52,10 @@ def check_headers(scratch, headers):
 
 def buildable(header):
     """Whether the flags reach the header's own dependencies."""
-    needs = {"cuda": "-DWITH_CUDA", "nccl": "-DWITH_CUDA", "cublas": "-DWITH_CUDA", "torch": "-DWITH_TORCH"}
+    needs = {"cuda": "-DWITH_CUDA", "nccl": "-DWITH_CUDA", "torch": "-DWITH_TORCH"}
     name = str(header.relative_to(INCLUDE))
+    if "cublas" in name:
+        return False  # it includes the kernels, so the CUDA tests build it, with nvcc
     return all(flag in extra for word, flag in needs.items() if word in name)
 
 

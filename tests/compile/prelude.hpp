@@ -2,7 +2,8 @@
 #ifndef SHARDWISE_TESTS_COMPILE_PRELUDE_HPP
 #define SHARDWISE_TESTS_COMPILE_PRELUDE_HPP
 
-#include <shardwise/shardwise.hpp>
+#include <shardwise/cblas.hpp>
+#include <shardwise/train.hpp>
 #include <vector>
 
 namespace sw = shardwise;
@@ -18,5 +19,6 @@ struct SomeGpuBackend {
 using Flat = sw::Mesh<sw::Axes<dp, tp>, sw::Threads>;
 using Piped = sw::Mesh<sw::Axes<sw::Stages<pp>, dp>, sw::Threads>;
 using GpuOnly = sw::Mesh<sw::Axes<dp>, SomeGpuBackend>;
+using OnGpu = sw::ViewOn<Flat, float, 2, sw::Cuda, sw::Shard<0, dp>>;
 
 #endif

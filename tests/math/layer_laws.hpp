@@ -45,7 +45,7 @@ struct Batch {
 }  // namespace
 
 TEST_CASE("column-parallel products are sharded, and row-parallel ones Partial") {
-  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     rig.blas.scratch_limit = seed < 1000 ? 800 : 1 << 20;
     const std::int64_t m = extent(20), n = extent(20), k = extent(20);
     const Whole a = Whole::random({m, k}, seed);
@@ -76,7 +76,7 @@ TEST_CASE("column-parallel products are sharded, and row-parallel ones Partial")
 }
 
 TEST_CASE("batches broadcast, whatever their strides") {
-  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     const std::int64_t batch = extent(5), heads = extent(4), m = extent(6), n = extent(6), k = extent(6);
     const Whole a = Whole::random({batch, heads, m, k}, seed);
     const Whole b = Whole::random({heads, k, n}, seed + 1);
@@ -91,7 +91,7 @@ TEST_CASE("batches broadcast, whatever their strides") {
 }
 
 TEST_CASE("softmax and cross-entropy over a sharded vocabulary, with their gradients") {
-  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     const Index shape{extent(12), extent(150)};
     const Whole a = Whole::random(shape, seed);
     const Whole odds = softmax_of(a);
@@ -120,7 +120,7 @@ TEST_CASE("softmax and cross-entropy over a sharded vocabulary, with their gradi
 }
 
 TEST_CASE("embedding over a sharded vocabulary or width, with its gradient") {
-  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     const std::int64_t count = extent(30);
     const Whole table = Whole::random({extent(20), extent(40)}, seed);
     const Batch tokens(rig, count, table.shape[0], seed);

@@ -36,7 +36,7 @@ double variance_of(const std::vector<double>& values) {
 }  // namespace
 
 TEST_CASE("pointwise expressions broadcast, slice what is replicated, and convert") {
-  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     const Index shape{extent(20), extent(300)};
     check_arithmetic<float>(rig, seed, shape);
     check_arithmetic<sw::bf16>(rig, seed, shape);
@@ -94,7 +94,7 @@ TEST_CASE("the functions are accurate over their whole range") {
 }
 
 TEST_CASE("views carry placements along") {
-  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     const std::int64_t width = extent(5);
     const Whole a = Whole::random({12, 4, width}, seed);
     const auto x = place<float, 3, Rows>(rig, a);
@@ -108,7 +108,7 @@ TEST_CASE("views carry placements along") {
 }
 
 TEST_CASE("reductions of a whole tensor give one number on all ranks") {
-  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     Whole a = Whole::random({extent(60), 1 + extent(200)}, seed);
     const auto x = place<sw::bf16, 2, Rows>(rig, a);
     const auto y = place<float, 2, Rows, Columns>(rig, a);
@@ -130,7 +130,7 @@ TEST_CASE("reductions of a whole tensor give one number on all ranks") {
 }
 
 TEST_CASE("reductions along a dimension are Partial where it is sharded") {
-  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     const Whole a = Whole::random({extent(20), extent(40), 1 + extent(90)}, seed);
     const auto x = place<float, 3, Rows, Columns>(rig, a);
     using Line = const std::vector<double>&;
@@ -156,7 +156,7 @@ TEST_CASE("reductions along a dimension are Partial where it is sharded") {
 }
 
 TEST_CASE("random fills do not depend on the layout") {
-  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     const Whole blank = Whole::random({150 + extent(9), 70 + extent(90)}, 0);
     auto plain = place<float, 2>(rig, blank);
     auto split = place<float, 2, sw::Shard<0, tp>, sw::Shard<1, dp>>(rig, blank);

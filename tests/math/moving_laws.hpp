@@ -25,7 +25,7 @@ void check_all_pairs(Rig& rig, const Whole& whole, Layouts... layouts) {
 }  // namespace
 
 TEST_CASE("redistribution between any two layouts keeps the value") {
-  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     // A low limit makes messages travel in many rounds.
     rig.mesh.set_scratch_limit(seed < 1000 ? 1000 : 1 << 20);
     const Whole whole = Whole::random({extent(9), extent(7), extent(5)}, seed);
@@ -40,7 +40,7 @@ TEST_CASE("redistribution between any two layouts keeps the value") {
 }
 
 TEST_CASE("lists are reduced in place, a repeated tensor once") {
-  on_meshes<Rig>(3, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(3, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     rig.mesh.set_scratch_limit(seed < 1000 ? 4000 : 1 << 20);
     std::vector<Whole> wholes;
     std::vector<decltype(place<float, 2, sw::Partial<dp>, Columns>(rig, wholes[0]))> tensors;
@@ -59,7 +59,7 @@ TEST_CASE("lists are reduced in place, a repeated tensor once") {
 }
 
 TEST_CASE("gathering to one rank and scattering from it restores the blocks") {
-  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     const Whole whole = Whole::random({extent(20), extent(9)}, seed);
     const int root = static_cast<int>(seed / 1000 + 1) % rig.mesh.size();
     const auto gathered = sw::gather(rig.mesh, root, place<float, 2, sw::Partial<dp>, Columns>(rig, whole));
@@ -72,7 +72,7 @@ TEST_CASE("gathering to one rank and scattering from it restores the blocks") {
 }
 
 TEST_CASE("the norm of Partial gradients is that of their reductions, and the clip scales each term") {
-  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     rig.mesh.set_scratch_limit(seed < 1000 ? 2000 : 1 << 20);
     const Whole whole = Whole::random({extent(30), extent(30)}, seed);
     auto summed = place<float, 2, sw::Partial<dp>, Columns>(rig, whole);

@@ -132,10 +132,12 @@ void expect(const Rig& rig, const X& x, const Whole& expected, double roundings 
   }
 }
 
+using Extent = std::function<std::int64_t(int)>;
+
 /// Runs `body(rig, seed, extent)` on several meshes. `extent(most)` draws a length, the same on all ranks, and often a
 /// tiny one.
-template <class Rig, class Body>
-void on_meshes(int rounds, Body body) {
+template <class Rig>
+void on_meshes(int rounds, const std::function<void(Rig&, std::uint64_t, const Extent&)>& body) {
   for (const auto& [dp_size, tp_size] : {std::pair{1, 1}, {2, 1}, {1, 2}, {1, 3}, {4, 1}, {2, 2}}) {
     Rig::run(dp_size, tp_size, [&, salt = 10 * dp_size + tp_size](Rig& rig) {
       for (int round = 0; round < rounds; ++round) {

@@ -247,7 +247,9 @@ TEST_CASE("the exact pass is exact on any data, on several threads") {
     d::Piece piece{.data = values.data(), .count = static_cast<std::int64_t>(values.size()), .copy = {}};
     const d::PieceList list{&piece, nullptr, 1, d::host_length(piece)};
     d::HostPasses passes;
-    passes.enable({d::kernels_of<DType::f32>});
+    d::KernelSources sources{};
+    sources[0] = d::kernels_of<DType::f32>;
+    passes.enable(sources);
     passes.prepare(list, {.chosen = 3});
     const d::ExactSum sum = passes.sum_exactly(list, squared);
     oracle::Big expected;

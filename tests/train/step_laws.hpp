@@ -76,7 +76,7 @@ void check_steps(Rig& rig, std::uint64_t seed, const Index& shape, const Options
 }  // namespace
 
 TEST_CASE("the fused step is a clip and then AdamW or SGD") {
-  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     const Index shape{1 + extent(40), 60 + extent(90)};
     check_steps<sw::AdamW, sw::AdamWOptions>(rig, seed, shape, {.lr = 0.1},
                                              {.lr = 0.3, .beta1 = 0.5, .eps = 1e-3, .weight_decay = 0});
@@ -87,7 +87,7 @@ TEST_CASE("the fused step is a clip and then AdamW or SGD") {
 }
 
 TEST_CASE("a streamed norm has the ordinary bits, and statistics describe each tensor") {
-  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     const Whole a = Whole::random({extent(50), 200 + extent(300)}, seed);
     Whole b = Whole::random({1 + extent(9), 3}, seed + 1);
     auto x = place<sw::bf16, 2, Rows>(rig, a);
@@ -121,7 +121,7 @@ TEST_CASE("a streamed norm has the ordinary bits, and statistics describe each t
 }
 
 TEST_CASE("offloaded parameters gather, reduce and step as resident ones do") {
-  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, auto extent) {
+  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     using M = decltype(rig.mesh);
     using Device = typename decltype(place<float, 1>(rig, Whole::random({1}, 0)))::device;
     const Index shape{extent(30), extent(30)};

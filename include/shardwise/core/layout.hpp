@@ -144,14 +144,9 @@ template <class MeshAxes, class... P>
 inline constexpr Selection canonical_order_of =
     canonical_order(Layout<MeshAxes, P...>::placements, MeshAxes::stage_axis);
 
-// The placements are deduced anew, because nvcc would otherwise spell them out in a way that g++ cannot read back.
-template <class MeshAxes, class... P>
-Layout<MeshAxes, P...> layout_of(MeshAxes, P...);
-
 template <class MeshAxes, class... P, std::size_t... I>
-auto reordered(std::index_sequence<I...>)
-    -> decltype(layout_of(MeshAxes{},
-                          std::tuple_element_t<canonical_order_of<MeshAxes, P...>.index[I], std::tuple<P...>>{}...));
+Layout<MeshAxes, std::tuple_element_t<canonical_order_of<MeshAxes, P...>.index[I], std::tuple<P...>>...> reordered(
+    std::index_sequence<I...>);
 
 template <class MeshAxes, int Dims, class... P>
 constexpr auto canonical_layout() {

@@ -25,7 +25,7 @@ auto over_ranks(const M& mesh, const char* operation, Check check, Body body, co
   };
   if constexpr (std::is_same_v<M, NoRanks>) {
     check();
-    return body(settle_with(nullptr));
+    return body(settle_with([](const auto& /*tensor*/, const auto& /*view*/) {}));
   } else {
     return collectively(mesh, operation, [&](Collective& call) {
       call.agree({}, [&] {

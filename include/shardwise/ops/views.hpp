@@ -34,9 +34,9 @@ constexpr bool require_whole() {
   return Whole;
 }
 
-template <class L, DimMap Map>
+template <class L, class Map>
 struct Remapped {
-  static constexpr Spec spec = Spec::of<L>().remapped(Map);
+  static constexpr Spec spec = Spec::of<L>().remapped(Map::map());
 };
 
 /// A view's shape, strides and start, to be edited.
@@ -96,7 +96,7 @@ inline bool cuts_alike(const ViewData& view, int dim, std::int64_t outer, std::i
 }
 
 /// `edit(Geometry&, const ViewData&)` describes the new view, and `Map` says where the dimensions went.
-template <int Dims, DimMap Map, class X, class Edit>
+template <int Dims, class Map, class X, class Edit>
 auto review(X&& x, Edit edit) {
   using Bare = std::remove_cvref_t<X>;
   require_borrowed<std::is_lvalue_reference_v<X> || !is_owning<Bare>>();
@@ -108,18 +108,26 @@ auto review(X&& x, Edit edit) {
       derive(data_of(x), L::placements, Dims, geometry));
 }
 
-constexpr DimMap swapping(int a, int b) {
-  DimMap map = shifted(0);
-  std::swap(map[a], map[b]);
-  return map;
-}
+// Types, because nvcc cannot pass on a `DimMap` as a template argument.
 
-/// Dimensions from `first` on move by `shift`.
-constexpr DimMap shifted_from(int first, int shift) {
-  DimMap map = shifted(0);
-  for (int dim = first; dim < max_dims; ++dim) map[dim] += shift;
-  return map;
-}
+template <int A, int B>
+struct Swapping {
+  static constexpr DimMap map() {
+    DimMap map = shifted(0);
+    std::swap(map[A], map[B]);
+    return map;
+  }
+};
+
+/// Dimensions from `First` on move by `Shift`.
+template <int First, int Shift>
+struct Shifting {
+  static constexpr DimMap map() {
+    DimMap map = shifted(0);
+    for (int dim = First; dim < max_dims; ++dim) map[dim] += Shift;
+    return map;
+  }
+};
 
 template <class X>
 inline constexpr int dims_of = std::remove_cvref_t<X>::dims;
@@ -129,7 +137,7 @@ inline constexpr int dims_of = std::remove_cvref_t<X>::dims;
 template <int A, int B, detail::Placed X>
 [[nodiscard]] auto transpose(X&& x) {
   if constexpr (detail::require_dim<HasDim<X, A> && HasDim<X, B>>()) {
-    return detail::review<detail::dims_of<X>, detail::swapping(A, B)>(std::forward<X>(x),
+    return detail::review<detail::dims_of<X>, detail::Swapping<A, B>>(std::forward<X>(x),
                                                                       [](detail::Geometry& to, const auto& /*from*/) {
                                                                         std::swap(to.shape[A], to.shape[B]);
                                                                         std::swap(to.stride[A], to.stride[B]);
@@ -147,7 +155,7 @@ template <detail::Placed X>
 template <int Dim, detail::Placed X>
 [[nodiscard]] auto unsqueeze(X&& x) {
   if constexpr (detail::require_dim<Dim >= 0 && Dim <= detail::dims_of<X>>()) {
-    return detail::review<detail::dims_of<X> + 1, detail::shifted_from(Dim, 1)>(
+    return detail::review<detail::dims_of<X> + 1, detail::Shifting<Dim, 1>>(
         std::forward<X>(x), [](detail::Geometry& to, const auto& /*from*/) { to.insert(Dim, 1, 1); });
   }
 }
@@ -156,7 +164,7 @@ template <int Dim, detail::Placed X>
 template <int Dim, detail::Placed X>
 [[nodiscard]] auto slice(X&& x, std::int64_t begin, std::int64_t end) {
   if constexpr (detail::require_dim<HasDim<X, Dim>>() && detail::require_whole<WholeAlong<X, Dim>>()) {
-    return detail::review<detail::dims_of<X>, detail::shifted(0)>(
+    return detail::review<detail::dims_of<X>, detail::Shifting<0, 0>>(
         std::forward<X>(x), [=](detail::Geometry& to, const auto& /*from*/) {
           if (begin < 0 || begin > end || end > to.shape[Dim])
             return static_cast<void>(to.objection = "the slice is out of range");
@@ -186,7 +194,7 @@ template <int First, int Last, detail::Placed X>
       to.erase(Last);
     };
     return flatten<First, Last - 1>(
-        detail::review<detail::dims_of<X> - 1, detail::shifted_from(Last, -1)>(std::forward<X>(x), join_last_two));
+        detail::review<detail::dims_of<X> - 1, detail::Shifting<Last, -1>>(std::forward<X>(x), join_last_two));
   }
 }
 
@@ -208,7 +216,7 @@ template <int Dim, detail::Placed X>
       to.shape[Dim] = inner;
       to.insert(Dim, divides ? outer : 0, inner * to.stride[Dim]);
     };
-    return detail::review<detail::dims_of<X> + 1, detail::shifted_from(Dim + 1, 1)>(std::forward<X>(x), split);
+    return detail::review<detail::dims_of<X> + 1, detail::Shifting<Dim + 1, 1>>(std::forward<X>(x), split);
   }
 }
 

@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Checks the format of all code, and runs clang-tidy, ruff, mypy and shellcheck over it.
+set -euo pipefail
+source "$(dirname "$0")/setup.sh"
+install_test_packages
+install_packages clang-format-19 clang-tidy-19 libbenchmark-dev python3-venv shellcheck
+if [ ! -x "$cache/lint/bin/mypy" ]; then
+  echo "Installing ruff and mypy in $cache/lint"
+  python3 -m venv "$cache/lint"
+  "$cache/lint/bin/pip" install -q ruff mypy
+fi
+sources() { git ls-files --cached --others --exclude-standard "$@"; }
+
+sources '*.[ch]' '*.[ch]pp' '*.inl' '*.cu' '*.cuh' | xargs clang-format-19 --dry-run --Werror
+sources '*.sh' .ci/run | xargs shellcheck --external-sources --source-path=SCRIPTDIR --exclude=SC1091,SC2016,SC2034,SC2154
+"$cache/lint/bin/ruff" check .
+"$cache/lint/bin/ruff" format --check .
+"$cache/lint/bin/mypy" bench scripts
+
+# clang-tidy reads the CUDA tests, and through them the kernels, as the host compiler builds them for the stand-ins.
+cmake --preset default -B build/lint -DCMAKE_CXX_COMPILER=clang++-19 -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_CUDA=OFF >/dev/null
+log=build/lint/tidy.log
+tidy() { clang-tidy-19 --quiet --config-file=.clang-tidy "$@"; }
+unbuilt() {
+  local flags=(-std=c++20 -Iinclude) source
+  for source in tests/compile/misuse*.cpp tests/interop/shards.cpp; do tidy "$source" -- "${flags[@]}" || return; done
+  for source in examples/offload.cu bench/gpu.cu; do tidy "$source" -- -x c++ -Itests/cuda/standin "${flags[@]}" || return; done
+  read -ra mpi <<<"$(mpicxx --showme:compile | sed 's/-I/-isystem /g')"
+  tidy tests/packaging/consumer/main.cpp -- -fopenmp "${flags[@]}" "${mpi[@]}" || return
+  install_torch
+  find_libtorch
+  for source in tests/interop/libtorch.cpp bench/libtorch.cpp; do tidy "$source" -- "${flags[@]}" "${torch_includes[@]}" || return; done
+}
+echo "Running clang-tidy"
+if ! { run-clang-tidy-19 -p build/lint -quiet -config-file .clang-tidy -j "$(nproc)" && unbuilt; } >"$log" 2>&1; then
+  grep -A3 'error:' "$log" || cat "$log"
+  exit 1
+fi

@@ -30,6 +30,7 @@ struct Receive {
 /// take part. Messages between two ranks match in order and agree in size. None is empty or goes to the sender.
 /// It throws if a peer is lost or time runs out. Optional members:
 ///  - `all_gather(const void* mine, void* all, size_t bytes)`: a native collective, `bytes` from each rank;
+///  - `round_bytes()`: the longest message that bulk data should be cut into, the same on all ranks;
 ///  - `announce(const char* operation)`: told the name of each call, for messages of its own;
 ///  - `abort()`: called when the mesh ends, so that peers need not wait for their time-out.
 template <class B>

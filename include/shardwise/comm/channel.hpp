@@ -52,6 +52,7 @@ class Channel {
   /// Host memory for incoming records, kept between calls.
   std::byte* inbox(std::size_t bytes) { return inbox_.resize(bytes); }
 
+  [[nodiscard]] virtual std::size_t round_bytes() const = 0;
   virtual void announce(const char* operation) = 0;
   virtual void abort() noexcept = 0;
 
@@ -74,6 +75,13 @@ class ChannelOver : public Base {
   explicit ChannelOver(B backend) : Base(backend.rank(), backend.size()), backend_(std::move(backend)) {}
 
   B& backend() { return backend_; }
+
+  /// By default a round fits the cache, so that it is packed, sent and reduced without a trip to memory.
+  [[nodiscard]] std::size_t round_bytes() const override {
+    if constexpr (requires { backend_.round_bytes(); })
+      return smaller<std::size_t>(backend_.round_bytes(), std::size_t{1} << 30);
+    return std::size_t{2} << 20;
+  }
 
   void announce([[maybe_unused]] const char* operation) override {
     if constexpr (requires { backend_.announce(operation); }) backend_.announce(operation);
@@ -183,6 +191,7 @@ class AnyHostBackend {
   [[nodiscard]] int size() const { return channel_->size(); }
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) { channel_->exchange(sends, receives); }
   void all_gather(const void* mine, void* all, std::size_t bytes) { channel_->all_gather(mine, all, bytes); }
+  [[nodiscard]] std::size_t round_bytes() const { return channel_->round_bytes(); }
   void announce(const char* operation) { channel_->announce(operation); }
   void abort() { channel_->abort(); }
 

@@ -154,6 +154,9 @@ class Gloo {
   /// For the trainer's own collectives.
   [[nodiscard]] const std::shared_ptr<gloo::Context>& context() const { return context_; }
 
+  /// Each message costs a handshake and two wake-ups of the I/O thread.
+  [[nodiscard]] static std::size_t round_bytes() { return std::size_t{16} << 20; }
+
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
     const detail::SigpipeBlock no_sigpipe;
     const detail::Deadline deadline(timeout_);

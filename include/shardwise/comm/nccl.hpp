@@ -142,6 +142,7 @@ class Nccl {
 
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) { link_->exchange(sends, receives); }
   void all_gather(const void* mine, void* all, std::size_t bytes) { link_->all_gather(mine, all, bytes); }
+  [[nodiscard]] static std::size_t round_bytes() { return std::size_t{1} << 30; }
   void wait() { link_->wait(); }
   void abort() { link_->abort(); }
 

@@ -19,8 +19,8 @@ template <class V, int First>
 
 template <class V, int First>
 [[gnu::always_inline]] SHARDWISE_KERNEL V evaluate(const Random& random, const void* const* inputs, std::int64_t i) {
-  return draw(random, load<Ulongs>(static_cast<const std::uint64_t*>(inputs[First]) + i)) * random.spread +
-         random.offset;
+  return draw<V>(random, static_cast<const std::uint64_t*>(inputs[First]) + i) * splat<V>(random.spread) +
+         splat<V>(random.offset);
 }
 
 template <class V, int First, class Op, std::size_t... I, class... A>

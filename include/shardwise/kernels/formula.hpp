@@ -57,10 +57,9 @@ struct Constant {
   double value;
 };
 
-/// Its input is a counter. It is evaluated in double.
+/// Its input is an operand of random bits.
 struct Random {
   static constexpr int inputs = 1;
-  std::uint64_t key;
   bool normal;
   double offset;
   double spread;
@@ -97,10 +96,14 @@ inline constexpr int max_operands = 16;
 
 /// One tensor's elements over a `Space`. A stride of 0 broadcasts.
 struct Operand {
-  void* data = nullptr;  // null for a counter, whose value is its offset plus `origin`
+  void* data = nullptr;  // null for random bits
   std::int64_t origin = 0;
   int size = 0;
   std::int64_t stride[max_dims] = {};
+  std::uint64_t key = 0;
+
+  /// A function of the key and the index `origin + offset` alone.
+  [[nodiscard]] SHARDWISE_HD std::uint64_t bits_at(std::int64_t offset) const { return mix(origin + offset, key); }
 };
 
 /// Operand 0 is the output. Plain arrays, because device code reads them.

@@ -138,17 +138,17 @@ SHARDWISE_KERNEL Doubles unit_interval(Ulongs bits) {
   return as<Doubles>((bits >> (64 - Count) << (52 - Count)) | (one | std::uint64_t{1} << (51 - Count))) - 1.0;
 }
 
-/// A function of the seed and an element's index in the whole tensor alone.
-SHARDWISE_KERNEL Doubles draw(const Random& random, Ulongs index) {
-  constexpr std::uint64_t golden_ratio = 0x9e3779b97f4a7c15;
-  Ulongs bits = (index + random.key) * golden_ratio;
-  bits = (bits ^ (bits >> 32) ^ random.key) * golden_ratio;
-  bits = (bits ^ (bits >> 29)) * golden_ratio;
-  bits ^= bits >> 32;
-  if (!random.normal) return pinned(unit_interval<51>(bits));
+/// From 64 random bits for each lane.
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL V draw(const Random& random, const std::uint64_t* bits) {
+  constexpr int lanes = sizeof(Ulongs) / 8;
+  const auto first = load<Ulongs>(bits);
+  const Ulongs second = sizeof(V) / sizeof(LaneOf<V>) > lanes ? load<Ulongs>(bits + lanes) : first;
+  if (!random.normal) return pinned(narrowed<V>(unit_interval<51>(first), unit_interval<51>(second)));
   // Box and Muller's transform, with a sine over half a turn.
-  const Log2<Doubles> log = split_log2(pinned(unit_interval<40>(bits)));
-  const Doubles angle = (pinned(unit_interval<24>(bits << 40)) - 0.5) * 3.141592653589793;
-  return square_root((log.whole + log.fraction) * -1.3862943611198906) * angle *
-         series<InverseFactorial, 1, 2, 9>(-angle * angle);
+  const Log2<V> log = split_log2(pinned(narrowed<V>(unit_interval<40>(first), unit_interval<40>(second))));
+  const V turn = pinned(narrowed<V>(unit_interval<24>(first << 40), unit_interval<24>(second << 40)));
+  const V angle = (turn - splat<V>(0.5)) * splat<V>(3.141592653589793);
+  return square_root((log.whole + log.fraction) * splat<V>(-1.3862943611198906)) * angle *
+         series<InverseFactorial, 1, 2, Anatomy<V>::wide ? 9 : 6>(-angle * angle);
 }

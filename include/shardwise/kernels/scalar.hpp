@@ -96,6 +96,11 @@ SHARDWISE_HD V splat(double value) {
 }
 
 template <class V>
+SHARDWISE_HD V narrowed(double first, double /*second*/) {
+  return static_cast<V>(first);
+}
+
+template <class V>
 SHARDWISE_HD V pinned(V value) {
   if constexpr (std::is_same_v<V, double>) {
     return opaque(value);

@@ -45,7 +45,7 @@ concept WhollyDefined = (!detail::has_kind<typename std::remove_cvref_t<X>::layo
 namespace detail {
 
 template <class X>
-void fill_random(X&& target, const Random& random) {
+void fill_random(X&& target, std::uint64_t seed, const Random& random) {
   static_assert(WhollyDefined<X>,
                 "shardwise: a Partial or Ragged tensor has no one whole to fill; fill a Shard or a plain one.");
   if constexpr (require_writable<X>()) {
@@ -53,14 +53,16 @@ void fill_random(X&& target, const Random& random) {
     const ViewData& data = data_of(target);
     if (data.absent && data.problem.empty()) return;
     require_sound(data);
-    Space<2> space{.dims = Bare::dims, .operand = {align(data, shifted(0), data), {.size = sizeof(std::int64_t)}}};
+    Space<2> space{.dims = Bare::dims,
+                   .operand = {align(data, shifted(0), data), {.size = sizeof(std::uint64_t), .key = hash_of(seed)}}};
     std::int64_t stride = 1;
     for (int dim = Bare::dims - 1; dim >= 0; stride *= data.shape[dim--]) {
       space.extent[dim] = data.local.extent[dim];
       space.operand[1].stride[dim] = stride;
       space.operand[1].origin += data.offset[dim] * stride;
     }
-    Local<typename Bare::device>::template map<double, Number<dtype_of<typename Bare::element_type>>>(
+    Local<typename Bare::device>::template map<ComputeType<typename Bare::element_type>,
+                                               Number<dtype_of<typename Bare::element_type>>>(
         random, space, {data.grid.cores, data.memory.stream});
   }
 }
@@ -70,12 +72,12 @@ void fill_random(X&& target, const Random& random) {
 /// Each element depends only on the seed and its index, so any layout gives the same whole tensor.
 template <class X>
 void fill_uniform(X&& target, std::uint64_t seed, double low = 0, double high = 1) {
-  detail::fill_random(std::forward<X>(target), {detail::hash_of(seed), false, low, high - low});
+  detail::fill_random(std::forward<X>(target), seed, {false, low, high - low});
 }
 
 template <class X>
 void fill_normal(X&& target, std::uint64_t seed, double mean = 0, double deviation = 1) {
-  detail::fill_random(std::forward<X>(target), {detail::hash_of(seed), true, mean, deviation});
+  detail::fill_random(std::forward<X>(target), seed, {true, mean, deviation});
 }
 
 }  // namespace shardwise

@@ -23,18 +23,16 @@ SHARDWISE_KERNEL void store_doubles(T* to, Doubles first, Doubles second) {
     store(to, first);
     store(to + double_lanes, second);
   } else {
-    HalfFloats floats[2];
-    SHARDWISE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      if constexpr (sizeof(T) == 2) {
-        // Rounding to odd at 16 bits fits a float exactly and keeps what the last rounding needs to know.
-        constexpr std::int64_t dropped = (std::int64_t{1} << 37) - 1;
-        const Longs bits = as<Longs>(halves[half]);
-        halves[half] = as<Doubles>((bits | ((bits & dropped) + dropped)) & ~dropped);
+    if constexpr (sizeof(T) == 2) {
+      // Rounding to odd at 16 bits fits a float exactly and keeps what the last rounding needs to know.
+      constexpr std::int64_t dropped = (std::int64_t{1} << 37) - 1;
+      SHARDWISE_UNROLL
+      for (Doubles& half : halves) {
+        const auto bits = as<Longs>(half);
+        half = as<Doubles>((bits | ((bits & dropped) + dropped)) & ~dropped);
       }
-      floats[half] = __builtin_convertvector(halves[half], HalfFloats);
     }
-    store_floats(to, load<Floats>(floats));
+    store_floats(to, narrowed<Floats>(halves[0], halves[1]));
   }
 }
 

@@ -150,7 +150,7 @@ struct Local<Cpu> {
   template <class Op, class Formula, class Store>
   static void reduce_across(const Formula& formula, Space<Formula::inputs + 1>& space, std::int64_t outputs,
                             int workers, const Store& store) {
-    constexpr std::int64_t width = 2048;
+    constexpr std::int64_t width = 8192;
     const std::int64_t length = space.extent[space.dims - 1];
     space.move_dim(space.dims - 1, 0);
     space.merge_dims();

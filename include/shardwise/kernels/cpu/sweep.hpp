@@ -102,10 +102,14 @@ class Sweep {
     if (i == 0) return;
     const std::int64_t step = operand.stride[space_.dims - 1];
     if (operand.data == nullptr) {
+      auto* bits = reinterpret_cast<std::uint64_t*>(to);
+      const std::int64_t length = valid_;
+      const Operand source = operand;  // a copy that the stores cannot alias
       const Strides strides = strides_of(operand);
-      for (std::int64_t j = 0; j < valid_; ++j) {
-        const std::int64_t value = operand.origin + (by_rows_ ? offset + j * step : strides.offset_of(index_ + j));
-        std::memcpy(to + j * sizeof value, &value, sizeof value);
+      if (by_rows_) {
+        for (std::int64_t j = 0; j < length; ++j) bits[j] = source.bits_at(offset + j * step);
+      } else {
+        for (std::int64_t j = 0; j < length; ++j) bits[j] = source.bits_at(strides.offset_of(index_ + j));
       }
     } else if (by_rows_) {
       // A broadcast element that already fills the buffer need not be spread again.

@@ -16,9 +16,48 @@ struct StoreMoments {
   }
 };
 
+/// The even or the odd ones of bf16 elements, read in pairs, which takes no shuffle.
+template <bool Odd>
+struct OfPair {
+  std::uint32_t pair;
+};
+
+template <bool Odd>
+SHARDWISE_KERNEL Floats load_floats(const OfPair<Odd>* from) {
+  return as<Floats>(Odd ? load<Uints>(from) & 0xffff0000 : load<Uints>(from) << 16);
+}
+
+/// Every input is bf16, so a NaN has a zero lower half.
+struct StorePairs {
+  Moments<Floats> even;
+  Moments<Floats> odd;
+
+  [[gnu::always_inline]] SHARDWISE_KERNEL void operator()(OfPair<false>* to, Floats Moments<Floats>::* member) const {
+    prefetch_ahead<1>(to, 1024);
+    store(to, round_to_pairs(even.*member, odd.*member));
+  }
+};
+
+template <UpdateRule Rule>
+SHARDWISE_KERNEL void update_bf16_run(const UpdateSettings& settings, const UpdateStreams& shared, std::int64_t count) {
+  using Even = UpdateKind<Rule, OfPair<false>, OfPair<false>, void>;
+  using Odd = UpdateKind<Rule, OfPair<true>, OfPair<true>, void>;
+  const Updater<Floats> updater(settings);
+  const UpdateStreams streams = shared;
+  const bool zeroes = settings.zeroes_gradients;
+  auto* grad = static_cast<std::uint32_t*>(streams.at[UpdateStreams::grad]);
+  for (std::int64_t i = 0; i < count / 2; i += float_lanes) {
+    prefetch_ahead<1>(grad + i, 1024);
+    store_moments<Even, Floats>(streams, i, StorePairs{updater.next<Even>(streams, i), updater.next<Odd>(streams, i)});
+    if (zeroes) store(grad + i, Uints{});
+  }
+}
+
 /// `count` is a multiple of `formula_step`.
 template <class Kind>
 SHARDWISE_KERNEL void update_run(const UpdateSettings& settings, const UpdateStreams& shared, std::int64_t count) {
+  if constexpr (std::is_same_v<Kind, UpdateKind<Kind::rule, bf16, bf16, void>>)
+    return update_bf16_run<Kind::rule>(settings, shared, count);
   using V = VectorOf<typename Kind::Real>;
   const Updater<V> updater(settings);
   const UpdateStreams streams = shared;

@@ -62,3 +62,20 @@ SHARDWISE_KERNEL double lane_sum(Doubles vector) {
 /// Rounds floats' bits to nearest even at bf16's precision, leaving the result in each upper half.
 /// A NaN survives only if its lower half is zero.
 SHARDWISE_KERNEL Uints round_to_upper_half(Uints bits) { return bits + 0x7fff + ((bits >> 16) & 1); }
+
+/// Two vectors as the even and odd halves of 32-bit lanes of bf16. The same holds of NaN.
+SHARDWISE_KERNEL Uints round_to_pairs(Floats even, Floats odd) {
+  return (round_to_upper_half(as<Uints>(even)) >> 16) | (round_to_upper_half(as<Uints>(odd)) & 0xffff0000);
+}
+
+/// Two vectors of doubles as one of `V`; of doubles, just the first.
+template <class V>
+SHARDWISE_KERNEL V narrowed(Doubles first, Doubles second) {
+  if constexpr (std::is_same_v<V, Doubles>) {
+    return first;
+  } else {
+    const HalfFloats halves[2] = {__builtin_convertvector(first, HalfFloats),
+                                  __builtin_convertvector(second, HalfFloats)};
+    return load<Floats>(halves);
+  }
+}

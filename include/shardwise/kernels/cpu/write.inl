@@ -25,9 +25,7 @@ struct FloatProduct {
       // Even and odd elements are the halves of 32-bit lanes, so no shuffle is needed. Products of NaN keep a
       // zero lower half.
       const auto pairs = load<Uints>(at);
-      const Uints even = round_to_upper_half(as<Uints>(as<Floats>(pairs << 16) * scale));
-      const Uints odd = round_to_upper_half(as<Uints>(as<Floats>(pairs & 0xffff0000) * scale));
-      store(at, (even >> 16) | (odd & 0xffff0000));
+      store(at, round_to_pairs(as<Floats>(pairs << 16) * scale, as<Floats>(pairs & 0xffff0000) * scale));
     } else {
       store_floats(at, load_floats(at) * scale);
       store_floats(at + float_lanes, load_floats(at + float_lanes) * scale);

@@ -29,7 +29,17 @@ SHARDWISE_KERNEL Uints zero_extend(HalfUshorts halves) {
   return wide;
 }
 
-SHARDWISE_KERNEL HalfUshorts upper_halves(Uints bits) { return __builtin_convertvector(bits >> 16, HalfUshorts); }
+SHARDWISE_KERNEL HalfUshorts upper_halves(Uints bits) {
+  if constexpr (vector_bytes == 64) return __builtin_convertvector(bits >> 16, HalfUshorts);
+  // AVX2 has no narrowing move, and compilers do not see that packing cannot saturate here.
+  HalfUshorts packed{};
+  if constexpr (vector_bytes == 32) {
+    asm("vextracti128 {$1, %t1, %x0|%x0, %t1, 1}\n\tvpackusdw {%x0, %x1, %x0|%x0, %x1, %x0}"
+        : "=&x"(packed)
+        : "x"(bits >> 16));
+  }
+  return packed;
+}
 
 SHARDWISE_KERNEL Floats widen_f16(HalfUshorts halves) {
   Floats wide;

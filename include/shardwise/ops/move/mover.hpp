@@ -58,10 +58,8 @@ class Mover {
     leg_ = leg;
     peers_ = ranks_along(*grid_, leg.peers | leg.reduced);
     const std::size_t bytes_each = std::size_t{2} * peers_ * kernels_.size + sizeof(double);
-    // On the host, a round that fits the cache is packed, sent and reduced without a trip to memory.
-    const std::size_t round_bytes = std::size_t{1} << (kernels_.on_cuda ? 30 : 21);
-    const auto most =
-        static_cast<std::int64_t>(larger<std::size_t>(1, smaller(limit_ / bytes_each, round_bytes / kernels_.size)));
+    const auto most = static_cast<std::int64_t>(
+        larger<std::size_t>(1, smaller(limit_ / bytes_each, channel_.round_bytes() / kernels_.size)));
     for (std::size_t first = 0, last = 0; first < moves.size(); first = last) {
       std::int64_t total = longest_message(moves[last++]);
       for (; last < moves.size() && total + longest_message(moves[last]) <= most; ++last)
@@ -194,13 +192,20 @@ class Mover {
         if (in.count == 0) continue;
         Combination job{
             inbox(first) + done * kernels_.size, pitch(), group, own_rank, nullptr, move.from->pending_op, in.count};
-        if (own_rank >= 0) job.own = read(move, in, inbox(own) + done * kernels_.size, true);
+        if (own_rank >= 0) job.own = read(move, in, own_buffer(move, in, inbox(own) + done * kernels_.size), true);
         if (sink_.take != nullptr) job.out = spare() + done * sizeof(double);
         store(move, in, job);
         done += in.count;
       }
       if (sink_.take != nullptr && done > 0) sink_.take(sink_.context, reinterpret_cast<double*>(spare()), done);
     }
+  }
+
+  /// Where to pack what this rank keeps: if nothing is reduced, straight into a dense destination.
+  [[nodiscard]] std::byte* own_buffer(const Move& move, const Parcel& in, std::byte* slot) const {
+    if (leg_.reduced != 0) return slot;
+    const Spot spot(*move.to, in.box);
+    return spot.dense() ? spot.data + in.first * kernels_.size : slot;
   }
 
   void store(const Move& move, const Parcel& in, Combination& job) const {

@@ -7,6 +7,7 @@ endfunction()
 
 if(SHARDWISE_HAS_NVCC)
   add_benchmark(bench_gpu gpu.cu)
+  add_dependencies(cuda_programs bench_gpu)
 endif()
 
 if(TARGET shardwise::mpi AND TARGET shardwise::gloo AND TARGET shardwise::cblas)

@@ -18,7 +18,7 @@ sources '*.sh' .ci/run | xargs shellcheck --external-sources --source-path=SCRIP
 "$cache/lint/bin/mypy" bench scripts
 
 # clang-tidy reads the CUDA tests, and through them the kernels, as the host compiler builds them for the stand-ins.
-cmake --preset default -B build/lint -DCMAKE_CXX_COMPILER=clang++-19 -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_CUDA=OFF >/dev/null
+cmake --preset default -B build/lint -DCMAKE_CXX_COMPILER=clang++-19 -DSHARDWISE_BENCHMARKS=ON >/dev/null
 log=build/lint/tidy.log
 tidy() { clang-tidy-19 --quiet --config-file=.clang-tidy "$@"; }
 unbuilt() {

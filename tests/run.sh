@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the tests need, builds them and runs them: tests/run.sh [SUITE]
 #   (none)  the main suite
+#   cuda    the CUDA programs, built with nvcc for sm_80 and sm_90
 #   slow    every header alone, and the host kernels under clang's fast-math and through nvcc
 #   asan    AddressSanitizer and UndefinedBehaviorSanitizer
 #   tsan    ThreadSanitizer
@@ -18,7 +19,13 @@ select=(--label-exclude slow)
 targets=(all)
 case $suite in
   default) ;;
-  slow) select=(--label-regex slow) ;;
+  slow) select=(--label-regex slow) targets=(test_support) ;;
+  cuda)
+    install_packages libbenchmark-dev
+    preset=gpu
+    select=(--label-regex nvcc)
+    targets=(cuda_programs)
+    ;;
   asan | tsan)
     install_packages libclang-rt-19-dev
     preset=$suite

@@ -32,7 +32,7 @@ struct Config {
 struct Context {
   Mesh mesh;
   Params params{mesh};
-  sw::AdamW<Mesh> optimizer{mesh, {.lr = 4e-3}};
+  sw::AdamW<Mesh> optimizer{mesh, {.lr = 1e-3, .eps = 1e-6}};
   sw::Cblas blas{};
   std::uint64_t seed = 0;
 

@@ -83,5 +83,7 @@ void misuse(Flat& mesh, [[maybe_unused]] GpuOnly& gpu_only, [[maybe_unused]] OnG
 #elif CASE == 36  // cannot hold another
   sw::GradSet set{mesh};
   sw::GradSet{mesh}.add("set", set);
+#elif CASE == 37  // names only the shards that it makes
+  sw::reduce_scatter<sw::Ragged<dp>>(mesh, pending);
 #endif
 }

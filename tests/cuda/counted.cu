@@ -111,12 +111,40 @@ TEST_CASE("an aborted asynchronous clip writes nothing") {
   });
 }
 
-TEST_CASE("a borrowed communicator outlives its mesh") {
+TEST_CASE("a borrowed communicator and its mesh may end in either order") {
   ncclUniqueId id{};
   ncclGetUniqueId(&id);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   ncclComm_t comm = nullptr;
   ncclCommInitRankConfig(&comm, 1, id, 0, &config);
   CHECK(sw::grad_norm(sw::make_mesh<dp>({1}, sw::Nccl{comm, nullptr}), Floats{3, 4}) == 5);
-  CHECK(ncclCommAbort(comm) == ncclSuccess);
+  const OnDevice<float> device({5}, nullptr);
+  const auto mesh = sw::make_mesh<dp>({1}, sw::Nccl{comm, nullptr});
+  sw::DeviceClipResult out;
+  sw::clip_grad_norm_async(mesh, out, 1.0F, device.span());
+  CHECK(out.get().norm == 5);
+  CHECK(ncclCommDestroy(comm) == ncclSuccess);  // the stand-in ends the program on any later use
+}
+
+TEST_CASE("a communicator of the library's own is finalized, and refuses the per-thread stream") {
+  ncclComm_t comm = sw::Nccl::through(sw::Solo{}, nullptr).communicator();
+  CHECK(standin::was_finalized(comm));
+  check_error([] { sw::Nccl::through(sw::Solo{}, cudaStreamPerThread); }, {"cudaStreamPerThread"});
+}
+
+TEST_CASE("a call selects the mesh's GPU, and ranks agree on a moving tensor's device") {
+  sw::run_ranks(2, [](const sw::Threads& threads) {
+    SHARDWISE_CUDA(cudaSetDevice, 3);
+    const auto mesh = sw::make_mesh<dp>({2}, threads, sw::Nccl::through(threads, nullptr));
+    const OnDevice<float> device({5}, nullptr);
+    Floats host{5};
+    const auto gathered = [&](auto&& block) {
+      return sw::redistribute<sw::Replicate<dp>>(mesh, sw::view<sw::Shard<0, dp>>(mesh, block, sw::shape(2)));
+    };
+    SHARDWISE_CUDA(cudaSetDevice, 0);
+    CHECK(sw::Nccl::locate(gathered(device.span()).data()).gpu == 3);
+    CHECK(sw::detail::current_gpu() == 0);
+    check_error([&] { mesh.rank() == 0 ? void(gathered(host)) : void(gathered(device.span())); },
+                {"rank 1: lists", "on cuda"});
+  });
 }

@@ -82,7 +82,9 @@ class Graph {
     cudaGraphDestroy(graph_);
   }
 
-  void replay() const { SHARDWISE_CUDA(cudaGraphLaunch, runnable_, stream_); }
+  void replay(cudaStream_t other = nullptr) const {
+    SHARDWISE_CUDA(cudaGraphLaunch, runnable_, other != nullptr ? other : stream_);
+  }
 
  private:
   cudaStream_t stream_;

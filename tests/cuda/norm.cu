@@ -227,6 +227,12 @@ TEST_CASE("a captured clip decides anew on each replay") {
         graph.replay();
         CHECK(values.read() == Floats{0.75, 1});
         CHECK(out.get().norm == 1.25);
+        const auto elsewhere = sw::detail::make_stream();
+        values.write({6, 8});
+        CHECK(values.read()[0] == 6);
+        stall(elsewhere.get());
+        graph.replay(elsewhere.get());
+        CHECK(out.get(elsewhere.get()).norm == 10);
       }
     });
   }

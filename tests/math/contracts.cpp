@@ -182,6 +182,30 @@ TEST_CASE("operations stay within a stage, and keep ragged axes") {
   });
 }
 
+TEST_CASE("views of the same memory stay tied, and a stage outside the tie does nothing") {
+  on_ranks(3, [](const TestBackend& backend) {
+    auto mesh = sw::make_mesh<sw::Stages<pp>, dp>({3, 1}, backend);
+    Floats values = mesh.rank() == 1 ? Floats{} : Floats{3, 4};
+    const auto tied = sw::view<sw::Tied<pp>, sw::Partial<dp>>(mesh, values, sw::shape(1, 2), {.stages = {0, 2}});
+    const auto reduced = sw::all_reduce(mesh, tied);
+    CHECK(sw::grad_norm(mesh, sw::flatten(sw::transpose(reduced))) == 5);
+    reduced *= 2;
+    CHECK(sw::grad_norm(mesh, tied) == 10);
+    sw::zero(tied);
+    CHECK(sw::grad_norm(mesh, tied) == 0);
+  });
+}
+
+TEST_CASE("reduce_scatter may name Replicate, and softmax may have nothing on a rank") {
+  on_square(2, 2, [](const Square& mesh) {
+    Floats values{1.5, 2};
+    const auto part = sw::reduce_scatter<Rows, sw::Replicate<tp>>(mesh, sw::view<sw::Partial<dp>>(mesh, values));
+    CHECK(sw::grad_norm(mesh, part) == 5);
+    Floats some(mesh.coord(dp{}) == 0 ? 2 : 0);
+    CHECK(sw::sum(mesh, sw::softmax<0>(mesh, sw::view<sw::Ragged<dp>>(mesh, some))) == 1);
+  });
+}
+
 TEST_CASE("large operands are split among threads, and the into forms then allocate nothing") {
   sw::run_ranks(2, [](const sw::Threads& backend) {
     auto mesh = sw::make_mesh<dp>({2}, backend);

@@ -76,6 +76,19 @@ TEST_CASE("plain tensors need no mesh") {
   check_error([&] { sw::scale_grads(std::nan(""), values); }, {"must be finite"});
 }
 
+TEST_CASE("a set on a mesh is scaled and clamped without it") {
+  on_line(2, [](const Line& mesh) {
+    Floats shard{by_rank(mesh.rank(), {3.0F, 4.0F})}, plain{12};
+    sw::GradSet grads{mesh};
+    grads.add("w", sw::view<S>(mesh, shard, sw::shape(2)));
+    grads.add("plain", plain);
+    sw::scale_grads(sw::clip_scale(mesh, 6.5F, no_eps, grads).scale, grads);
+    CHECK(plain[0] == 6);
+    sw::clip_grad_value(1, grads);
+    CHECK((shard[0] == 1 && plain[0] == 1));
+  });
+}
+
 TEST_CASE("the scale follows PyTorch's formula, in 24 bits") {
   Floats values{3, 4};
   CHECK(sw::clip_scale(1.0F, values).scale == static_cast<float>(1 / (5 + 1e-6)));

@@ -67,6 +67,24 @@ TEST_CASE("a step takes a streamed norm, also on a rounding tie") {
   });
 }
 
+TEST_CASE("a first streamed step compares copies one by one, and Ragged state has no whole") {
+  on_ranks(2, [](const TestBackend& backend) {
+    const auto mesh = sw::make_mesh<dp>({2}, backend);
+    Floats w{1}, dw{1};
+    sw::Sgd optimizer(mesh);
+    optimizer.add("w", w, dw);
+    sw::NormStream stream(mesh);
+    for (const bool first : {true, false}) {
+      stream.feed(dw);
+      optimizer.step({}, stream);
+      CHECK((backend.take_traffic().exchanges > 0) == first);
+    }
+    sw::StateDict experts;
+    experts.add("experts", sw::view<sw::Ragged<dp>>(mesh, w));
+    check_error([&] { std::ignore = sw::gather_state(mesh, experts); }, {"\"experts\" is Ragged"});
+  });
+}
+
 TEST_CASE("an optimizer's bad input is an error on all ranks, with nothing changed") {
   on_line(2, [](const Line& mesh) {
     Floats w{1, 2}, dw{1, 1}, other(1 + mesh.rank()), more(2);

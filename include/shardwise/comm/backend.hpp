@@ -46,12 +46,15 @@ template <class B>
 concept HostBackend = Backend<B> && std::same_as<typename B::device, Cpu>;
 
 /// Its messages are in device memory and are only enqueued on `stream()`. `wait()` blocks until that stream is
-/// done, and `staged()` gives a host back end that carries small host messages over the same communicator.
+/// done, `drain()` does so only if messages are pending, `select(gpu)` swaps the current GPU, and `staged()` gives a
+/// host back end that carries small host messages over the same communicator.
 template <class B>
 concept CudaBackend = Backend<B> && std::same_as<typename B::device, Cuda> &&
                       requires(B backend, const void* mine, void* all, std::size_t bytes) {
                         backend.all_gather(mine, all, bytes);
                         backend.wait();
+                        backend.drain();
+                        { backend.select(0) } -> std::convertible_to<int>;
                         backend.abort();
                         { backend.stream() } -> std::convertible_to<CudaStream>;
                         { backend.gpu() } -> std::convertible_to<int>;

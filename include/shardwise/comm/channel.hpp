@@ -160,6 +160,8 @@ class CudaChannel : public Channel, public WorkStream {
  public:
   using Channel::Channel;
 
+  virtual void drain() = 0;
+  virtual int select(int gpu) = 0;
   virtual Whereabouts locate(const void* pointer) = 0;
 };
 
@@ -171,6 +173,8 @@ class CudaChannelOver final : public ChannelOver<B, CudaChannel> {
   CudaStream stream() override { return this->backend().stream(); }
   int gpu() override { return this->backend().gpu(); }
   void wait() override { this->backend().wait(); }
+  void drain() override { this->backend().drain(); }
+  int select(int gpu) override { return this->backend().select(gpu); }
   Whereabouts locate(const void* pointer) override { return this->backend().locate(pointer); }
 };
 

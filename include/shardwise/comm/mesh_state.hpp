@@ -57,7 +57,32 @@ struct Scratch {
   virtual ~Scratch() = default;
 };
 
+/// Makes a mesh's GPU, if it has one, current for a scope.
+class OnMeshGpu {
+ public:
+  explicit OnMeshGpu(CudaChannel* channel)
+      : channel_(channel), previous_(channel != nullptr ? channel->select(channel->gpu()) : 0) {}
+  OnMeshGpu(const OnMeshGpu&) = delete;
+  OnMeshGpu& operator=(const OnMeshGpu&) = delete;
+
+  ~OnMeshGpu() {
+    try {
+      if (channel_ != nullptr && previous_ != channel_->gpu()) channel_->select(previous_);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): only after a device fault, which the call reports
+    }
+  }
+
+ private:
+  CudaChannel* channel_;
+  int previous_;
+};
+
 struct MeshState {
+  // Freeing the scratch waits for the GPU with no time-out, so this comes first.
+  ~MeshState() {
+    if (cuda) cuda->drain();
+  }
+
   std::unique_ptr<Channel> host;
   std::unique_ptr<CudaChannel> cuda;
   std::unique_ptr<Channel> staged;  // host bytes over `cuda`
@@ -98,6 +123,7 @@ struct MeshState {
     if (!why_ended.empty()) fail<MeshFailure>({operation, ": the mesh has ended, since ", why_ended});
     if (host) host->announce(operation);
     try {
+      const OnMeshGpu selected(cuda.get());
       return body();
     } catch (const std::exception& error) {
       rethrow_or_end(operation, error);

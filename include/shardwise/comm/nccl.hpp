@@ -144,7 +144,15 @@ class Nccl {
   void all_gather(const void* mine, void* all, std::size_t bytes) { link_->all_gather(mine, all, bytes); }
   [[nodiscard]] static std::size_t round_bytes() { return std::size_t{1} << 30; }
   void wait() { link_->wait(); }
+  void drain() { link_->drain(); }
   void abort() { link_->abort(); }
+
+  /// Makes a GPU current, and returns the one that was.
+  static int select(int gpu) {
+    const int previous = detail::current_gpu();
+    if (previous != gpu) SHARDWISE_CUDA(cudaSetDevice, gpu);
+    return previous;
+  }
 
   [[nodiscard]] static detail::Whereabouts locate(const void* pointer) { return detail::locate_memory(pointer); }
   [[nodiscard]] detail::NcclStaging staged() const { return detail::NcclStaging(link_); }

@@ -4,6 +4,7 @@
 #include <nccl.h>
 
 #include <cstddef>
+#include <exception>
 #include <span>
 #include <thread>
 #include <utility>
@@ -25,6 +26,9 @@ class NcclLink {
   /// Makes a communicator on the current GPU. Collective.
   NcclLink(const ncclUniqueId& id, int rank, int size, cudaStream_t stream, Timeout timeout)
       : stream_(stream), timeout_(checked_timeout(timeout)), owned_(true) {
+    // A non-blocking communicator enqueues from a thread of its own.
+    if (stream == cudaStreamPerThread)
+      fail({"a communicator that sw::Nccl makes cannot use cudaStreamPerThread; create a stream"});
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;  // only then can setting up be given a deadline
     complete(ncclCommInitRankConfig(&comm_, size, id, rank, &config), "ncclCommInitRankConfig");
@@ -34,14 +38,8 @@ class NcclLink {
   NcclLink(const NcclLink&) = delete;
   NcclLink& operator=(const NcclLink&) = delete;
 
-  // Unlike destroying, aborting never waits for peers.
   ~NcclLink() {
-    if (!owned_ || comm_ == nullptr) return;
-    try {
-      if (unfinished_) wait();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the communicator is going anyway
-    }
-    abort();
+    if (owned_) close();
   }
 
   [[nodiscard]] int rank() const { return rank_; }
@@ -51,7 +49,7 @@ class NcclLink {
   [[nodiscard]] ncclComm_t communicator() const { return comm_; }
 
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
-    start_work();
+    require_alive();
     const OnGpu on(gpu_);
     complete(ncclGroupStart(), "ncclGroupStart");
     // The group must be closed whatever happens inside it.
@@ -64,12 +62,14 @@ class NcclLink {
       note(ncclRecv(receive.data, receive.bytes, ncclUint8, receive.peer, comm_, stream_));
     const ncclResult_t closed = ncclGroupEnd();
     complete(result != ncclSuccess ? result : closed, "ncclSend or ncclRecv");
+    note_work();
   }
 
   void all_gather(const void* mine, void* all, std::size_t bytes) {
-    start_work();
+    require_alive();
     const OnGpu on(gpu_);
     complete(ncclAllGather(mine, all, bytes, ncclUint8, comm_, stream_), "ncclAllGather");
+    note_work();
   }
 
   /// Polls, because synchronising would wait for ever on a dead peer.
@@ -81,15 +81,33 @@ class NcclLink {
     while (!is_ready(cudaStreamQuery(stream_), "cudaStreamQuery")) keep_waiting(state(), deadline, "an NCCL operation");
     // After an error, NCCL may let its kernels end without their results.
     if (const ncclResult_t code = state(); code != ncclSuccess) complete(code, "an NCCL operation");
-    unfinished_ = false;
+  }
+
+  /// Waits, within the time-out, only if something is pending: the trainer may have destroyed its idle handles.
+  void drain() noexcept {
+    try {
+      const BesideCapture allowed;
+      if (comm_ != nullptr && finished_ && !is_ready(cudaEventQuery(finished_.get()), "cudaEventQuery")) wait();
+    } catch (const std::exception&) {
+      abort();
+    }
   }
 
   /// Stops pending operations and frees the communicator, even a borrowed one.
-  void abort() noexcept {
-    if (comm_ != nullptr) ncclCommAbort(std::exchange(comm_, nullptr));
-  }
+  void abort() noexcept { let_go(ncclCommAbort); }
 
  private:
+  // Aborting could drop a message that a peer has yet to get, so a healthy communicator first gets a while to finish.
+  void close() noexcept {
+    drain();
+    if (comm_ == nullptr || std::uncaught_exceptions() > 0) return abort();
+    if (captured_) return let_go(ncclCommDestroy);
+    const Deadline deadline(smaller<Timeout>(timeout_, std::chrono::seconds(10)));
+    ncclResult_t code = ncclCommFinalize(comm_);
+    for (; code == ncclInProgress && !deadline.passed(); code = state()) std::this_thread::yield();
+    let_go(code == ncclSuccess ? ncclCommDestroy : ncclCommAbort);
+  }
+
   void describe() {
     complete(ncclCommUserRank(comm_, &rank_), "ncclCommUserRank");
     complete(ncclCommCount(comm_, &size_), "ncclCommCount");
@@ -100,9 +118,17 @@ class NcclLink {
     if (comm_ == nullptr) fail<MeshFailure>({"an earlier failure aborted this NCCL communicator"});
   }
 
-  void start_work() {
-    require_alive();
-    unfinished_ = true;
+  void note_work() {
+    if (is_capturing(stream_)) return static_cast<void>(captured_ = true);
+    if (!finished_) finished_ = make_event();
+    SHARDWISE_CUDA(cudaEventRecord, finished_.get(), stream_);
+  }
+
+  /// Once a graph has captured the communicator, NCCL's release waits until that graph is destroyed.
+  void let_go(ncclResult_t (*release)(ncclComm_t)) noexcept {
+    ncclComm_t comm = std::exchange(comm_, nullptr);
+    if (comm != nullptr && !captured_) release(comm);
+    if (comm != nullptr && captured_) std::thread(release, comm).detach();
   }
 
   ncclResult_t state() {
@@ -135,7 +161,8 @@ class NcclLink {
   cudaStream_t stream_;
   Timeout timeout_;
   bool owned_ = false;
-  bool unfinished_ = false;
+  bool captured_ = false;
+  Event finished_;
   int rank_ = 0;
   int size_ = 1;
   int gpu_ = 0;

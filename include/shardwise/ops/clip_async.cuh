@@ -40,6 +40,15 @@ class DeviceClipResult {
     throw Error(message);
   }
 
+  /// The same after a graph was launched on another stream than the one that captured it.
+  [[nodiscard]] ClipResult get(CudaStream launched_on) {
+    const detail::OnGpu on(state_->gpu);
+    const bool on_mesh = state_->mesh && state_->mesh->cuda;
+    if (on_mesh) detail::order_streams(launched_on, state_->mesh->cuda->stream(), detail::make_event());
+    if (!on_mesh) state_->stream = launched_on;
+    return get();
+  }
+
   friend detail::AsyncResult& state_of(DeviceClipResult& result) { return *result.state_; }
 
  private:

@@ -51,7 +51,7 @@ void fill_random(X&& target, std::uint64_t seed, const Random& random) {
   if constexpr (require_writable<X>()) {
     using Bare = std::remove_cvref_t<X>;
     const ViewData& data = data_of(target);
-    if (data.absent && data.problem.empty()) return;
+    if (is_elsewhere(data)) return;
     require_sound(data);
     Space<2> space{.dims = Bare::dims,
                    .operand = {align(data, shifted(0), data), {.size = sizeof(std::uint64_t), .key = hash_of(seed)}}};

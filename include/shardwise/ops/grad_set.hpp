@@ -102,7 +102,8 @@ class GradSet {
     if constexpr (accepts<G>()) state_->add(name, gradient);
   }
 
-  /// Adds a gradient that `finder()` returns anew on each call. An empty buffer, or a view of one, counts as zeros.
+  /// Adds a gradient that `finder()` returns anew on each call. An empty buffer, or a view of one, counts as zeros; a
+  /// `Partial` view of one must still be given its shape.
   template <class Finder>
     requires std::invocable<Finder&>
   auto add(std::string_view name, Finder finder) {

@@ -102,6 +102,7 @@ auto assign(Target&& target, Value&& value) {
     const auto expression = detail::as_expression(value);
     const detail::Binding bound{expression};
     const detail::ViewData& data = data_of(target);
+    if (detail::is_elsewhere(data)) return;
     detail::Outline outline;
     outline.include(data, detail::shifted(0));
     bound.include_in(outline, Bare::dims);
@@ -118,6 +119,7 @@ template <class Target>
 auto zero(Target&& target) {
   if constexpr (detail::require_writable<Target>()) {
     using Bare = std::remove_cvref_t<Target>;
+    if (detail::is_elsewhere(data_of(target))) return;
     detail::require_sound(data_of(target));
     const auto nothing = detail::as_expression(0);
     detail::write_expression<typename Bare::element_type, typename Bare::device>(data_of(target),

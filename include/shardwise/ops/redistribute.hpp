@@ -19,6 +19,12 @@ concept NamesSplitAxes =
       detail::Spec::of<typename X::layout>().partial_axes()) &
      ~(0U | ... | (1U << X::layout::axes::template index_of<typename detail::PlacementTraits<P>::axis>))) == 0;
 
+/// `Replicate` says nothing, so it may stand among them.
+template <class MeshAxes, class... P>
+concept OnlyShards =
+    (detail::Spec::of<LayoutOn<Topology<MeshAxes>, max_dims, P...>>().axes_with(detail::PlacementKind::shard) != 0 &&
+     ((detail::PlacementTraits<P>::template info<MeshAxes>.kind <= detail::PlacementKind::replicate) && ...));
+
 /// `Ragged` axes stay as they are.
 template <class From, class To>
 concept KeepsRagged = (detail::Spec::of<From>().axes_with(detail::PlacementKind::ragged) ==
@@ -56,7 +62,7 @@ template <class L, class... P>
 struct Settled {
   static constexpr Spec spec = [] {
     Spec result;
-    for (const PlacementInfo& item : Spec::of<L>()) {
+    for (const PlacementInfo& item : Spec::of<L>(true)) {
       if (item.kind != PlacementKind::partial) result.add(item);
     }
     (result.add(PlacementTraits<P>::template info<typename L::axes>), ...);
@@ -149,6 +155,9 @@ auto all_reduce(const Mesh<MeshAxes, B...>& mesh, G&& tensors) {
 /// The view is of that part of the same memory. The rest still holds this rank's unreduced values.
 template <class... P, class MeshAxes, class... B, class G>
 auto reduce_scatter(const Mesh<MeshAxes, B...>& mesh, G&& tensors) {
+  static_assert(
+      OnlyShards<MeshAxes, P...>,
+      "shardwise: reduce_scatter names only the shards that it makes; for other layouts call sw::redistribute.");
   return detail::settle<P...>(mesh, "reduce_scatter", std::forward<G>(tensors));
 }
 

@@ -53,8 +53,6 @@ auto reduce_along(X&& x, int correction = -1, double root = 1) {
     auto space = bound.space_over(outline.frame<Whole>(E::dims, dtype_of<T>));
     space.move_dim(Dim, E::dims - 1);
     const std::int64_t length = outline.shape[Dim];
-    if (length == 0 && !std::is_same_v<Op, op::Add>)
-      fail({"dimension ", Dim, " of ", label_of(*outline.first), " has no elements"});
     for (int dim = Dim; dim + 1 < E::dims; ++dim) outline.shape[dim] = outline.shape[dim + 1];
     const Venue venue = outline.venue();
     auto result = allocate<Tensor<T, E::dims - 1, Device, L>>(outline.frame<L>(E::dims - 1, dtype_of<T>), venue.stream);
@@ -81,6 +79,7 @@ template <int Dim, TensorLike X>
   return detail::reduce_along<Dim, detail::op::Add>(x, 0);
 }
 
+/// Of no elements, as on a rank whose shard is empty, this is minus infinity, and `min` is infinity.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto max(X&& x) {
   return detail::reduce_along<Dim, detail::op::Maximum>(x);
@@ -126,7 +125,7 @@ template <int Dim, TensorLike X>
     using T = typename detail::ExpressionOf<X&>::element_type;
     if (detail::is_nan(p) || detail::is_negative(p) || detail::is_zero(p))
       detail::fail({"norm: p must be above 0, but is ", p});
-    if (!detail::is_finite(p)) return max<Dim>(abs(x));
+    if (!detail::is_finite(p)) return eval(relu(max<Dim>(abs(x))));
     if (p == 1) return sum<Dim>(abs(x));
     if (p == 2 && sizeof(T) < 8) return detail::reduce_along<Dim, detail::op::Add>(square(x), -1, 2);
     // Relative to the largest element, powers neither overflow nor vanish.

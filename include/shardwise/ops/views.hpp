@@ -36,7 +36,7 @@ constexpr bool require_whole() {
 
 template <class L, class Map>
 struct Remapped {
-  static constexpr Spec spec = Spec::of<L>().remapped(Map::map());
+  static constexpr Spec spec = Spec::of<L>(true).remapped(Map::map());
 };
 
 /// A view's shape, strides and start, to be edited.
@@ -73,10 +73,9 @@ struct Geometry {
 [[gnu::noinline]] inline ViewData derive(const ViewData& from, std::span<const PlacementInfo> placements, int dims,
                                          const Geometry& geometry) {
   ViewData view(from.grid, placements, {geometry.shape.data(), geometry.shape.data() + dims}, from.memory.type,
-                no_options);
+                ties_of(from, placements));
   view.name = from.name;
   if (!from.problem.empty()) view.refuse({"comes from ", label_of(from), ", which ", from.problem});
-  if (from.absent) view.refuse({"comes from ", label_of(from), ", which is tied between other stages than this one"});
   if (geometry.objection != nullptr) view.refuse({"cannot be made from ", label_of(from), ": ", geometry.objection});
   Memory memory = from.memory;
   if (view.count > 0) memory.data = static_cast<std::byte*>(memory.data) + geometry.start * size_of(memory.type);

@@ -97,6 +97,9 @@ class StateLoader {
       // The mover passes over a block that is already in place.
       copy_entry(call_.state, target,
                  target.view.memory.on_cuda == source.view.memory.on_cuda ? source : moved_like(source, target));
+    }
+    // Last, so that a hook that throws strands no peer.
+    for (const auto& [target, source] : pairs_) {
       if (target.after_load) target.after_load();
     }
   }
@@ -171,6 +174,8 @@ template <AnyMesh M>
       for (const auto& [name, entry] : state) {
         const detail::StateData& part = data_of(entry);
         if (part.view.absent) continue;
+        if (part.view.ragged != 0)
+          call.problems().add({"\"", name, "\" is Ragged, so it has no one whole; save each rank's block"});
         detail::StateData whole = part;
         whole.view = detail::ViewData({.cores = call.grid.cores}, {}, entry.shape(), entry.dtype(), {.name = name});
         whole.storage = detail::furnish(whole.view, part.kernels.allocate, part.view.memory.stream, entry.on_cuda());

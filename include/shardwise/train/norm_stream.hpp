@@ -35,6 +35,7 @@ class StreamState final : public Observer {
   GradTable& finish() {
     if (std::exchange(finished_, true)) start_over();
     whole_.build({&grid_, mesh.get()}, [&](GradList& list) { list.add_all_of(fed_); });
+    whole_.list.add_unverified_of(fed_);
     if (whole_.problems.empty() && !problems_.empty()) whole_.problems = problems_;
     return whole_;
   }

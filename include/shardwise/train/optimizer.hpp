@@ -164,9 +164,7 @@ class Optimizer {
     if constexpr (!std::is_null_pointer_v<Copy>) {
       static_assert(Copy::dims == P::dims,
                     "shardwise: a copy has its master's dimensions; make both views with one shape.");
-      refresh = [parameter, copy] {
-        if (parameter.local_size() > 0) assign(copy, parameter);
-      };
+      refresh = [parameter, copy] { assign(copy, parameter); };
     }
     core_->state.add(name, parameter, refresh);
     for (int i = 0; i < Kind::states; ++i) {

@@ -103,6 +103,7 @@ class OptimizerCore {
   }
 
   SHARDWISE_COLD void check_memory() {
+    mesh->await_cuda();  // uploading a batch waits too, but with no time-out
     CheckedList all;
     all.refill([&] {
       all.list.add_all_of(written_);
@@ -161,6 +162,7 @@ class OptimizerCore {
   GradTable& streamed_table(StreamState& stream, const GradTable& own, Call& call) {
     GradTable& fed = stream.finish();
     call.stream = &stream;
+    fed.list.add_unverified_of(own.list);
     if (!own.problems.empty()) step_problems_ = own.problems;
     if (clip_groups.size() > 1)
       step_problems_.add({"a NormStream gives one norm, but the optimizer has ", clip_groups.size(), " clip groups"});

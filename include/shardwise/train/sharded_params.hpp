@@ -70,6 +70,7 @@ class ShardedParams {
 
   explicit ShardedParams(const M& mesh) : mesh_(mesh) {
     detail::bulk_backend<M, compute_device>();
+    const detail::OnMeshGpu selected(state_of(mesh)->cuda.get());
     if constexpr (std::is_same_v<compute_device, Cuda>) stream_ = state_of(mesh)->cuda->stream();
     if constexpr (copies) {
       upload_ = Compute::make_stream();
@@ -89,6 +90,7 @@ class ShardedParams {
   /// A parameter of zeros, whose placements while it is gathered are `P`. It does not communicate.
   template <class T, class... P, std::size_t Dims>
   Handle<T, Dims, P...> add(std::string_view name, const Shape<Dims>& shape, ParamOptions options = {}) {
+    const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
     using Result = Handle<T, Dims, P...>;
     const auto value = make<decltype(Result::value)>(name, shape);
     const auto grad = make<decltype(Result::value)>(name, shape);
@@ -97,7 +99,7 @@ class ShardedParams {
     members_.push_back(
         {[=, name = std::string(name)](Optimizer<M, AdamWOptions>& to) { enrol(to, name, handle, options); },
          [=, name = std::string(name)](Optimizer<M, SgdOptions>& to) { enrol(to, name, handle, options); }});
-    state_.add(name, value, [handle] { refresh(handle); });
+    state_.add(name, value, [handle] { rewrite_copy(handle); });
     return handle;
   }
 
@@ -108,16 +110,17 @@ class ShardedParams {
                   "shardwise: this tensor is not on the device where the set lives; move it with sw::to_host for an "
                   "offloaded set, or with sw::to_cuda for one on the GPU.");
     if constexpr (StoredBy<ShardedParams, X&>) {
-      if constexpr (copies) state_of(mesh_)->await_cuda();  // an earlier gather may still be reading the shard
+      await_uploads();
       assign(parameter.value, value);
-      refresh(parameter);
+      rewrite_copy(parameter);
     }
   }
 
   /// Call this after writing `value` directly.
   template <class T, class Stored, class Gathered>
-  static void refresh(const Parameter<T, Stored, Gathered>& parameter) {
-    if constexpr (sizeof(T) == 2) assign(parameter.working, parameter.value);
+  void refresh(const Parameter<T, Stored, Gathered>& parameter) {
+    await_uploads();
+    rewrite_copy(parameter);
   }
 
   /// Gives all parameters so far to an optimizer, whose state then lives where they do.
@@ -134,6 +137,7 @@ class ShardedParams {
   /// stream of its own, beside the previous parameter's all-gather. On CUDA the result is on the mesh's stream.
   template <class T, class Stored, class Gathered>
   [[nodiscard]] Gathered gather(const Parameter<T, Stored, Gathered>& parameter) {
+    const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
     auto whole = detail::allocate<Gathered>(
         detail::frame_like(data_of(parameter.working), Gathered::layout::placements), stream_);
     if constexpr (copies) {
@@ -148,6 +152,7 @@ class ShardedParams {
   /// it to that. Collective. Under offload the copy to the host runs beside later work; norms and steps wait for it.
   template <class T, class Stored, class Gathered, detail::Placed X>
   auto reduce_grad(const Parameter<T, Stored, Gathered>& parameter, const X& gradient, bool accumulate = false) {
+    const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
     using Real = typename Stored::element_type;
     static_assert(std::is_same_v<typename X::device, compute_device>,
                   "shardwise: this gradient is not on the computing device; pass the one that the backward pass made.");
@@ -161,7 +166,8 @@ class ShardedParams {
     auto piece = detail::allocate<Piece>(std::move(frame), stream_);
     redistribute_into(mesh_, piece, gradient);
     if constexpr (copies) {
-      // The earlier gradient comes up behind its own way down.
+      // The earlier gradient comes up behind its own way down, and behind any clip of it.
+      if (accumulate) Compute::order(stream_, download());
       auto total = accumulate ? cast<Real>(piece + uploaded(parameter.grad, download())) : cast<Real>(piece);
       Compute::order(stream_, download());
       Compute::enqueue_copy(parameter.grad.data(), total.data(), total.local_size() * sizeof(Real), download());
@@ -193,6 +199,16 @@ class ShardedParams {
     } else {
       optimizer.enrol(name, parameter.value, parameter.grad, nullptr, options, allocator());
     }
+  }
+
+  template <class T, class Stored, class Gathered>
+  static void rewrite_copy(const Parameter<T, Stored, Gathered>& parameter) {
+    if constexpr (sizeof(T) == 2) assign(parameter.working, parameter.value);
+  }
+
+  /// An earlier gather may still be reading the host's shards.
+  void await_uploads() {
+    if constexpr (copies) state_of(mesh_)->run("set", [&] { state_of(mesh_)->await_cuda(); });
   }
 
   [[nodiscard]] CudaStream upload() const { return static_cast<CudaStream>(upload_.get()); }

@@ -47,6 +47,7 @@ inline constexpr unsigned cudaEventDisableTiming = 2;
 inline constexpr unsigned cudaStreamNonBlocking = 1;
 
 using cudaStream_t = struct CUstream_st*;
+inline CUstream_st* const cudaStreamPerThread = reinterpret_cast<cudaStream_t>(2);  // NOLINT
 using cudaEvent_t = struct CUevent_st*;
 using cudaGraph_t = struct CUgraph_st*;
 using cudaGraphExec_t = cudaGraph_t;

@@ -42,13 +42,14 @@ struct ncclComm {
   bool blocking;
   bool aborted = false;
   bool broken = false;
+  bool finalized = false;
   Group deferred{};
 };
 
 namespace {
 
 std::deque<Clique> cliques;
-std::list<ncclComm> comms;  // never freed, so that use after an abort can be caught
+auto& comms = *new std::list<ncclComm>;  // never freed, so that use after an abort can be caught
 thread_local Group group;
 
 ncclComm& alive(ncclComm_t comm) {
@@ -114,7 +115,17 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   return config->blocking != 0 ? ncclSuccess : ncclInProgress;
 }
 
+bool standin::was_finalized(ncclComm_t comm) { return comm->finalized; }
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  alive(comm).finalized = true;
+  return comm->blocking ? ncclSuccess : ncclInProgress;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) { return ncclCommAbort(comm); }
+
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  const std::lock_guard lock(standin::mutex());
   alive(comm).aborted = true;
   return ncclSuccess;
 }

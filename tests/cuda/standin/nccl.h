@@ -20,6 +20,8 @@ struct ncclConfig_t {
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank, ncclConfig_t* config);
 ncclResult_t ncclCommAbort(ncclComm_t comm);
+ncclResult_t ncclCommFinalize(ncclComm_t comm);
+ncclResult_t ncclCommDestroy(ncclComm_t comm);
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank);
 ncclResult_t ncclCommCount(ncclComm_t comm, int* size);
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* gpu);
@@ -40,5 +42,7 @@ namespace standin {
 
 /// As when the network fails: pending operations never finish, and the communicator reports an error.
 void break_communicator(ncclComm_t comm);
+
+bool was_finalized(ncclComm_t comm);
 
 }  // namespace standin

@@ -44,7 +44,7 @@ class Streams {
   void release(bool capturing) {
     for (CudaStream stream : joined_) order_streams(work_, stream, event_);
     if (capturing) return;
-    if (mesh_ == nullptr) SHARDWISE_CUDA(cudaEventRecord, finished_.get(), work_);
+    SHARDWISE_CUDA(cudaEventRecord, finished_.get(), work_);
     unfinished_ = true;
     unfinished_on_ = work_;
   }
@@ -58,9 +58,10 @@ class Streams {
     unfinished_ = false;
   }
 
-  /// Waits for asynchronous calls, without touching a trainer's stream, which may be gone.
+  /// Waits for asynchronous calls, without touching an idle stream, which may be gone.
   void drain() {
-    if (!unfinished_) return;
+    const BesideCapture allowed;
+    if (!unfinished_ || is_ready(cudaEventQuery(finished_.get()), "cudaEventQuery")) return;
     if (mesh_ != nullptr) return mesh_->wait();
     SHARDWISE_CUDA(cudaEventSynchronize, finished_.get());
   }

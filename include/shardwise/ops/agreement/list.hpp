@@ -63,6 +63,12 @@ class GradList {
   /// The flags of the sets whose copies have yet to be compared tensor by tensor.
   Array<bool*> unverified;
 
+  void add_unverified_of(const GradList& other) {
+    for (bool* flag : other.unverified) {
+      if (*flag) unverified.push_back(flag);
+    }
+  }
+
   void mark_verified() {
     for (bool* flag : unverified) *flag = false;
     unverified.clear();

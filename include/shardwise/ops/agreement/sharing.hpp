@@ -68,13 +68,15 @@ class Sharings {
                                              view->count == 0 && !entry.found_anew))) {
       return {};
     }
+    // The tensor math moves bulk data over its device's back end, so there ranks must agree on the device too.
+    const std::uint64_t signature = signature_of(entry) + (within_stage_ && entry.memory.on_cuda ? 1 : 0);
     if (view == nullptr || view->grid.axes == 0) {
       if (plain_ < 0) plain_ = find(mesh_, 0, 0, own_stage_);
-      return list(plain_, signature_of(entry));
+      return list(plain_, signature);
     }
     return list(
         find(view->grid, view->sharded | view->partial, view->ragged, within_stage_ ? own_stage_ : view->stages),
-        signature_of(entry));
+        signature);
   }
 
   /// The ranks that reduce a Partial tensor move its elements, so they must also agree on its block, its device,

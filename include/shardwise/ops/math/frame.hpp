@@ -36,6 +36,20 @@ inline void require_sound(const ViewData& view) {
 
 inline const ViewOptions no_options{};
 
+/// The options that give a new layout the source's stages, if that layout is tied.
+inline ViewOptions ties_of(const ViewData& source, std::span<const PlacementInfo> placements) {
+  ViewOptions options;
+  for (const PlacementInfo& placement : placements) {
+    for (int stage = 0; placement.kind == PlacementKind::tied && stage < source.grid.stages; ++stage) {
+      if (source.stages.contains(stage)) options.stages.push_back(stage);
+    }
+  }
+  return options;
+}
+
+/// A sound view of a tie that this stage has no part in. Changing it in place changes nothing.
+inline bool is_elsewhere(const ViewData& view) { return view.absent && view.problem.empty(); }
+
 /// A result's shape and grid, gathered from its operands. Extents of 1 broadcast.
 struct Outline {
   std::array<std::int64_t, max_dims> shape{1, 1, 1, 1, 1, 1, 1, 1};

@@ -25,12 +25,12 @@ struct Spec {
   int count = 0;
   bool conflict = false;
 
-  /// Ties do not pass through the tensor math, which stays within a stage.
+  /// A new tensor is its stage's own, so ties pass on only to views of the same memory.
   template <class L>
-  static constexpr Spec of() {
+  static constexpr Spec of(bool with_ties = false) {
     Spec spec;
     for (const PlacementInfo& placement : L::placements) {
-      if (placement.kind != PlacementKind::tied) spec.add(placement);
+      if (with_ties || placement.kind != PlacementKind::tied) spec.add(placement);
     }
     return spec;
   }
@@ -129,6 +129,10 @@ constexpr auto placement_type() {
     return Shard<item.dim, Axis>{};
   } else if constexpr (item.kind == PlacementKind::partial) {
     return Partial<Axis, std::tuple_element_t<static_cast<int>(item.op), std::tuple<Sum, Avg, Max, Min>>>{};
+  } else if constexpr (item.kind == PlacementKind::tied) {
+    return Tied<Axis>{};
+  } else if constexpr (item.kind == PlacementKind::replicate) {
+    return Replicate<Axis>{};
   } else {
     return Ragged<Axis>{};
   }

@@ -52,7 +52,7 @@ void with_mover(const Journey& journey, std::span<const Move> moves, Transfer tr
 }
 
 inline ViewData frame_like(const ViewData& source, std::span<const PlacementInfo> placements) {
-  return {source.grid, placements, source.global_shape(), source.memory.type, no_options};
+  return {source.grid, placements, source.global_shape(), source.memory.type, ties_of(source, placements)};
 }
 
 /// The part of the source's memory that this rank keeps under a layout that lies within the source's.
@@ -120,9 +120,10 @@ std::span<const Move> reduce_in_place(const Journey& journey, const char* operat
       call.check(true);
       for (int i = 0; call.sound() && i < scratch.results.size(); ++i) {
         Move& result = scratch.results[i];
-        require_present(*result.from, call.grid);
+        const bool elsewhere = is_elsewhere(*result.from);
+        if (!elsewhere) require_present(*result.from, call.grid);
         result.to = scratch.made.keep(retyped(*result.from, journey.target));
-        if (!call.repeats(i)) scratch.moves.push_back(result);
+        if (!elsewhere && !call.repeats(i)) scratch.moves.push_back(result);
       }
     });
     travel(journey, {scratch.moves.begin(), scratch.moves.end()});

@@ -50,6 +50,8 @@ inline Agreement propose(const Call& call, const GradTable& table, Problems& pro
     record.measurement = observer != nullptr ? observer->measure(job, *task) : job.table.measure(*task);
     record.agreement.set(Agreement::compare_each_tensor, task->sketch && !job.table.list.unverified.empty());
   }
+  if (job.channel == nullptr)
+    record.agreement.lists = 0;  // a set's table knows of ranks that this call does not involve
   const double p = task != nullptr ? task->p : 2;
   fold(job.channel, record, [p](Record& total, const Record& next) { total.add(next, p); });
   if (!record.agreement.holds()) {

@@ -60,8 +60,8 @@ class AsyncClip {
     if (capturing && !table_.on_host.pieces.empty()) refuse_host_tensors(problems);
     if (call_.options.statistics != nullptr) problems.add({"statistics need a blocking call"});
     if (result_.gpu != passes_.gpu()) {
-      fail({call_.operation, ": the result was made on GPU ", result_.gpu, ", but this rank works on GPU ",
-            passes_.gpu()});
+      // There is nowhere to leave a status, so the other ranks cannot be told.
+      fail<MeshFailure>({"the result was made on GPU ", result_.gpu, ", but this rank works on GPU ", passes_.gpu()});
     }
     const Agreement agreement = propose(call_, table_, problems);
     if (problems.empty() && !table_.on_host.pieces.empty()) board_host_work();

@@ -1,6 +1,9 @@
-// The laws of the training step on CUDA, and loading state across devices.
+// The laws of the tensor math and the training step on CUDA, and loading state across devices.
 #include "rig.cuh"
 // After the rig.
+#include "../math/layer_laws.hpp"
+#include "../math/local_laws.hpp"
+#include "../math/moving_laws.hpp"
 #include "../train/step_laws.hpp"
 
 TEST_CASE("a GPU state dict loads into an offloaded model only when asked, and it stays on the host") {

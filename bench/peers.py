@@ -77,13 +77,21 @@ def gradients_of(model: str, dtype: torch.dtype, variant: str, way: str) -> Iter
         elif variant == "sparse":
             yield noise(size, dtype) * (torch.arange(size) % 97 == 0)
         else:
-            yield torch.ones(size, dtype=dtype) if variant == "constant" else noise(size, dtype, 1e-39 if variant == "subnormal" else 0.01)
+            yield (
+                torch.ones(size, dtype=dtype)
+                if variant == "constant"
+                else noise(size, dtype, 1e-39 if variant == "subnormal" else 0.01)
+            )
 
 
 def list_calls(table: str, model: str, dtypes: str, variant: str, way: str) -> dict[str, list[Call]]:
     """Where PyTorch has two ways, both are timed, and the faster counts."""
     on_gpu = table == "gpu"
-    grads = [grad.cuda() if on_gpu else grad for name in dtypes.split("+") for grad in gradients_of(model, DTYPES[name], variant, way)]
+    grads = [
+        grad.cuda() if on_gpu else grad
+        for name in dtypes.split("+")
+        for grad in gradients_of(model, DTYPES[name], variant, way)
+    ]
     params = [torch.empty_like(grad) for grad in grads]
     for param, grad in zip(params, grads, strict=True):
         param.grad = grad

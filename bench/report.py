@@ -70,7 +70,9 @@ def print_table(title: str, table: Table) -> None:
         for name, row in table.items()
     }
     derived = {what for row in table.values() for what in ratios(row)}
-    columns = sorted({column for row in cells.values() for column in row}, key=lambda c: (c in derived, not c.startswith("ours"), c))
+    columns = sorted(
+        {column for row in cells.values() for column in row}, key=lambda c: (c in derived, not c.startswith("ours"), c)
+    )
     print(f"### {title}\n\n| | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     for name, row in cells.items():
         print(f"| {name} | {' | '.join(row.get(column, '') for column in columns)} |")
@@ -93,7 +95,11 @@ def draw(tables: dict[str, Table], path: Path) -> None:
     figure, axes = pyplot.subplots(figsize=(8, 3.9), layout="constrained")
     drawn = axes.barh(list(bars), [value - 1 for value in bars.values()], left=1, color="#2a6f97")
     axes.bar_label(drawn, [f"{value:.1f}x" for value in bars.values()], padding=3)
-    axes.set(xscale="log", xlim=(min(1, *bars.values()), 1.6 * max(bars.values())), xlabel="times faster than PyTorch, on two CPU cores (log scale)")
+    axes.set(
+        xscale="log",
+        xlim=(min(1, *bars.values()), 1.6 * max(bars.values())),
+        xlabel="times faster than PyTorch, on two CPU cores (log scale)",
+    )
     ticks = [tick for tick in (1, 2, 4, 8, 16, 32, 64) if tick < 1.6 * max(bars.values())]
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.minorticks_off()

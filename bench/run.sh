@@ -46,8 +46,8 @@ for backend in gloo mpi; do
   echo "Two ranks over $backend" >&2
   SHARDWISE_BENCH_BACKEND=$backend OPENBLAS_NUM_THREADS=1 scripts/mpirun.sh -n 2 "${ours[@]}" "$results/$backend" | progress
   [ ! -s "$results/$backend.0" ] || mv "$results/$backend.0" "$results/$backend.json"
-  [ "$backend" = gloo ] && [ -s "$results/gloo.json" ] || continue
-  OMP_NUM_THREADS=$(((($(nproc) + 1)) / 2)) "$torch_python" -W ignore -m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 \
+  if [ "$backend" != gloo ] || [ ! -s "$results/gloo.json" ]; then continue; fi
+  OMP_NUM_THREADS=$((($(nproc) + 1) / 2)) "$torch_python" -W ignore -m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 \
     --master-port=$((20000 + $$ % 9999)) bench/peers.py "$results/gloo.json" "$results/gloo-peers.json"
   # PyTorch has no MPI here, so its times over Gloo stand beside ours over both.
   sed 's/over gloo/over mpi/g' "$results/gloo-peers.json" >"$results/mpi-peers.json"

@@ -8,7 +8,7 @@ namespace sw = shardwise;
 struct dp {};
 
 int main() {
-  sw::run_ranks(2, [](auto backend) {
+  sw::run_ranks(2, [](const auto& backend) {
     auto mesh = sw::make_mesh<dp>({2}, backend);
     Eigen::MatrixXf rows = Eigen::MatrixXf::Constant(2, 4, 1);  // this rank's half of 4 x 4
     Eigen::VectorXf bias = Eigen::VectorXf::Constant(9, 1);

@@ -7,7 +7,7 @@ namespace sw = shardwise;
 struct dp {};  // a mesh axis is a type of your own
 
 int main() {
-  sw::run_ranks(2, [](auto backend) {  // or sw::Mpi{MPI_COMM_WORLD}, or sw::Gloo{context}
+  sw::run_ranks(2, [](const auto& backend) {  // or sw::Mpi{MPI_COMM_WORLD}, or sw::Gloo{context}
     auto mesh = sw::make_mesh<dp>({2}, backend);
 
     std::vector<float> w_grad{mesh.rank() == 0 ? 3.0F : 4.0F};  // this rank's half

@@ -18,7 +18,7 @@ int main() {
   for (int ranks = 1; ranks <= 4; ++ranks) {
     std::vector<float> sums(ranks);
     float exact = 0;
-    sw::run_ranks(ranks, [&](auto backend) {
+    sw::run_ranks(ranks, [&](const auto& backend) {
       auto mesh = sw::make_mesh<dp>({ranks}, backend);
       const std::size_t piece = (gradient.size() + ranks - 1) / ranks;
       const auto rest = std::span(gradient).subspan(piece * mesh.rank());

@@ -58,7 +58,9 @@ class Examples(unittest.TestCase):
 
     def test_eigen_and_c(self):
         self.assertEqual(output("eigen"), "norm 5, then w 0.5 and bias 0.5\n")
-        self.assertEqual(output("c_trainer", ranks=2), "first norm 10.7819, first step 0.0927\nweight 3.000, bias 1.000\n")
+        self.assertEqual(
+            output("c_trainer", ranks=2), "first norm 10.7819, first step 0.0927\nweight 3.000, bias 1.000\n"
+        )
 
     def test_bad_input_gets_a_clear_message(self):
         with tempfile.TemporaryDirectory() as directory:

@@ -1,4 +1,5 @@
 // The norm and clip on CUDA: the same bits as the oracle, offloaded gradients, streams, graphs and bad input.
+#include <algorithm>
 #include <cmath>
 
 #include "../support/oracle.hpp"
@@ -58,13 +59,14 @@ struct Sample {
   /// The host's kernels, which the oracle has checked, say what the edit should give.
   template <class Edit>
   void check(Edit edit) const {
-    std::vector<T> dense;
-    for (const std::uint64_t pattern : bits) dense.push_back(from_bits<T>(pattern));
+    std::vector<T> dense(bits.size());
+    std::ranges::transform(bits, dense.begin(), [](std::uint64_t pattern) { return from_bits<T>(pattern); });
     edit(dense);
-    std::vector<std::uint64_t> edited;
-    for (const T& value : dense) edited.push_back(bits_of(value));
+    std::vector<std::uint64_t> edited(dense.size());
+    std::ranges::transform(dense, edited.begin(), [](const T& value) { return bits_of(value); });
     const std::vector<T> expected = spread(edited);
-    CHECK(std::memcmp(memory.read().data(), expected.data(), expected.size() * sizeof(T)) == 0);
+    const bool same = std::memcmp(memory.read().data(), expected.data(), expected.size() * sizeof(T)) == 0;
+    CHECK(same);
   }
 };
 
@@ -107,8 +109,8 @@ TEST_CASE("f64, other orders and clamping agree with the host") {
     std::mt19937_64 random(1);
     for (const oracle::Data kind : {oracle::Data::bell, oracle::Data::any_exponent, oracle::Data::subnormal}) {
       const Sample<double> doubles(random, kind, true, rank.stream);
-      std::vector<double> dense;
-      for (const std::uint64_t bits : doubles.bits) dense.push_back(from_bits<double>(bits));
+      std::vector<double> dense(doubles.bits.size());
+      std::ranges::transform(doubles.bits, dense.begin(), [](std::uint64_t bits) { return from_bits<double>(bits); });
       for (const double p : {0.9, 1.0, 2.0, 3.0}) {
         const sw::NormOptions options{.p = p, .loss_scale = kind == oracle::Data::any_exponent ? 0x1p40 : 1};
         const double ratio =

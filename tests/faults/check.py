@@ -31,7 +31,9 @@ class Job:
     def __init__(self, commands):
         self.lines, self.seen, self.pids = queue.Queue(), [], {}
         self.processes = [
-            subprocess.Popen(command, env={**os.environ, **env}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+            subprocess.Popen(
+                command, env={**os.environ, **env}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            )
             for command, env in commands
         ]
         self.open = len(self.processes)
@@ -110,7 +112,10 @@ class Faults(Case):
     def survives(self, backend, operation, fault):
         """Over MPI, the launcher ends the job when a rank dies, and the library when bulk data is stranded."""
         dies = fault in ("kill", "throw")
-        with self.subTest(backend=backend, operation=operation, fault=fault), self.start(backend, operation, fault, FOREVER, timeout_ms=1000) as job:
+        with (
+            self.subTest(backend=backend, operation=operation, fault=fault),
+            self.start(backend, operation, fault, FOREVER, timeout_ms=1000) as job,
+        ):
             if fault == "cut":
                 job.until(lambda lines: "cut me off" in lines)
                 subprocess.run(["ip", "link", "set", "lo", "down"], check=True)
@@ -185,7 +190,12 @@ class Launchers(Case):
         torchrun = os.environ.get("TORCHRUN") or shutil.which("torchrun")
         if not torchrun:
             self.skipTest("torchrun is not installed")
-        flags = ["--no-python", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={20000 + os.getpid() % 9999}"]
+        flags = [
+            "--no-python",
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+            f"--master-port={20000 + os.getpid() % 9999}",
+        ]
         self.succeeds(Job([([torchrun, *flags, VICTIM, "gloo", "norm", "none", "3"], {})]), 2)
 
     def test_a_half_configured_launch_is_an_error(self):

@@ -16,7 +16,10 @@ inline void for_each_index(const Index& shape, const std::function<void(const In
   for (auto left = std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>()); left > 0;
        --left) {
     visit(at);
-    for (std::size_t dim = at.size(); dim-- > 0 && ++at[dim] == shape[dim];) at[dim] = 0;
+    for (std::size_t dim = at.size(); dim-- > 0;) {
+      at[dim] = (at[dim] + 1) % shape[dim];
+      if (at[dim] != 0) break;
+    }
   }
 }
 

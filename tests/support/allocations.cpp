@@ -11,7 +11,8 @@ thread_local int until_failure = -1;
 void* allocate(std::size_t bytes, std::size_t alignment) {
   ++allocations;
   void* memory = nullptr;
-  const bool doomed = until_failure >= 0 && until_failure-- == 0;
+  const bool doomed = until_failure == 0;
+  if (until_failure >= 0) --until_failure;
   if (doomed || posix_memalign(&memory, alignment, bytes > 0 ? bytes : 1) != 0) throw std::bad_alloc();
   return memory;
 }

@@ -77,7 +77,7 @@ class Array : ArrayBytes {
 
   T& push_back(const T& value) {
     reserve(size_ + 1);
-    return *new (data() + size_++) T(value);
+    return *new (static_cast<void*>(data() + size_++)) T(value);
   }
 };
 

@@ -143,7 +143,7 @@ template <class V>
 [[gnu::always_inline]] SHARDWISE_KERNEL V draw(const Random& random, const std::uint64_t* bits) {
   constexpr int lanes = sizeof(Ulongs) / 8;
   const auto first = load<Ulongs>(bits);
-  const Ulongs second = sizeof(V) / sizeof(LaneOf<V>) > lanes ? load<Ulongs>(bits + lanes) : first;
+  const Ulongs second = sizeof(V) > lanes * sizeof(LaneOf<V>) ? load<Ulongs>(bits + lanes) : first;
   if (!random.normal) return pinned(narrowed<V>(unit_interval<51>(first), unit_interval<51>(second)));
   // Box and Muller's transform, with a sine over half a turn.
   const Log2<V> log = split_log2(pinned(narrowed<V>(unit_interval<40>(first), unit_interval<40>(second))));

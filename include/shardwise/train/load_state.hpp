@@ -30,7 +30,7 @@ inline StateData on_grid(StateData entry, const Grid& grid) {
 }
 
 /// A dense copy of this rank's block, with the kernels and on the device of `like`.
-inline StateData moved_like(StateData entry, const StateData& like) {
+inline StateData moved_like(const StateData& entry, const StateData& like) {
   const ViewData& from = entry.view;
   const MoveKernels& kernels = entry.kernels;
   const std::size_t bytes = from.count * kernels.size;

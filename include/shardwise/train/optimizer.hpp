@@ -155,8 +155,9 @@ class Optimizer {
     if constexpr (!std::is_null_pointer_v<Copy>) views[detail::UpdateStreams::copy] = data_of(copy);
     const detail::ViewData* streams[detail::UpdateStreams::count] = {};
     for (int s = 0; s < detail::UpdatePiece::may_be_strided; ++s) {
-      if (views[s])
-        streams[s] = &detail::match(*views[s], data_of(parameter),
+      auto& given = views[s];
+      if (given)
+        streams[s] = &detail::match(*given, data_of(parameter),
                                     detail::text({name, s == 1   ? ".grad"
                                                         : s == 2 ? ".copy"
                                                                  : ""}));

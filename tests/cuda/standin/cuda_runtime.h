@@ -129,8 +129,8 @@ cudaError_t enqueue(cudaStream_t stream, std::function<bool()> attempt);
 /// Runs a kernel's phases block by block and thread by thread. Both go backwards, and shared memory starts
 /// as garbage, so that a missing barrier or initialisation shows.
 template <class Kernel>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (* /*shell*/)(Kernel),
-                               const Kernel& kernel) {  // NOLINT
+// NOLINTNEXTLINE(readability-identifier-naming)
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (* /*shell*/)(Kernel), const Kernel& kernel) {
   static_assert(sizeof(Kernel) <= 32764 && sizeof(typename Kernel::Shared) <= std::size_t{48} * 1024);
   const auto blocks = static_cast<int>(config->gridDim.x);
   const auto threads = static_cast<int>(config->blockDim.x);

@@ -169,7 +169,7 @@ struct Local<Cpu> {
             // Padding must not reach the totals that follow.
             double spare[64];
             const bool padded = sweep.count() > sweep.valid();
-            std::memcpy(operands, sweep.pointers(), (Formula::inputs + 1) * sizeof(void*));
+            for (int i = 1; i <= Formula::inputs; ++i) operands[i] = sweep.pointers()[i];
             operands[0] = padded ? spare : at;
             operands[Formula::inputs + 1] = at;
             run(&step, operands, sweep.count());

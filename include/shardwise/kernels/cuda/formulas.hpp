@@ -58,16 +58,16 @@ struct MapKernel : SimpleKernel {
     constexpr std::int64_t tile = std::int64_t{block_threads} * batch;
     for (std::int64_t first = place.block * tile + place.thread; first < count; first += place.blocks * tile) {
       C values[batch];
-      Out* targets[batch];
+      void* targets[batch];
       SHARDWISE_DEVICE_UNROLL
       for (int i = 0; i < batch; ++i) {
         const Cursor cursor(
             space, first + std::int64_t{i} * block_threads < count ? first + std::int64_t{i} * block_threads : first);
         values[i] = cursor.template evaluate<C>(formula);
-        targets[i] = static_cast<Out*>(const_cast<void*>(cursor.at[0]));
+        targets[i] = const_cast<void*>(cursor.at[0]);
       }
       SHARDWISE_DEVICE_UNROLL
-      for (int i = 0; i < batch; ++i) scalar::store_as(targets[i], values[i]);
+      for (int i = 0; i < batch; ++i) scalar::store_as(static_cast<Out*>(targets[i]), values[i]);
     }
   }
 };

@@ -105,7 +105,7 @@ template <class... T>
 using FirstKnown = std::tuple_element_t<1 + first_true({!std::is_void_v<T>...}), std::tuple<void, T...>>;
 
 template <class... T>
-inline constexpr bool known_are_one = ((std::is_void_v<T> || std::is_same_v<T, FirstKnown<T...>>) && ...);
+inline constexpr bool known_are_one = first_true({(!std::is_void_v<T> && !std::is_same_v<T, FirstKnown<T...>>)...}) < 0;
 
 /// Mixed types give the narrowest that holds them all.
 template <class... T>

@@ -72,8 +72,12 @@ struct Outline {
     }
   }
 
-  [[nodiscard]] const Grid& grid() const { return (on_mesh != nullptr ? on_mesh : first)->grid; }
-  [[nodiscard]] Venue venue() const { return {grid().cores, first->memory.stream}; }
+  [[nodiscard]] const ViewData& leader() const {
+    if (first == nullptr) fail({"the operation needs a tensor among its operands"});
+    return *first;
+  }
+  [[nodiscard]] const Grid& grid() const { return (on_mesh != nullptr ? *on_mesh : leader()).grid; }
+  [[nodiscard]] Venue venue() const { return {grid().cores, leader().memory.stream}; }
 
   /// This rank's block of the result, with no memory yet.
   template <class L>

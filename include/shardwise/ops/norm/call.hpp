@@ -63,7 +63,7 @@ struct Call {
   NormOptions options{};
   /// The call's one number, if it has one, and that number's name.
   std::uint64_t limit_bits = infinity_bits;
-  const char* limit_name = nullptr;
+  const char* limit_name = "";
   bool rounds_to_float = true;
   bool writes = false;
   bool takes_partials = true;
@@ -83,7 +83,7 @@ struct Call {
 
   [[nodiscard]] SHARDWISE_COLD std::string description() const {
     std::string out = text({operation, rounds_to_float ? "(" : "<double>("});
-    if (limit_name != nullptr) append(out, {limit_name, " = ", bit_cast<double>(limit_bits), ", "});
+    if (*limit_name != '\0') append(out, {limit_name, " = ", bit_cast<double>(limit_bits), ", "});
     append(out, {"p = ", options.p, ", eps = ", options.eps, ", loss_scale = ", options.loss_scale,
                  options.check_replicas ? "" : ", replicas unchecked",
                  options.statistics != nullptr ? ", with statistics" : "",

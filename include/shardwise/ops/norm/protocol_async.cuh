@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "../../kernels/cuda/passes.cuh"
@@ -36,7 +35,7 @@ struct AsyncScratch final : gpu::Passes::Extra {
   DeviceMemory<ExactSum> exact_sums;
   DeviceMemory<gpu::Verdict> verdict = allocate_on_gpu<gpu::Verdict>();
   PinnedMemory<HostMailbox> mailbox = allocate_pinned<HostMailbox>();
-  std::optional<HostSide> host;
+  std::unique_ptr<HostSide> host;
 };
 
 class AsyncClip {
@@ -98,7 +97,7 @@ class AsyncClip {
 
   void board_host_work() {
     if (channel_ != nullptr) mesh_->follow_offloads();
-    if (!scratch_.host) scratch_.host.emplace();
+    if (!scratch_.host) scratch_.host = std::make_unique<HostSide>();
     flight_ = &scratch_.host->next_flight(table_, table_.cores_on(mesh_));
     flight_->task = task_;
     flight_->scales = call_.writes;

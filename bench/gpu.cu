@@ -9,6 +9,12 @@ namespace {
 namespace gpu = sw::detail::gpu;
 using Packet = gpu::Packet<std::uint32_t>;
 
+const auto& one_gpu() {
+  static const auto mesh = sw::make_mesh<dp>({1}, sw::Solo{});
+  return mesh;
+}
+using GpuMesh = std::remove_cvref_t<decltype(one_gpu())>;
+
 struct ReadOnly : gpu::SimpleKernel {
   const Packet* data;
   std::size_t count;
@@ -29,11 +35,11 @@ void synchronise() { SHARDWISE_CUDA(cudaStreamSynchronize, nullptr); }
 
 template <class T>
 struct Inputs {
-  using Flat = sw::TensorOn<BenchMesh, T, 1, sw::Cuda>;
+  using Flat = sw::TensorOn<GpuMesh, T, 1, sw::Cuda>;
   std::vector<std::int64_t> sizes;
   Flat grads = flat(), values = flat();
-  sw::GradSet<BenchMesh> set{world()};
-  sw::AdamW<BenchMesh> optimizer{world()};
+  sw::GradSet<GpuMesh> set{one_gpu()};
+  sw::AdamW<GpuMesh> optimizer{one_gpu()};
   sw::DeviceClipResult out;
   double limit = 1e30;
 
@@ -51,7 +57,7 @@ struct Inputs {
   [[nodiscard]] Flat flat() const {
     std::int64_t total = 0;
     for (const std::int64_t size : sizes) total += size;
-    auto tensor = sw::cuda_zeros<T>(world(), sw::shape(total), nullptr);
+    auto tensor = sw::cuda_zeros<T>(one_gpu(), sw::shape(total), nullptr);
     sw::fill_normal(tensor, 1, 0, 0.01);
     return tensor;
   }
@@ -61,7 +67,7 @@ template <class T>
 std::vector<Timing> timings_of(const std::string& model) {
   const auto inputs = std::make_shared<Inputs<T>>(model);
   const std::string row = "gpu/" + model + " " + sw::name_of(sw::dtype_of<T>) + " (GradSet) ";
-  return {{row + "norm/ours", timed(inputs, [](auto& in) { return sw::grad_norm(world(), in.set); })},
+  return {{row + "norm/ours", timed(inputs, [](auto& in) { return sw::grad_norm(one_gpu(), in.set); })},
           {row + "norm/limit", timed(inputs,
                                      [](auto& in) {
                                        const ReadOnly kernel{{},
@@ -71,14 +77,14 @@ std::vector<Timing> timings_of(const std::string& model) {
                                        gpu::launch(kernel, 16384, nullptr);
                                        synchronise();
                                      })},
-          {row + "idle clip/ours", timed(inputs, [](auto& in) { return sw::clip_grad_norm(world(), 1e30, in.set); })},
+          {row + "idle clip/ours", timed(inputs, [](auto& in) { return sw::clip_grad_norm(one_gpu(), 1e30, in.set); })},
           {row + "scaling clip/ours", timed(inputs,
                                             [](auto& in) {
-                                              const auto result = sw::clip_grad_norm(world(), in.limit, in.set);
+                                              const auto result = sw::clip_grad_norm(one_gpu(), in.limit, in.set);
                                               in.limit = result.norm * result.scale * 0.9999;
                                             })},
           {row + "host time of an asynchronous clip/ours",
-           timed(inputs, [](auto& in) { sw::clip_grad_norm_async(world(), in.out, 1e30, in.set); }), synchronise},
+           timed(inputs, [](auto& in) { sw::clip_grad_norm_async(one_gpu(), in.out, 1e30, in.set); }), synchronise},
           {row + "step/ours",
            timed(inputs,
                  [](auto& in) {

@@ -48,7 +48,8 @@ install_torch() {
 find_libtorch() {
   local torch prefix
   read -r torch prefix < <("$torch_python" -c 'import sys, torch; print(torch.__path__[0], sys.prefix)')
-  torch_includes=(-DUSE_C10D_GLOO -isystem "$torch/include" -isystem "$torch/include/torch/csrc/api/include" -idirafter "$prefix/include")
+  torch_includes=(-DUSE_C10D_GLOO -isystem "$torch/include" -isystem "$torch/include/torch/csrc/api/include"
+    -idirafter "$prefix/include" -idirafter "$prefix/include/torch/csrc/api/include")
   torch_libraries=(-L"$torch/lib" -L"$prefix/lib" "-Wl,-rpath,$torch/lib:$prefix/lib" -ltorch -ltorch_cpu -lc10)
   # conda's PyTorch needs its environment's C++ runtime, which is newer than the system's.
   [ ! -e "$prefix/lib/libstdc++.so.6" ] || torch_libraries+=("$prefix/lib/libstdc++.so.6")

@@ -46,7 +46,7 @@ function(add_test_program name optimisation)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE test_support)
   if(NOT SHARDWISE_SANITIZE)
-    target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:${optimisation}>)
+    target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${optimisation}>")
   endif()
 endfunction()
 
@@ -70,8 +70,10 @@ add_test_program(exactness -O2 norm/exactness.cpp)
 add_on_each_backend(exactness)
 add_on_each_instruction_set(exactness asan)
 
-add_test_program(exactness_fast_math -Ofast norm/exactness.cpp)
-target_link_options(exactness_fast_math PRIVATE -Ofast)
+# clang has deprecated -Ofast.
+set(fast_math $<IF:$<CXX_COMPILER_ID:GNU>,-Ofast,-ffast-math>)
+add_test_program(exactness_fast_math "-O3;${fast_math}" norm/exactness.cpp)
+target_link_options(exactness_fast_math PRIVATE ${fast_math})
 add_on_each_instruction_set(exactness_fast_math)
 
 add_custom_target(asan_programs DEPENDS unit_tests math_tests exactness)

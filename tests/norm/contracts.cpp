@@ -162,8 +162,8 @@ TEST_CASE("strided views are an error exactly when they share some elements but 
 
 TEST_CASE("a long list in any order is checked for overlap") {
   Floats buffer(4000, 1);
-  std::vector<std::span<float>> slices;
-  for (std::size_t i = 0; i < 1000; ++i) slices.push_back(std::span(buffer).subspan(i * 617 % 1000 * 4, 4));
+  std::vector<std::span<float>> slices(1000);
+  for (std::size_t i = 0; i < 1000; ++i) slices[i] = std::span(buffer).subspan(i * 617 % 1000 * 4, 4);
   CHECK(sw::grad_norm({.p = 1}, slices, slices[5]) == 4000);
   check_error([&] { sw::clip_grad_norm(1.0F, slices, std::span(buffer).subspan(1, 2)); },
               {"gradient 0[0]", "gradient 1", "overlap"});

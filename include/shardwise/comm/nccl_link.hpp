@@ -3,6 +3,7 @@
 
 #include <nccl.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <exception>
 #include <span>
@@ -102,7 +103,7 @@ class NcclLink {
     drain();
     if (comm_ == nullptr || std::uncaught_exceptions() > 0) return abort();
     if (captured_) return let_go(ncclCommDestroy);
-    const Deadline deadline(smaller<Timeout>(timeout_, std::chrono::seconds(10)));
+    const Deadline deadline(std::min<Timeout>(timeout_, std::chrono::seconds(10)));
     ncclResult_t code = ncclCommFinalize(comm_);
     for (; code == ncclInProgress && !deadline.passed(); code = state()) std::this_thread::yield();
     let_go(code == ncclSuccess ? ncclCommDestroy : ncclCommAbort);

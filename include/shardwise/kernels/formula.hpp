@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #include "../core/device.hpp"
@@ -38,6 +39,10 @@ struct User {
 };
 
 }  // namespace op
+
+/// What elements of these types are computed in.
+template <class... T>
+using ComputeType = std::conditional_t<(std::is_same_v<T, double> || ...), double, float>;
 
 // Coefficients of series.
 struct Reciprocal {

@@ -112,10 +112,6 @@ template <class... T>
 using Promoted = std::conditional_t<known_are_one<T...>, FirstKnown<T...>,
                                     std::conditional_t<(std::is_same_v<T, double> || ...), double, float>>;
 
-/// What elements of these types are computed in.
-template <class... T>
-using ComputeType = std::conditional_t<(std::is_same_v<T, double> || ...), double, float>;
-
 /// Dimensions line up from the last, as in NumPy.
 template <class... E>
 struct Broadcast {

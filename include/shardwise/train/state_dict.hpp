@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "../ops/norm/arguments.hpp"
 #include "../ops/scatter.hpp"
 
 namespace shardwise {

@@ -50,7 +50,9 @@ find_libtorch() {
   read -r torch prefix < <("$torch_python" -c 'import sys, torch; print(torch.__path__[0], sys.prefix)')
   torch_includes=(-DUSE_C10D_GLOO -isystem "$torch/include" -isystem "$torch/include/torch/csrc/api/include"
     -idirafter "$prefix/include" -idirafter "$prefix/include/torch/csrc/api/include")
-  torch_libraries=(-L"$torch/lib" -L"$prefix/lib" "-Wl,-rpath,$torch/lib:$prefix/lib" -ltorch -ltorch_cpu -lc10)
+  torch_libraries=(-L"$torch/lib" -L"$prefix/lib" -ltorch -ltorch_cpu -lc10)
+  # The older kind of search path also serves what those libraries load in turn.
+  torch_libraries+=("-Wl,--disable-new-dtags,-rpath,$torch/lib:$prefix/lib")
   # conda's PyTorch needs its environment's C++ runtime, which is newer than the system's.
   [ ! -e "$prefix/lib/libstdc++.so.6" ] || torch_libraries+=("$prefix/lib/libstdc++.so.6")
 }
@@ -60,10 +62,12 @@ compile_with_torch() {
   g++ -std=c++20 -Wall -Wextra -Werror -Iinclude "${torch_includes[@]}" "$@" "${torch_libraries[@]}"
 }
 
-# Lets Open MPI run as root and on more ranks than cores, and keeps its traffic on this host.
+# Lets Open MPI and MPICH run as root and on more ranks than cores, and keeps its traffic on this host.
 allow_local_mpi() {
   export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
   export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe OMPI_MCA_hwloc_base_binding_policy=none
   export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_mpi_yield_when_idle=1
-  [ -z "${MPI_OVER_TCP:-}" ] || export OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo
+  export UCX_TLS=self,sm
+  [ -n "${MPI_OVER_TCP:-}" ] || return 0
+  export OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo UCX_TLS=self,tcp UCX_NET_DEVICES=lo MPIR_CVAR_NOLOCAL=1
 }

@@ -6,8 +6,8 @@ set(mpirun ${PROJECT_SOURCE_DIR}/scripts/mpirun.sh)
 function(add_check name)
   cmake_parse_arguments(PARSE_ARGV 1 check "" "" "COMMAND;ENVIRONMENT;LABELS")
   add_test(NAME ${name} COMMAND ${check_COMMAND})
-  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 LABELS "${check_LABELS}"
-                                          ENVIRONMENT "OMP_WAIT_POLICY=passive;OPENBLAS_NUM_THREADS=1;${check_ENVIRONMENT}")
+  set(environment OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 ${sanitizer_environment} ${check_ENVIRONMENT})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 LABELS "${check_LABELS}" ENVIRONMENT "${environment}")
 endfunction()
 
 function(add_skipped name reason)
@@ -41,6 +41,14 @@ target_link_libraries(test_support PUBLIC doctest::doctest)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 target_compile_options(test_support PRIVATE -O0)
 shardwise_link_host_backends(test_support PUBLIC)
+if(SHARDWISE_SANITIZE STREQUAL "thread")
+  # The tests replace operator new, which only the shared form of this runtime allows.
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-resource-dir OUTPUT_VARIABLE resources OUTPUT_STRIP_TRAILING_WHITESPACE)
+  target_link_options(test_support PUBLIC -shared-libsan LINKER:-rpath,${resources}/lib/linux)
+  # Archer tells the sanitizer of OpenMP's barriers.
+  set(sanitizer_environment OMP_TOOL_LIBRARIES=${resources}/../../libarcher.so
+                            TSAN_OPTIONS=ignore_noninstrumented_modules=1:allow_addr2line=1)
+endif()
 
 function(add_test_program name optimisation)
   add_executable(${name} ${ARGN})
@@ -63,7 +71,7 @@ add_on_each_backend(unit_tests asan tsan)
 add_test_program(math_tests -O0 math/moving.cpp math/local.cpp math/layer.cpp math/contracts.cpp
                  train/step.cpp train/contracts.cpp train/transformer.cpp manual.cpp)
 target_link_libraries(math_tests PRIVATE shardwise::cblas)
-add_on_each_backend(math_tests asan)
+add_on_each_backend(math_tests asan tsan)
 add_on_each_instruction_set(math_tests)
 
 add_test_program(exactness -O2 norm/exactness.cpp)
@@ -77,7 +85,7 @@ target_link_options(exactness_fast_math PRIVATE ${fast_math})
 add_on_each_instruction_set(exactness_fast_math)
 
 add_custom_target(asan_programs DEPENDS unit_tests math_tests exactness)
-add_custom_target(tsan_programs DEPENDS unit_tests)
+add_custom_target(tsan_programs DEPENDS unit_tests math_tests)
 
 # clang's fast-math goes further than g++'s.
 add_check(exactness_fast_math.clang LABELS slow COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/other_toolchain.sh clang)

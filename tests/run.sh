@@ -38,7 +38,7 @@ case $suite in
     ;;
   mpich)
     install_packages libmpich-dev mpich
-    export MPIRUN=mpirun.mpich UCX_TLS=self,sm
+    export MPIRUN=mpirun.mpich
     preset=mpich
     select=(--label-regex mpi)
     targets=(unit_tests math_tests exactness victim)

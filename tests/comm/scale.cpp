@@ -50,6 +50,7 @@ TEST_CASE("whichever allocation fails, no rank hangs, and no gradient is half cl
       sw::GradSet grads{mesh};
       grads.add("w", w);
       grads.add("plain", plain);
+      std::ignore = sw::grad_norm(plain);  // so that what OpenMP allocates for a new thread is not failed
       if (mesh.rank() == 1) fail_allocation_after(skipped);
       try {
         std::ignore = sw::redistribute<sw::Replicate<dp>>(mesh, w);

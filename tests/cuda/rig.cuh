@@ -32,3 +32,5 @@ struct CudaRig {
 };
 
 using Rig = CudaRig;
+
+inline sw::Cublas& blas_of(Rig& rig) { return rig.blas; }

@@ -19,8 +19,9 @@ using namespace std::chrono_literals;
 struct dp {};
 using Mesh = sw::Mesh<sw::Axes<dp>, sw::AnyHostBackend>;
 
+/// In one write, because MPICH leaves standard output unbuffered and its launcher mixes the ranks' pieces.
 void say(const std::string& line) {
-  std::printf("%s\n", line.c_str());
+  std::fputs((line + "\n").c_str(), stdout);
   std::fflush(stdout);
 }
 

@@ -1,6 +1,8 @@
 // What the tensor math promises about plans, traffic, errors and memory.
 #include <sstream>
 
+#include <shardwise/cblas.hpp>
+
 #include "host_rig.hpp"
 
 namespace {

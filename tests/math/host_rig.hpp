@@ -1,13 +1,10 @@
 // Runs the tensor math's laws on the host.
 #pragma once
 
-#include <shardwise/cblas.hpp>
-
 #include "whole.hpp"
 
 struct HostRig {
   Square mesh;
-  sw::Cblas blas{};
 
   static void run(int dp_size, int tp_size, const std::function<void(HostRig&)>& body) {
     on_square(dp_size, tp_size, [&](const Square& mesh) {

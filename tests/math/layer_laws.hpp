@@ -46,30 +46,31 @@ struct Batch {
 
 TEST_CASE("column-parallel products are sharded, and row-parallel ones Partial") {
   on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
-    rig.blas.scratch_limit = seed < 1000 ? 800 : 1 << 20;
+    auto&& blas = blas_of(rig);
+    blas.scratch_limit = seed < 1000 ? 800 : 1 << 20;
     const std::int64_t m = extent(20), n = extent(20), k = extent(20);
     const Whole a = Whole::random({m, k}, seed);
     const Whole b = Whole::random({k, n}, seed + 1);
     const Whole ab = product_of(a, b, {m, n});
     const auto x = place<float, 2, Rows>(rig, a);
-    const auto columns = sw::matmul(rig.blas, x, place<float, 2, Columns>(rig, b));
+    const auto columns = sw::matmul(blas, x, place<float, 2, Columns>(rig, b));
     static_assert(std::same_as<typename decltype(columns)::layout, sw::LayoutOn<decltype(rig.mesh), 2, Rows, Columns>>);
     expect(rig, columns, ab);
     const auto weight = place<float, 2, Columns>(rig, transposed(b));
-    auto rows = sw::matmul(rig.blas, x, sw::transpose(weight));
+    auto rows = sw::matmul(blas, x, sw::transpose(weight));
     static_assert(
         std::same_as<typename decltype(rows)::layout, sw::LayoutOn<decltype(rig.mesh), 2, Rows, sw::Partial<tp>>>);
     expect(rig, rows, ab);
-    expect(rig, sw::matmul(rig.blas, place<double, 2, sw::Partial<dp>>(rig, a), place<double, 2>(rig, b)), ab);
+    expect(rig, sw::matmul(blas, place<double, 2, sw::Partial<dp>>(rig, a), place<double, 2>(rig, b)), ab);
 
     const Whole start = Whole::random({n, m}, seed + 2);
     const Whole after({n, m}, [&](const Index& at) { return start(at) + ab({at[1], at[0]}); });
     auto target = place<float, 2, sw::Shard<1, dp>>(rig, start);
-    sw::matmul_into(rig.blas, sw::transpose(target), x, place<float, 2>(rig, b), {.accumulate = true});
+    sw::matmul_into(blas, sw::transpose(target), x, place<float, 2>(rig, b), {.accumulate = true});
     expect(rig, target, after);
     auto narrow = place<sw::bf16, 2, sw::Shard<1, dp>>(rig, start);
     const auto narrow_weight = place<sw::bf16, 2>(rig, transposed(b));
-    sw::matmul_into(rig.blas, sw::transpose(narrow), sw::cast<sw::bf16>(x), sw::transpose(narrow_weight),
+    sw::matmul_into(blas, sw::transpose(narrow), sw::cast<sw::bf16>(x), sw::transpose(narrow_weight),
                     {.accumulate = true});
     expect(rig, narrow, after, 1);
   });
@@ -77,16 +78,17 @@ TEST_CASE("column-parallel products are sharded, and row-parallel ones Partial")
 
 TEST_CASE("batches broadcast, whatever their strides") {
   on_meshes<Rig>(2, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
+    auto&& blas = blas_of(rig);
     const std::int64_t batch = extent(5), heads = extent(4), m = extent(6), n = extent(6), k = extent(6);
     const Whole a = Whole::random({batch, heads, m, k}, seed);
     const Whole b = Whole::random({heads, k, n}, seed + 1);
     const Whole w = Whole::random({k, n}, seed + 2);
     const auto x = place<float, 4, Rows, Columns>(rig, a);
     const auto y = place<float, 3>(rig, b);
-    expect(rig, sw::matmul(rig.blas, x, y), product_of(a, b, {batch, heads, m, n}));
-    expect(rig, sw::matmul(rig.blas, x, place<float, 2>(rig, w)), product_of(a, w, {batch, heads, m, n}));
+    expect(rig, sw::matmul(blas, x, y), product_of(a, b, {batch, heads, m, n}));
+    expect(rig, sw::matmul(blas, x, place<float, 2>(rig, w)), product_of(a, w, {batch, heads, m, n}));
     const auto heads_last = sw::eval(sw::transpose<1, 3>(x));  // neither of a matrix's strides is then 1
-    expect(rig, sw::matmul(rig.blas, sw::transpose<1, 3>(heads_last), y), product_of(a, b, {batch, heads, m, n}));
+    expect(rig, sw::matmul(blas, sw::transpose<1, 3>(heads_last), y), product_of(a, b, {batch, heads, m, n}));
   });
 }
 

@@ -155,6 +155,23 @@ TEST_CASE("reductions along a dimension are Partial where it is sharded") {
   });
 }
 
+TEST_CASE("columns reduce alike whether rows are wide, broadcast or strided") {
+  Rig::run(1, 1, [](Rig& rig) {
+    for (const std::int64_t width : {17, 100, 8300}) {
+      const Whole a = Whole::random({7, width}, width);
+      const Whole row_weights = Whole::random({7, 1}, 1);
+      const Whole weighted({7, width}, [&](const Index& at) { return a(at) * row_weights({at[0], 0}); });
+      const auto x = place<float, 2>(rig, a);
+      expect(rig, sw::sum<0>(x), a.along(0, total_of));
+      expect(rig, sw::min<0>(x), a.along(0, [](const std::vector<double>& line) { return std::ranges::min(line); }));
+      expect(rig, sw::variance<0>(x), a.along(0, variance_of), 2);
+      expect(rig, sw::dot<0>(x, place<sw::bf16, 2>(rig, row_weights)), weighted.along(0, total_of));
+      const Whole inner({7, width - 1}, [&](const Index& at) { return a({at[0], at[1] + 1}); });
+      expect(rig, sw::sum<0>(sw::slice<1>(x, 1, width)), inner.along(0, total_of));
+    }
+  });
+}
+
 TEST_CASE("random fills do not depend on the layout") {
   on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
     const Whole blank = Whole::random({150 + extent(9), 70 + extent(90)}, 0);

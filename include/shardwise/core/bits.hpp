@@ -103,9 +103,10 @@ SHARDWISE_HD int index_at(const P* pieces, int count, std::int64_t position) {
   return low;
 }
 
+inline constexpr std::uint64_t golden_ratio = 0x9e3779b97f4a7c15;
+
 /// Folds `value` into a running, order-dependent hash.
 SHARDWISE_HD constexpr std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
-  constexpr std::uint64_t golden_ratio = 0x9e3779b97f4a7c15;
   std::uint64_t x = (hash + 1) * golden_ratio + value;
   x = (x ^ (x >> 32)) * golden_ratio;
   x = (x ^ (x >> 29)) * golden_ratio;

@@ -62,7 +62,7 @@ struct Constant {
   double value;
 };
 
-/// Its input is an operand of random bits.
+/// Its input is an operand of counters.
 struct Random {
   static constexpr int inputs = 1;
   bool normal;
@@ -101,14 +101,16 @@ inline constexpr int max_operands = 16;
 
 /// One tensor's elements over a `Space`. A stride of 0 broadcasts.
 struct Operand {
-  void* data = nullptr;  // null for random bits
+  void* data = nullptr;  // null for counters
   std::int64_t origin = 0;
   int size = 0;
   std::int64_t stride[max_dims] = {};
   std::uint64_t key = 0;
 
   /// A function of the key and the index `origin + offset` alone.
-  [[nodiscard]] SHARDWISE_HD std::uint64_t bits_at(std::int64_t offset) const { return mix(origin + offset, key); }
+  [[nodiscard]] SHARDWISE_HD std::uint64_t counter_at(std::int64_t offset) const {
+    return (origin + offset) * golden_ratio + key;
+  }
 };
 
 /// Operand 0 is the output. Plain arrays, because device code reads them.

@@ -138,12 +138,19 @@ SHARDWISE_KERNEL Doubles unit_interval(Ulongs bits) {
   return as<Doubles>((bits >> (64 - Count) << (52 - Count)) | (one | std::uint64_t{1} << (51 - Count))) - 1.0;
 }
 
-/// From 64 random bits for each lane.
+/// SplitMix64's output function, for counters that are the golden ratio apart.
+SHARDWISE_KERNEL Ulongs random_bits(Ulongs x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+/// From one counter for each lane.
 template <class V>
-[[gnu::always_inline]] SHARDWISE_KERNEL V draw(const Random& random, const std::uint64_t* bits) {
+[[gnu::always_inline]] SHARDWISE_KERNEL V draw(const Random& random, const std::uint64_t* counters) {
   constexpr int lanes = sizeof(Ulongs) / 8;
-  const auto first = load<Ulongs>(bits);
-  const Ulongs second = sizeof(V) > lanes * sizeof(LaneOf<V>) ? load<Ulongs>(bits + lanes) : first;
+  const Ulongs first = random_bits(load<Ulongs>(counters));
+  const Ulongs second = sizeof(V) > lanes * sizeof(LaneOf<V>) ? random_bits(load<Ulongs>(counters + lanes)) : first;
   if (!random.normal) return pinned(narrowed<V>(unit_interval<51>(first), unit_interval<51>(second)));
   // Box and Muller's transform, with a sine over half a turn.
   const Log2<V> log = split_log2(pinned(narrowed<V>(unit_interval<40>(first), unit_interval<40>(second))));

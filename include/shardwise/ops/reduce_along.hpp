@@ -24,7 +24,11 @@ struct Finish {
 
   SHARDWISE_HD double operator()(double total) const {
     total *= factor;
-    if (root == 1 || root == 2) return root == 1 ? total : scalar::square_root(total);
+    return root == 1 ? total : root_of(total);
+  }
+
+  [[nodiscard]] SHARDWISE_HD double root_of(double total) const {
+    if (root == 2) return scalar::square_root(total);
     return scalar::compute(op::Exp{}, scalar::compute(op::Log{}, total) / root);
   }
 };

@@ -27,6 +27,11 @@ struct Run {
   int lead = dense_lead;
 };
 
+[[gnu::always_inline]] inline void prefetch(const void* from, std::int64_t bytes_on) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie past the buffer, where pointers may not go.
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + bytes_on));
+}
+
 struct BlockKernels {
   double (*squares)(Run run);
   double (*magnitudes)(Run run);

@@ -30,6 +30,14 @@ SHARDWISE_KERNEL void map_run(const void* erased, void* const* operands, std::in
   }
 }
 
+template <class Op>
+struct Computed {
+  template <class V>
+  SHARDWISE_KERNEL static V of(V a, V b) {
+    return compute(Op{}, a, b);
+  }
+};
+
 /// `valid` is less than `count` only in a run of one step, whose other lanes are padding.
 template <class C, class Op, class Formula>
 SHARDWISE_KERNEL double reduce_run(const void* erased, void* const* operands, int count, int valid) {
@@ -45,18 +53,43 @@ SHARDWISE_KERNEL double reduce_run(const void* erased, void* const* operands, in
     SHARDWISE_UNROLL
     for (int j = 0; j < chains; ++j) total[j] = compute(Op{}, total[j], evaluate<V, 0>(formula, in.at, i + j * lanes));
   }
-  C results[formula_step];
-  const bool full = valid == count;
-  SHARDWISE_UNROLL
-  for (int j = 0; j < chains; ++j) {
-    if (full && j > 0) total[0] = compute(Op{}, total[0], total[j]);
-    store(results + j * lanes, total[j]);
+  if (valid == count) {
+    SHARDWISE_UNROLL
+    for (int j = 1; j < chains; ++j) total[0] = compute(Op{}, total[0], total[j]);
+    return fold_lanes<Computed<Op>>(total[0])[0];
   }
-  if (full) store(results, total[0]);
+  C results[formula_step];
+  SHARDWISE_UNROLL
+  for (int j = 0; j < chains; ++j) store(results + j * lanes, total[j]);
   double result = results[0];
-  for (int i = 1; i < (full ? lanes : valid); ++i)
-    result = scalar::compute(Op{}, result, static_cast<double>(results[i]));
+  for (int i = 1; i < valid; ++i) result = scalar::compute(Op{}, result, static_cast<double>(results[i]));
   return result;
+}
+
+/// Folds several rows into `totals`, which are thus loaded and stored once for all of them.
+/// Row r of input i starts `r * pitches[i + 1]` bytes after its first.
+template <class Op, class Formula>
+SHARDWISE_KERNEL void fold_rows_run(const Formula& shared, void* const* operands, const std::int64_t* pitches, int rows,
+                                    std::int64_t count, double* totals) {
+  constexpr int chains = formula_step / double_lanes;
+  const Formula formula = shared;
+  const Inputs<Formula> first_row(operands);
+  for (std::int64_t i = 0; i < count; i += formula_step) {
+    Doubles total[chains];
+    SHARDWISE_UNROLL
+    for (int j = 0; j < chains; ++j) total[j] = load<Doubles>(totals + i + j * double_lanes);
+    for (int row = 0; row < rows; ++row) {
+      Inputs<Formula> in = first_row;
+      SHARDWISE_UNROLL
+      for (int k = 0; k < Formula::inputs; ++k)
+        in.at[k] = static_cast<const std::byte*>(in.at[k]) + row * pitches[k + 1];
+      SHARDWISE_UNROLL
+      for (int j = 0; j < chains; ++j)
+        total[j] = compute(Op{}, evaluate<Doubles, 0>(formula, in.at, i + j * double_lanes), total[j]);
+    }
+    SHARDWISE_UNROLL
+    for (int j = 0; j < chains; ++j) store(totals + i + j * double_lanes, total[j]);
+  }
 }
 
 template <class T, class Out>

@@ -152,28 +152,39 @@ struct Local<Cpu> {
                             int workers, const Store& store) {
     constexpr std::int64_t width = 8192;
     const std::int64_t length = space.extent[space.dims - 1];
+    // Four bands of rows are read side by side, each from its start to its end.
+    const std::int64_t band = ceil_div(length, 4);
+    std::int64_t pitches[Formula::inputs + 1];
+    for (int i = 0; i <= Formula::inputs; ++i)
+      pitches[i] = band * space.operand[i].stride[space.dims - 1] * space.operand[i].size;
     space.move_dim(space.dims - 1, 0);
     space.merge_dims();
-    const auto step = applied(Op{}, formula, Input<double>{});
-    const auto run = SHARDWISE_DISPATCH(map_run<double, double, std::remove_const_t<decltype(step)>>);
+    const auto run = SHARDWISE_DISPATCH(fold_rows_run<Op, Formula>);
     split_among(workers, outputs, 64, [&](int /*worker*/, std::int64_t begin, std::int64_t end) {
       Sweep sweep = HostReduction<Op>::sweep_of(space);
       alignas(64) double totals[width + 64];
-      void* operands[Formula::inputs + 2];
+      // Takes a run of row k, and of the later bands too if they can be read in place. Returns how many rows it took.
+      const auto fold_run = [&](std::int64_t k, std::int64_t column, std::int64_t columns, int rows) {
+        sweep.seek(k * outputs + column, k * outputs + column + columns);
+        sweep.next();
+        double* at = totals + (column - begin);
+        // Padding must not reach the totals that follow.
+        double spare[64];
+        const bool padded = sweep.count() > sweep.valid();
+        if (padded) std::memcpy(spare, at, sizeof spare);
+        if (!sweep.in_place()) rows = 1;
+        run(formula, sweep.pointers(), pitches, rows, sweep.count(), padded ? spare : at);
+        if (padded) std::memcpy(at, spare, sweep.valid() * sizeof(double));
+        return rows;
+      };
       for (std::int64_t count = 0; begin < end; begin += count) {
         count = smaller(width, end - begin);
         for (std::int64_t i = 0; i < count + 64; ++i) totals[i] = scalar::identity_of<double>(Op{});
-        for (std::int64_t k = 0; k < length; ++k) {
-          double* at = totals;
-          for (sweep.seek(k * outputs + begin, k * outputs + begin + count); sweep.next(); at += sweep.valid()) {
-            // Padding must not reach the totals that follow.
-            double spare[64];
-            const bool padded = sweep.count() > sweep.valid();
-            for (int i = 1; i <= Formula::inputs; ++i) operands[i] = sweep.pointers()[i];
-            operands[0] = padded ? spare : at;
-            operands[Formula::inputs + 1] = at;
-            run(&step, operands, sweep.count());
-            if (padded) std::memcpy(at, spare, sweep.valid() * sizeof(double));
+        for (std::int64_t k = 0; k < band; ++k) {
+          const int rows = static_cast<int>(ceil_div(length - k, band));
+          for (std::int64_t column = begin; column < begin + count; column += sweep.valid()) {
+            int done = fold_run(k, column, begin + count - column, rows);
+            while (done < rows) done += fold_run(k + done * band, column, sweep.valid(), rows - done);
           }
         }
         for (std::int64_t i = 0; i < count; ++i) store(begin + i, totals[i]);

@@ -3,10 +3,7 @@
 template <std::size_t Bytes>
 SHARDWISE_KERNEL void prefetch_ahead(const void* at, int lead) {
   SHARDWISE_UNROLL
-  for (std::size_t line = 0; line < Bytes; line += 64) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie past the buffer, where pointers may not go.
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + lead + line));
-  }
+  for (std::int64_t line = 0; line < std::int64_t{Bytes}; line += 64) prefetch(at, lead + line);
 }
 
 template <bool Squared>
@@ -62,9 +59,24 @@ SHARDWISE_KERNEL double squares_and_sketch(Run run, const double* weights, doubl
     count -= rest;
     sums.add(Tail<T, sketch_lanes>(at + count, rest).value, weights + count);
   }
-  for (int i = 0; i < count; i += sketch_lanes) {
-    prefetch_ahead<sketch_lanes * sizeof(T)>(at + i, run.lead);
-    sums.add(at + i, weights + i);
+  int done = 0;
+  if constexpr (SketchSums<T>::vectors < 4) {
+    // The widest vectors make too few chains to cover the latency, so every other step goes to a second set.
+    SketchSums<T> others{};
+    for (; done + 2 * sketch_lanes <= count; done += 2 * sketch_lanes) {
+      prefetch_ahead<sizeof(T) * 2 * sketch_lanes>(at + done, run.lead);
+      sums.add(at + done, weights + done);
+      others.add(at + done + sketch_lanes, weights + done + sketch_lanes);
+    }
+    SHARDWISE_UNROLL
+    for (int i = 0; i < sums.vectors; ++i) {
+      sums.squares[i] += others.squares[i];
+      sums.sketch[i] += others.sketch[i];
+    }
+  }
+  for (; done < count; done += sketch_lanes) {
+    prefetch_ahead<sketch_lanes * sizeof(T)>(at + done, run.lead);
+    sums.add(at + done, weights + done);
   }
   Doubles total{};
   SHARDWISE_UNROLL
@@ -108,11 +120,7 @@ SHARDWISE_KERNEL std::uint64_t peak(Run run) {
     top = lane_max(top,
                    lane_max(P::load_from(tail.value) & P::no_sign, P::load_from(tail.value + P::lanes) & P::no_sign));
   }
-  typename P::Lane lanes[P::lanes];
-  store(lanes, top);
-  typename P::Lane highest = 0;
-  for (const auto lane : lanes) highest = larger(highest, lane);
-  return widen_bits<T>(static_cast<BitsOf<T>>(highest));
+  return widen_bits<T>(static_cast<BitsOf<T>>(fold_lanes<Greatest>(top)[0]));
 }
 
 template <class T>
@@ -169,8 +177,7 @@ SHARDWISE_KERNEL void add_exactly(WideBlock& block, int count, bool squared, Exa
     top = lane_max(top, term);
   }
   for (;;) {
-    std::int64_t highest = 0;
-    for (int lane = 0; lane < double_lanes; ++lane) highest = larger<std::int64_t>(highest, as<Longs>(top)[lane]);
+    const std::int64_t highest = fold_lanes<Greatest>(as<Longs>(top))[0];
     // Non-finite terms come only from gradients that changed under the call, and must not index past the limbs.
     if (highest == 0 || highest >= static_cast<std::int64_t>(infinity_bits)) return;
     const Doubles grid = splat(1.5 * power_of_two(static_cast<int>(highest >> 52) - 1023 + 12));

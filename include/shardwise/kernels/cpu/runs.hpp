@@ -146,8 +146,10 @@ class Runs {
       count_ = static_cast<int>(smaller<std::int64_t>(count_, run - index_ % run));
       data_ = static_cast<std::byte*>(stretch_.piece.data) + strides.offset_of(index_) * size_;
       // In a short row, what comes next is the next row and not the gap.
-      if (run <= 4 * block_size)
-        lead_ = static_cast<int>(smaller<std::int64_t>(strides.stride[strides.dims - 2] * size_, INT32_MAX));
+      if (run > 4 * block_size) return;
+      lead_ = static_cast<int>(smaller<std::int64_t>(strides.stride[strides.dims - 2] * size_, INT32_MAX));
+      // An unaligned row ends in one more cache line than the kernels prefetch.
+      prefetch(data_, std::int64_t{count_} * size_ - 1 + lead_);
     } else {
       transfer(Direction::pack, stretch_.piece.data, strides, size_, index_, count_, data_ = buffer_);
     }

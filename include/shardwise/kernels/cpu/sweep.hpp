@@ -71,6 +71,13 @@ class Sweep {
 
   [[nodiscard]] void* const* pointers() const { return pointers_; }
   [[nodiscard]] std::int64_t valid() const { return valid_; }
+  /// Whether the run's inputs lie in their own memory, and not in buffers.
+  [[nodiscard]] bool in_place() const {
+    for (std::size_t i = 1; i < space_.operands.size(); ++i) {
+      if (pointers_[i] == buffers_[i]) return false;
+    }
+    return true;
+  }
   /// With the padding.
   [[nodiscard]] std::int64_t count() const { return larger(valid_, step_); }
 
@@ -102,14 +109,14 @@ class Sweep {
     if (i == 0) return;
     const std::int64_t step = operand.stride[space_.dims - 1];
     if (operand.data == nullptr) {
-      auto* bits = reinterpret_cast<std::uint64_t*>(to);
+      auto* counters = reinterpret_cast<std::uint64_t*>(to);
       const std::int64_t length = valid_;
       const Operand source = operand;  // a copy that the stores cannot alias
       const Strides strides = strides_of(operand);
       if (by_rows_) {
-        for (std::int64_t j = 0; j < length; ++j) bits[j] = source.bits_at(offset + j * step);
+        for (std::int64_t j = 0; j < length; ++j) counters[j] = source.counter_at(offset + j * step);
       } else {
-        for (std::int64_t j = 0; j < length; ++j) bits[j] = source.bits_at(strides.offset_of(index_ + j));
+        for (std::int64_t j = 0; j < length; ++j) counters[j] = source.counter_at(strides.offset_of(index_ + j));
       }
     } else if (by_rows_) {
       // A broadcast element that already fills the buffer need not be spread again.

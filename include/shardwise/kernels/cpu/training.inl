@@ -90,15 +90,7 @@ SHARDWISE_KERNEL void census_run(Run run, Sums& sums) {
     top = lane_max(top, lane_max(first, second));
     zeros -= (first == 0) + (second == 0);
   }
-  typename P::Lane lanes[2][P::lanes];
-  store(lanes[0], top);
-  store(lanes[1], zeros);
-  typename P::Lane highest = 0;
-  int total = rest == 0 ? 0 : rest - 2 * P::lanes;  // the padding
-  for (int lane = 0; lane < P::lanes; ++lane) {
-    highest = larger(highest, lanes[0][lane]);
-    total += static_cast<int>(lanes[1][lane]);
-  }
-  sums.peak = larger(sums.peak, widen_bits<T>(static_cast<BitsOf<T>>(highest)));
-  sums.zeros += total;
+  sums.peak = larger(sums.peak, widen_bits<T>(static_cast<BitsOf<T>>(fold_lanes<Greatest>(top)[0])));
+  const int padding = rest == 0 ? 0 : 2 * P::lanes - rest;
+  sums.zeros += fold_lanes<Total>(zeros)[0] - padding;
 }

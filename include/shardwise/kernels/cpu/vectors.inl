@@ -50,6 +50,38 @@ SHARDWISE_KERNEL V lane_max(V a, V b) {
   return a > b ? a : b;
 }
 
+// Shuffles are spelt as lists of lanes, because nvcc cannot expand a pack in __builtin_shufflevector.
+
+template <std::size_t Gap, class V, std::size_t... Lane>
+SHARDWISE_KERNEL V swapped_across(V vector, std::index_sequence<Lane...> /*lanes*/) {
+  return V{vector[Lane ^ Gap]...};
+}
+
+/// Combines the lanes pairwise by `Fold::of`, leaving the result in all of them.
+template <class Fold, std::size_t Gap = 1, class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL V fold_lanes(V vector) {
+  constexpr std::size_t lanes = sizeof(V) / sizeof(vector[0]);
+  if constexpr (Gap == lanes) {
+    return vector;
+  } else {
+    return fold_lanes<Fold, 2 * Gap>(Fold::of(vector, swapped_across<Gap>(vector, std::make_index_sequence<lanes>{})));
+  }
+}
+
+struct Greatest {
+  template <class V>
+  SHARDWISE_KERNEL static V of(V a, V b) {
+    return lane_max(a, b);
+  }
+};
+
+struct Total {
+  template <class V>
+  SHARDWISE_KERNEL static V of(V a, V b) {
+    return a + b;
+  }
+};
+
 SHARDWISE_KERNEL double lane_sum(Doubles vector) {
   TwoDoubles pairs[double_lanes / 2];
   __builtin_memcpy(pairs, &vector, sizeof vector);
@@ -68,14 +100,19 @@ SHARDWISE_KERNEL Uints round_to_pairs(Floats even, Floats odd) {
   return (round_to_upper_half(as<Uints>(even)) >> 16) | (round_to_upper_half(as<Uints>(odd)) & 0xffff0000);
 }
 
+/// Not through memory, where the wide load would wait for both narrow stores to finish.
+template <std::size_t... Lane>
+SHARDWISE_KERNEL Floats joined(HalfFloats low, HalfFloats high, std::index_sequence<Lane...> /*lanes*/) {
+  return Floats{low[Lane]..., high[Lane]...};
+}
+
 /// Two vectors of doubles as one of `V`; of doubles, just the first.
 template <class V>
 SHARDWISE_KERNEL V narrowed(Doubles first, Doubles second) {
   if constexpr (std::is_same_v<V, Doubles>) {
     return first;
   } else {
-    const HalfFloats halves[2] = {__builtin_convertvector(first, HalfFloats),
-                                  __builtin_convertvector(second, HalfFloats)};
-    return load<Floats>(halves);
+    return joined(__builtin_convertvector(first, HalfFloats), __builtin_convertvector(second, HalfFloats),
+                  std::make_index_sequence<double_lanes>{});
   }
 }

@@ -15,7 +15,7 @@ inline constexpr int elements_per_thread = 8;
 template <int Count>
 struct Cursor {
   const void* at[Count];
-  std::uint64_t bits = 0;  // if the last operand is random
+  std::uint64_t counter = 0;  // if the last operand is random
 
   SHARDWISE_HD Cursor(const Space<Count>& space, std::int64_t index) {
     std::int64_t offset[Count] = {};
@@ -32,13 +32,13 @@ struct Cursor {
       at[i] = reinterpret_cast<const void*>(  // NOLINT(performance-no-int-to-ptr): unused operands are null
           reinterpret_cast<std::uintptr_t>(space.operand[i].data) + offset[i] * space.operand[i].size);
     }
-    bits = space.operand[Count - 1].bits_at(offset[Count - 1]);
+    counter = space.operand[Count - 1].counter_at(offset[Count - 1]);
   }
 
   template <class C, class Formula>
   [[nodiscard]] SHARDWISE_HD C evaluate(const Formula& formula) const {
     if constexpr (std::is_same_v<Formula, Random>) {
-      const void* const input = &bits;
+      const void* const input = &counter;
       return scalar::evaluate<C, 0>(formula, &input, 0);
     } else {
       return scalar::evaluate<C, 1>(formula, at, 0);

@@ -7,6 +7,8 @@
 #include <shardwise/comm/launcher.hpp>
 #include <sstream>
 
+#include "peer.hpp"
+
 namespace {
 
 sw::AnyHostBackend connect() {
@@ -31,6 +33,21 @@ double seconds_for(const Timing& timing, int calls) {
   return channel.all_gather(elapsed.count() / calls)[0];
 }
 
+/// Puts PyTorch's timing after each of ours that it has a call for.
+std::vector<Timing> with_pytorch(const std::vector<Timing>& ours) {
+  const std::string_view command = sw::detail::variable("SHARDWISE_BENCH_PEER");
+  if (command.empty()) return ours;
+  static const Peer peer(sw::detail::text({command, " --rank ", world().rank(), " --ranks ", world().size()}));
+  std::vector<Timing> all;
+  for (const Timing& timing : ours) {
+    all.push_back(timing);
+    const std::string row = timing.name.substr(0, timing.name.rfind('/'));
+    if (timing.name == row + "/ours" && peer.seconds(row) > 0)
+      all.push_back({row + "/PyTorch", {}, {}, [row] { return peer.seconds(row); }});
+  }
+  return all;
+}
+
 /// One iteration is one round of all the timings. Each one's median lands in a counter.
 void run_group(benchmark::State& state, const std::vector<Timing>& timings) {
   std::vector<int> calls;
@@ -42,7 +59,7 @@ void run_group(benchmark::State& state, const std::vector<Timing>& timings) {
   std::vector<std::vector<double>> samples(timings.size());
   for ([[maybe_unused]] auto round : state) {
     for (std::size_t i = 0; i < timings.size(); ++i) {
-      if (calls[i] > 1) seconds_for(timings[i], 1);  // small inputs return to the cache, and threads wake
+      if (!timings[i].figure) seconds_for(timings[i], 1);  // inputs return to the cache, and threads wake
       samples[i].push_back(seconds_for(timings[i], calls[i]));
     }
   }
@@ -80,8 +97,8 @@ const BenchMesh& world() {
 }
 
 void add_group(const std::string& name, std::function<std::vector<Timing>()> make) {
-  benchmark::RegisterBenchmark(name.c_str(),
-                               [make = std::move(make)](benchmark::State& state) { run_group(state, make()); })
+  benchmark::RegisterBenchmark(
+      name.c_str(), [make = std::move(make)](benchmark::State& state) { run_group(state, with_pytorch(make())); })
       ->Iterations(sw::detail::count_in("SHARDWISE_BENCH_ROUNDS", 9))
       ->Unit(benchmark::kMillisecond);
 }

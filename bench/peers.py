@@ -1,17 +1,16 @@
-"""Times PyTorch on the rows that our benchmark timed: peers.py OURS.json THEIRS.json
+"""Times PyTorch for the benchmark program, which starts one of these beside each rank.
 
-Rows over a back end are timed with DTensor, and then this must run under torchrun.
+Standard input is a socket. Each line from it names a row, and is answered with one round's seconds as a double.
 """
 
-import json
-import os
+import argparse
+import math
 import re
-import statistics
-import sys
+import socket
+import struct
 import time
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -24,29 +23,25 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 Call = Callable[[], object]
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "f64": torch.float64}
-ROUNDS = int(os.environ.get("SHARDWISE_BENCH_ROUNDS", "9"))
+SPIN_SECONDS = 0.01  # how long either side's idle threads may hold the cores
 
 
 @cache
 def mesh() -> DeviceMesh:
-    return init_device_mesh("cpu", (int(os.environ["WORLD_SIZE"]),))
+    return init_device_mesh("cpu", (dist.get_world_size(),))
 
 
-def median_seconds(call: Call) -> float:
-    def seconds(calls: int) -> float:
-        if dist.is_initialized():
-            dist.barrier()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        elapsed = torch.tensor((time.perf_counter() - start) / calls, dtype=torch.float64)
-        if dist.is_initialized():
-            dist.broadcast(elapsed, 0)
-        return float(elapsed)
-
-    seconds(1)
-    once = seconds(1)
-    return statistics.median(seconds(max(1, min(2000, int(4e-3 / once)))) for _ in range(3 if once > 0.3 else ROUNDS))
+def seconds(call: Call, calls: int) -> float:
+    """Ranks must make the same number of calls, so they go by rank 0's clock."""
+    if dist.is_initialized():
+        dist.barrier()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    elapsed = torch.tensor((time.perf_counter() - start) / calls, dtype=torch.float64)
+    if dist.is_initialized():
+        dist.broadcast(elapsed, 0)
+    return float(elapsed)
 
 
 def sizes_of(model: str) -> list[int]:
@@ -176,23 +171,46 @@ def parse(row: str) -> tuple[tuple[str, ...], str] | None:
     return None
 
 
+class Timer:
+    """Holds one group's inputs at a time."""
+
+    def __init__(self) -> None:
+        self.inputs: tuple[str, ...] = ()
+        self.calls: dict[str, list[Call]] = {}
+        self.fastest: dict[str, tuple[float, Call]] = {}
+
+    def one_round(self, inputs: tuple[str, ...], name: str) -> float:
+        if inputs != self.inputs:
+            self.inputs, self.calls, self.fastest = inputs, {}, {}
+            self.calls = matrix_calls(int(inputs[0])) if len(inputs) == 1 else list_calls(*inputs)
+        if name not in self.calls:
+            return 0
+        time.sleep(SPIN_SECONDS)
+        if name not in self.fastest:
+            trials = [(min(seconds(call, 1) for _ in range(4)), call) for call in self.calls[name]]
+            self.fastest[name] = min(trials, key=lambda trial: trial[0])
+        once, call = self.fastest[name]
+        call()  # inputs return to the cache, and threads wake
+        result = seconds(call, min(2000, math.ceil(4e-3 / once)))
+        time.sleep(SPIN_SECONDS)
+        return result
+
+
 def main() -> None:
-    ours = json.loads(Path(sys.argv[1]).read_text())["benchmarks"]
-    rows = {name.rpartition("/")[0] for group in ours for name in group if name.endswith("/ours")}
-    parsed = sorted((found[0], found[1], row) for row in rows if (found := parse(row)))
-    first_rank = os.environ.get("RANK", "0") == "0"
-    results: dict[str, float] = {}
-    for inputs, group in groupby(parsed, key=lambda item: item[0]):
-        if first_rank:
-            print("  PyTorch:", *inputs, file=sys.stderr)
-        calls = matrix_calls(int(inputs[0])) if len(inputs) == 1 else list_calls(*inputs)
-        seconds = cache(median_seconds)
-        for _, name, row in group:
-            if name in calls:
-                results[f"{row}/PyTorch"] = min(seconds(call) for call in calls[name])
-        del calls, seconds
-    if first_rank:
-        Path(sys.argv[2]).write_text(json.dumps({"benchmarks": [results], "context": {"torch": torch.__version__}}))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rank", type=int, required=True)
+    parser.add_argument("--ranks", type=int, required=True)
+    parser.add_argument("--store", type=Path, help="a new file for the ranks to meet in")
+    arguments = parser.parse_args()
+    if arguments.ranks > 1:
+        torch.set_num_threads(max(1, torch.get_num_threads() // arguments.ranks))
+        store = arguments.store.resolve().as_uri()
+        dist.init_process_group("gloo", store, rank=arguments.rank, world_size=arguments.ranks)
+    timer = Timer()
+    with socket.socket(fileno=0) as channel:
+        for line in channel.makefile():
+            found = parse(line.rstrip("\n"))
+            channel.sendall(struct.pack("d", timer.one_round(*found) if found else 0))
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -28,29 +28,20 @@ if [[ "norm/distilgpt2 f32 (list) " =~ $filter ]]; then
   cp build/bench/distilgpt2.json "$results"
 fi
 
-# OpenBLAS's idle threads would spin on the cores that the next timing needs.
-export OPENBLAS_THREAD_TIMEOUT=4 GLOO_SOCKET_IFNAME=lo
+# Idle threads would spin on the cores that the next timing needs.
+export OPENBLAS_THREAD_TIMEOUT=4 KMP_BLOCKTIME=5 GLOO_SOCKET_IFNAME=lo
 unset OPENBLAS_CORETYPE OPENBLAS_L2_SIZE
 # Google Benchmark shows progress on its standard output, and only rank 0 writes a file.
 ours=(bash -c 'exec "$0" --benchmark_filter="$1" --benchmark_out="$2.${OMPI_COMM_WORLD_RANK:-0}" --benchmark_out_format=json' "$build/bench/bench" "$filter")
 progress() { sed -un 's|^\([a-z]*/.*\)/iterations.*|  \1|p' >&2; }
 
-echo "One process" >&2
-"${ours[@]}" "$results/solo" | progress
-if [ -s "$results/solo.0" ]; then
-  mv "$results/solo.0" "$results/solo.json"
-  "$torch_python" bench/peers.py "$results/solo.json" "$results/solo-peers.json"
-fi
-
-for backend in gloo mpi; do
-  echo "Two ranks over $backend" >&2
-  SHARDWISE_BENCH_BACKEND=$backend OPENBLAS_NUM_THREADS=1 scripts/mpirun.sh -n 2 "${ours[@]}" "$results/$backend" | progress
+for backend in solo gloo mpi; do
+  launcher=(env OPENBLAS_NUM_THREADS=1 scripts/mpirun.sh -n 2)
+  [ $backend != solo ] || launcher=()
+  echo "Back end: $backend" >&2
+  SHARDWISE_BENCH_BACKEND=$backend SHARDWISE_BENCH_PEER="'$torch_python' -W ignore bench/peers.py --store $results/$backend.store" \
+    "${launcher[@]}" "${ours[@]}" "$results/$backend" | progress
   [ ! -s "$results/$backend.0" ] || mv "$results/$backend.0" "$results/$backend.json"
-  if [ "$backend" != gloo ] || [ ! -s "$results/gloo.json" ]; then continue; fi
-  OMP_NUM_THREADS=$((($(nproc) + 1) / 2)) "$torch_python" -W ignore -m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 \
-    --master-port=$((20000 + $$ % 9999)) bench/peers.py "$results/gloo.json" "$results/gloo-peers.json"
-  # PyTorch has no MPI here, so its times over Gloo stand beside ours over both.
-  sed 's/over gloo/over mpi/g' "$results/gloo-peers.json" >"$results/mpi-peers.json"
 done
 
 if [[ "adapter/vit" =~ $filter ]]; then

@@ -42,9 +42,9 @@ two_ranks() {
 }
 
 benchmark() {
-  timeout 40 "${ours[@]}" "$programs/bench_gpu" --benchmark_out="$rendezvous/ours.json" >/dev/null &&
-    timeout 90 "$python" bench/peers.py "$rendezvous/ours.json" "$rendezvous/peers.json" &&
-    "$python" bench/report.py "$rendezvous"/{ours,peers}.json
+  SHARDWISE_BENCH_PEER="LD_LIBRARY_PATH='${LD_LIBRARY_PATH:-}' '$python' bench/peers.py" \
+    timeout 130 "${ours[@]}" "$programs/bench_gpu" --benchmark_out="$rendezvous/times.json" >/dev/null &&
+    "$python" bench/report.py "$rendezvous/times.json"
 }
 
 stage "one rank" timeout 50 "${ours[@]}" "$programs/cuda_tests"

@@ -15,6 +15,7 @@ assert len(mine) == 16
 for rows, columns, layout, *values in mine:
     whole = torch.arange(int(rows) * int(columns)).reshape(int(rows), int(columns))
     placements = [Replicate() if letter == "R" else Shard(int(letter)) for letter in layout]
-    theirs = distribute_tensor(whole, mesh, placements).to_local().flatten().tolist()
+    # Each rank slices its own copy: a scatter's worker thread can outlive Python, which aborts the process.
+    theirs = distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local().flatten().tolist()
     assert theirs == [int(value) for value in values], (rows, columns, layout, theirs, values)
 dist.destroy_process_group()

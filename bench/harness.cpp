@@ -4,12 +4,29 @@
 #include <algorithm>
 #include <chrono>
 #include <fstream>
+#include <optional>
 #include <shardwise/comm/launcher.hpp>
 #include <sstream>
 
 #include "peer.hpp"
 
 namespace {
+
+constexpr int thread_ranks = 2;
+thread_local const BenchMesh* mesh_of_thread = nullptr;
+
+BenchMesh mesh_over(const sw::AnyHostBackend& backend) { return sw::make_mesh<dp>({backend.size()}, backend); }
+
+/// A launcher starts the ranks of the other back ends, each of which is already here.
+void on_each_rank(const std::function<void()>& body) {
+  if (backend_name() != "threads") return body();
+  sw::run_ranks(thread_ranks, [&](const sw::Threads& backend) {
+    const BenchMesh mesh = mesh_over(backend);
+    mesh_of_thread = &mesh;
+    body();
+    mesh_of_thread = nullptr;
+  });
+}
 
 sw::AnyHostBackend connect() {
 #ifdef WITH_GLOO
@@ -37,18 +54,21 @@ double seconds_for(const Timing& timing, int calls) {
 std::vector<Timing> with_pytorch(const std::vector<Timing>& ours) {
   const std::string_view command = sw::detail::variable("SHARDWISE_BENCH_PEER");
   if (command.empty()) return ours;
-  static const Peer peer(sw::detail::text({command, " --rank ", world().rank(), " --ranks ", world().size()}));
+  static std::array<std::optional<Peer>, thread_ranks> peers;
+  std::optional<Peer>& slot = peers.at(mesh_of_thread != nullptr ? world().rank() : 0);
+  if (!slot) slot.emplace(sw::detail::text({command, " --rank ", world().rank(), " --ranks ", world().size()}));
+  const Peer& peer = *slot;
   std::vector<Timing> all;
   for (const Timing& timing : ours) {
     all.push_back(timing);
     const std::string row = timing.name.substr(0, timing.name.rfind('/'));
     if (timing.name == row + "/ours" && peer.seconds(row) > 0)
-      all.push_back({row + "/PyTorch", {}, {}, [row] { return peer.seconds(row); }});
+      all.push_back({row + "/PyTorch", {}, {}, [&peer, row] { return peer.seconds(row); }});
   }
   return all;
 }
 
-/// One iteration is one round of all the timings. Each one's median lands in a counter.
+/// Each timing's median over the rounds lands in a counter.
 void run_group(benchmark::State& state, const std::vector<Timing>& timings) {
   std::vector<int> calls;
   for (const Timing& timing : timings) {
@@ -57,12 +77,13 @@ void run_group(benchmark::State& state, const std::vector<Timing>& timings) {
         timing.prepare || timing.figure ? 1 : std::clamp(static_cast<int>(4e-3 / seconds_for(timing, 1)), 1, 2000));
   }
   std::vector<std::vector<double>> samples(timings.size());
-  for ([[maybe_unused]] auto round : state) {
+  for (auto rounds = sw::detail::count_in("SHARDWISE_BENCH_ROUNDS", 9); rounds > 0; --rounds) {
     for (std::size_t i = 0; i < timings.size(); ++i) {
       if (!timings[i].figure) seconds_for(timings[i], 1);  // inputs return to the cache, and threads wake
       samples[i].push_back(seconds_for(timings[i], calls[i]));
     }
   }
+  if (world().rank() != 0) return;
   for (std::size_t i = 0; i < timings.size(); ++i) {
     std::ranges::sort(samples[i]);
     state.counters[timings[i].name] = samples[i][samples[i].size() / 2];
@@ -89,18 +110,15 @@ std::string backend_name() {
 }
 
 const BenchMesh& world() {
-  static const BenchMesh mesh = [] {
-    const sw::AnyHostBackend backend = connect();
-    return sw::make_mesh<dp>({backend.size()}, backend);
-  }();
-  return mesh;
+  static const BenchMesh mesh = mesh_over(connect());
+  return mesh_of_thread != nullptr ? *mesh_of_thread : mesh;
 }
 
 void add_group(const std::string& name, std::function<std::vector<Timing>()> make) {
-  benchmark::RegisterBenchmark(
-      name.c_str(), [make = std::move(make)](benchmark::State& state) { run_group(state, with_pytorch(make())); })
-      ->Iterations(sw::detail::count_in("SHARDWISE_BENCH_ROUNDS", 9))
-      ->Unit(benchmark::kMillisecond);
+  const auto run = [make = std::move(make)](benchmark::State& state) {
+    for ([[maybe_unused]] auto once : state) on_each_rank([&] { run_group(state, with_pytorch(make())); });
+  };
+  benchmark::RegisterBenchmark(name.c_str(), run)->Iterations(1)->Unit(benchmark::kMillisecond);
 }
 
 std::vector<std::int64_t> model_sizes(const std::string& model) {

@@ -29,7 +29,7 @@ const BenchMesh& world();
 /// For timing Gloo's own collectives.
 const std::shared_ptr<gloo::Context>& gloo_context();
 #endif
-/// "solo", "gloo" or "mpi".
+/// "solo", "threads", "gloo" or "mpi".
 std::string backend_name();
 
 /// Timings that share their inputs. Each is named `table/row/who`, and bench/report.py lays them out by that.

@@ -98,6 +98,7 @@ template <class To, class Source, class Target>
 void add_move(Table& table, const std::string& row, sw::Step step, Source source, Target target) {
   table.add(row, "ours", [=](Matrices& m) { return sw::redistribute<To>(world(), m.*source); });
   table.add(row, "ours, into", [=](Matrices& m) { sw::redistribute_into(world(), m.*target, m.*source); });
+  if (backend_name() == "threads") return;  // it has no collectives but ours
   table.add(row, "limit", [=](Matrices& m) { bare_collective(m, step); });
 }
 

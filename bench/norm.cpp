@@ -138,6 +138,14 @@ std::vector<Timing> mixed_timings() {
            })}};
 }
 
+/// The calls that change gradients without taking a norm.
+std::vector<Timing> write_timings(const std::string& model) {
+  const auto inputs = std::make_shared<Inputs<float>>(Case{model});
+  const std::string row = "write/" + model + " f32 (list) ";
+  return {{row + "scale/ours", timed(inputs, [](auto& in) { sw::scale_grads(0.9999F, in.list); })},
+          {row + "clip by value/ours", timed(inputs, [](auto& in) { sw::clip_grad_value(0.01F, in.list); })}};
+}
+
 /// Ones whose 1-norm lies exactly between two floats, beside ones whose norm is clear.
 template <class T>
 std::vector<Timing> exact_pass_timings(const std::string& row) {
@@ -176,6 +184,7 @@ std::vector<Timing> exact_noise_timings(const std::string& row) {
   add<float>("norm", {"4GB"});
   add<float>("norm", {"distilgpt2"});
   add_group("norm/mixed", mixed_timings);
+  for (const std::string model : {"gpt2", "small"}) add_group("write/" + model, [=] { return write_timings(model); });
   add_group("exact/tie f32", [] { return exact_pass_timings<float>("exact/a tie in 2^24 + 1 ones, f32/"); });
   add_group("exact/noise f32", [] { return exact_noise_timings<float>("exact/adapters f32/"); });
   add_group("exact/noise bf16", [] { return exact_noise_timings<sw::bf16>("exact/adapters bf16/"); });

@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn import functional
-from torch.nn.utils import clip_grad_norm_, get_total_norm
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 
 Call = Callable[[], object]
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "f64": torch.float64}
@@ -115,7 +115,17 @@ def list_calls(table: str, model: str, dtypes: str, variant: str, way: str) -> d
     clip = both(lambda foreach: finished(clip_grad_norm_(params, 1e30, p, foreach=foreach)))
     norm = both(lambda foreach: finished(get_total_norm(grads, p, foreach=foreach)))
     steps = both(step)
-    return {"norm": norm, "idle clip": clip, "scaling clip": clip, "step": steps, "": steps, "streamed": steps}
+    one = torch.tensor(1.0)
+    return {
+        "norm": norm,
+        "idle clip": clip,
+        "scaling clip": clip,
+        "scale": both(lambda foreach: clip_grads_with_norm_(params, 0.9999, one, foreach=foreach)),
+        "clip by value": both(lambda foreach: clip_grad_value_(params, 0.01, foreach=foreach)),
+        "step": steps,
+        "": steps,
+        "streamed": steps,
+    }
 
 
 def matrix_calls(n: int) -> dict[str, list[Call]]:
@@ -163,7 +173,7 @@ def matrix_calls(n: int) -> dict[str, list[Call]]:
 
 def parse(row: str) -> tuple[tuple[str, ...], str] | None:
     """A row's inputs, and the name of its call."""
-    if match := re.fullmatch(r"(norm|gpu|step)/(\S+) (\S+) ?(?!streamed)([^ (]*) ?(?:\((.*)\))? ?(.*)", row):
+    if match := re.fullmatch(r"(norm|write|gpu|step)/(\S+) (\S+) ?(?!streamed)([^ (]*) ?(?:\((.*)\))? ?(.*)", row):
         table, model, dtypes, variant, way, call = match.groups(default="")
         return (table, model, dtypes, variant, way.split(" over ")[0] if " over " in way else ""), call
     if match := re.fullmatch(r"(?:math|redistribute)/(.*) (\d+) over \w+", row):

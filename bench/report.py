@@ -10,6 +10,7 @@ Row = dict[str, float]
 Table = dict[str, Row]
 TITLES = {
     "norm": "Norm and clip",
+    "write": "Scaling and clamping alone",
     "adapter": "Through the libtorch adapter",
     "gpu": "On one GPU",
     "step": "Clip and AdamW",

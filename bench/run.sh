@@ -35,9 +35,12 @@ unset OPENBLAS_CORETYPE OPENBLAS_L2_SIZE
 ours=(bash -c 'exec "$0" --benchmark_filter="$1" --benchmark_out="$2.${OMPI_COMM_WORLD_RANK:-0}" --benchmark_out_format=json' "$build/bench/bench" "$filter")
 progress() { sed -un 's|^\([a-z]*/.*\)/iterations.*|  \1|p' >&2; }
 
-for backend in solo gloo mpi; do
-  launcher=(env OPENBLAS_NUM_THREADS=1 scripts/mpirun.sh -n 2)
-  [ $backend != solo ] || launcher=()
+for backend in solo threads gloo mpi; do
+  case $backend in
+    solo) launcher=() ;;
+    threads) launcher=(env OPENBLAS_NUM_THREADS=1) ;;
+    *) launcher=(env OPENBLAS_NUM_THREADS=1 scripts/mpirun.sh -n 2) ;;
+  esac
   echo "Back end: $backend" >&2
   SHARDWISE_BENCH_BACKEND=$backend SHARDWISE_BENCH_PEER="'$torch_python' -W ignore bench/peers.py --store $results/$backend.store" \
     "${launcher[@]}" "${ours[@]}" "$results/$backend" | progress

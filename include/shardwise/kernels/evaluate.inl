@@ -14,13 +14,13 @@ template <class V, int First, class T>
 template <class V, int First>
 [[gnu::always_inline]] SHARDWISE_KERNEL V evaluate(const Constant& constant, const void* const* /*inputs*/,
                                                    std::int64_t /*i*/) {
-  return splat<V>(constant.value);
+  return splat_variable<V>(constant.value);
 }
 
 template <class V, int First>
 [[gnu::always_inline]] SHARDWISE_KERNEL V evaluate(const Random& random, const void* const* inputs, std::int64_t i) {
-  return draw<V>(random, static_cast<const std::uint64_t*>(inputs[First]) + i) * splat<V>(random.spread) +
-         splat<V>(random.offset);
+  return draw<V>(random, static_cast<const std::uint64_t*>(inputs[First]) + i) * splat_variable<V>(random.spread) +
+         splat_variable<V>(random.offset);
 }
 
 template <class V, int First, class Op, std::size_t... I, class... A>

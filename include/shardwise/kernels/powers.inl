@@ -26,7 +26,7 @@ template <class Coefficient, int First, int Step, int Count, class V>
   if constexpr (Count == 1) {
     return splat<V>(coefficient);
   } else {
-    return splat<V>(coefficient) + x * series<Coefficient, First + Step, Step, Count - 1>(x);
+    return multiply_add(x, series<Coefficient, First + Step, Step, Count - 1>(x), splat<V>(coefficient));
   }
 }
 

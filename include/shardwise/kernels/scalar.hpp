@@ -1,5 +1,5 @@
-// The shared arithmetic for single numbers, which is what a GPU thread runs. Conversions and products on the device are
-// inline PTX, which --use_fast_math cannot flush.
+// The shared arithmetic for single numbers, which is what a GPU thread runs. Conversions on the device are inline PTX,
+// which --use_fast_math cannot flush.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +7,7 @@
 
 #include "../core/element.hpp"
 #include "formula.hpp"
+#include "ieee_float.hpp"
 #include "update.hpp"
 
 namespace shardwise::detail::scalar {
@@ -51,23 +52,60 @@ SHARDWISE_HD double to_double(BitsOf<T> bits) {
   if constexpr (std::is_same_v<T, double>) {
     return bit_cast<double>(bits);
   } else {
-#if defined(__CUDA_ARCH__)
-    double value;
-    asm("cvt.f64.f32 %0, %1;" : "=d"(value) : "f"(to_float<T>(bits)));
-    return value;
-#else
-    return to_float<T>(bits);
-#endif
+    return static_cast<double>(IeeeFloat{to_float<T>(bits)});
   }
 }
 
-SHARDWISE_HD inline float product(float a, float b) {
+/// Rounds once, to nearest even.
+template <class T>
+SHARDWISE_HD BitsOf<T> from_double(double value) {
 #if defined(__CUDA_ARCH__)
-  asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
+  if constexpr (std::is_same_v<T, double>) {
+    return bit_cast<std::uint64_t>(value);
+  } else if constexpr (std::is_same_v<T, float>) {
+    float narrow;
+    asm("cvt.rn.f32.f64 %0, %1;" : "=f"(narrow) : "d"(value));
+    return bit_cast<std::uint32_t>(narrow);
+  } else if constexpr (std::is_same_v<T, f16>) {
+    std::uint16_t bits;
+    asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(value));
+    return bits;
+  } else {
+#if __CUDA_ARCH__ >= 900
+    std::uint16_t bits;
+    asm("cvt.rn.bf16.f64 %0, %1;" : "=h"(bits) : "d"(value));
+    return bits;
 #else
-  return a * b;
+    // A float that is cut off, and made odd if that lost anything, rounds to bf16 as the double itself would.
+    IeeeFloat cut;
+    asm("cvt.rz.f32.f64 %0, %1;" : "=f"(cut.value) : "d"(value));
+    const std::uint32_t lost = static_cast<double>(cut) != value ? 1 : 0;
+    return from_float<T>(bit_cast<float>(bit_cast<std::uint32_t>(cut) | lost));
 #endif
+  }
+#else
+  return narrow_bits<T>(bit_cast<std::uint64_t>(value));
+#endif
+}
+
+/// The element with these bits, as an `IeeeFloat`, a float or a double.
+template <class V, class T>
+SHARDWISE_HD V value_of(BitsOf<T> bits) {
+  if constexpr (sizeof(V) == 4) {
+    return V{to_float<T>(bits)};
+  } else {
+    return to_double<T>(bits);
+  }
+}
+
+/// The bits of the element that is nearest to such a value.
+template <class T, class V>
+SHARDWISE_HD BitsOf<T> rounded_bits(V value) {
+  if constexpr (sizeof(V) == 4 && sizeof(T) <= 4) {
+    return from_float<T>(bit_cast<float>(value));
+  } else {
+    return from_double<T>(static_cast<double>(value));
+  }
 }
 
 template <class T>
@@ -77,11 +115,11 @@ SHARDWISE_HD BitsOf<T> without_sign(BitsOf<T> bits) {
 
 // What the shared sources expect of a namespace, for vectors of one lane.
 
-using Floats = float;
+using Floats = IeeeFloat;
 using Doubles = double;
 using Ulongs = std::uint64_t;
 template <class V>
-using LaneOf = V;
+using LaneOf = std::conditional_t<std::is_same_v<V, IeeeFloat>, float, V>;
 template <class V>
 using IntsLike = std::make_signed_t<BitsOf<V>>;
 
@@ -90,15 +128,24 @@ SHARDWISE_HD To as(From value) {
   return bit_cast<To>(value);
 }
 
+/// For constants of the source, which the compiler converts.
 template <class V = double>
 SHARDWISE_HD V splat(double value) {
-  return static_cast<V>(value);
+  return V{static_cast<LaneOf<V>>(value)};
+}
+
+/// For numbers that are known only at run time, and may round to a subnormal float.
+template <class V>
+SHARDWISE_HD V splat_variable(double value) {
+  return as<V>(from_double<LaneOf<V>>(value));
 }
 
 template <class V>
 SHARDWISE_HD V narrowed(double first, double /*second*/) {
-  return static_cast<V>(first);
+  return splat_variable<V>(first);
 }
+
+SHARDWISE_HD inline double multiply_add(double a, double b, double c) { return a * b + c; }
 
 template <class V>
 SHARDWISE_HD V pinned(V value) {
@@ -132,21 +179,12 @@ SHARDWISE_HD V load(const void* from) {
 
 template <class V, class T>
 SHARDWISE_HD V load_as(const T* from) {
-  if constexpr (sizeof(V) == 4) {
-    return to_float<T>(load<BitsOf<T>>(from));
-  } else {
-    return to_double<T>(load<BitsOf<T>>(from));
-  }
+  return value_of<V, T>(load<BitsOf<T>>(from));
 }
 
 template <class T, class V>
 SHARDWISE_HD void store_as(T* to, V value) {
-  BitsOf<T> bits = 0;
-  if constexpr (sizeof(V) == 4 && sizeof(T) <= 4) {
-    bits = from_float<T>(value);
-  } else {
-    bits = narrow_bits<T>(bit_cast<std::uint64_t>(static_cast<double>(value)));
-  }
+  const BitsOf<T> bits = rounded_bits<T>(value);
 #if defined(__CUDA_ARCH__)
   *reinterpret_cast<BitsOf<T>*>(to) = bits;
 #else
@@ -156,7 +194,7 @@ SHARDWISE_HD void store_as(T* to, V value) {
 
 template <class V, class Function, class... Values>
 SHARDWISE_HD V each_lane(const Function& function, Values... values) {
-  return static_cast<V>(function(values...));
+  return V{static_cast<LaneOf<V>>(function(as<LaneOf<V>>(values)...))};
 }
 
 template <std::size_t Bytes>

@@ -14,15 +14,15 @@ struct Updater {
   bool nesterov;
 
   SHARDWISE_KERNEL explicit Updater(const UpdateSettings& s)
-      : scale{splat<V>(s.scale[0]), splat<V>(s.scale[1])},
-        rate(splat<V>(s.rate)),
-        decay(splat<V>(s.decay)),
-        first_kept(splat<V>(s.first_kept)),
-        first_added(splat<V>(s.first_added)),
-        second_kept(splat<V>(s.second_kept)),
-        second_added(splat<V>(s.second_added)),
-        second_correction(splat<V>(s.second_correction)),
-        eps(splat<V>(s.eps)),
+      : scale{splat_variable<V>(s.scale[0]), splat_variable<V>(s.scale[1])},
+        rate(splat_variable<V>(s.rate)),
+        decay(splat_variable<V>(s.decay)),
+        first_kept(splat_variable<V>(s.first_kept)),
+        first_added(splat_variable<V>(s.first_added)),
+        second_kept(splat_variable<V>(s.second_kept)),
+        second_added(splat_variable<V>(s.second_added)),
+        second_correction(splat_variable<V>(s.second_correction)),
+        eps(splat_variable<V>(s.eps)),
         nesterov(s.nesterov) {}
 
   /// The new values of element `i` of the streams.

@@ -45,7 +45,7 @@ struct PickTargets {
 struct KeptOrZero {
   template <class Real>
   SHARDWISE_HD Real operator()(Real value, Real kept) const {
-    return kept != 0 ? value : 0;
+    return bit_cast<BitsOf<Real>>(kept) != 0 ? value : 0;
   }
 };
 
@@ -64,8 +64,9 @@ struct MarkTargets {
       scalar::store_as(gradient.at(row, column), Real{0});
     const std::int64_t column = logits.local(1, targets[row]);
     if (column < 0) return;
-    const Real odds = scalar::compute(op::Exp{}, scalar::load_as<Real>(logits.at(row, column)) - peak[row]) / sum[row];
-    scalar::store_as(gradient.at(row, column), (odds - 1) * scale);
+    using V = scalar::VectorOf<Real>;
+    const V odds = scalar::compute(op::Exp{}, scalar::load_as<V>(logits.at(row, column)) - V{peak[row]}) / V{sum[row]};
+    scalar::store_as(gradient.at(row, column), (odds - V{1}) * V{scale});
   }
 };
 

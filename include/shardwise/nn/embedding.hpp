@@ -87,7 +87,8 @@ struct AddRows {
       Local<Cpu>::map<Real, Real>(applied(op::Add{}, Input<Real>{}, Input<T>{}), space, {{.chosen = 1}});
 #endif
     } else {
-      *to += scalar::load_as<Real>(from);
+      using V = scalar::VectorOf<Real>;
+      scalar::store_as(to, V{*to} + scalar::load_as<V>(from));
     }
   }
 };

@@ -46,6 +46,16 @@ SHARDWISE_KERNEL V splat(double value) {
 }
 
 template <class V>
+SHARDWISE_KERNEL V splat_variable(double value) {
+  return splat<V>(value);
+}
+
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL V multiply_add(V a, V b, V c) {
+  return a * b + c;
+}
+
+template <class V>
 SHARDWISE_KERNEL V lane_max(V a, V b) {
   return a > b ? a : b;
 }

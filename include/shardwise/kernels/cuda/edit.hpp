@@ -38,7 +38,7 @@ struct EditKernel : SimpleKernel {
       if (change.scales_in_float()) {
         const auto factor = bit_cast<float>(FloatFormat::narrow(bits_of(change.value)));
         return tile.template each<vectors_per_thread, true>(
-            [factor](Bits bits) { return from_float<T>(product(to_float<T>(bits), factor)); });
+            [factor](Bits bits) { return scalar::rounded_bits<T>(IeeeFloat{to_float<T>(bits)} * IeeeFloat{factor}); });
       }
     }
     tile.template each<sizeof(T) == 8 ? vectors_per_thread : 1, true>(

@@ -36,12 +36,12 @@ struct Cursor {
   }
 
   template <class C, class Formula>
-  [[nodiscard]] SHARDWISE_HD C evaluate(const Formula& formula) const {
+  [[nodiscard]] SHARDWISE_HD auto evaluate(const Formula& formula) const {
     if constexpr (std::is_same_v<Formula, Random>) {
       const void* const input = &counter;
-      return scalar::evaluate<C, 0>(formula, &input, 0);
+      return scalar::evaluate<scalar::VectorOf<C>, 0>(formula, &input, 0);
     } else {
-      return scalar::evaluate<C, 1>(formula, at, 0);
+      return scalar::evaluate<scalar::VectorOf<C>, 1>(formula, at, 0);
     }
   }
 };
@@ -57,7 +57,7 @@ struct MapKernel : SimpleKernel {
     constexpr int batch = larger(1, elements_per_thread / (1 + Formula::inputs / 2) / static_cast<int>(sizeof(C) / 4));
     constexpr std::int64_t tile = std::int64_t{block_threads} * batch;
     for (std::int64_t first = place.block * tile + place.thread; first < count; first += place.blocks * tile) {
-      C values[batch];
+      scalar::VectorOf<C> values[batch];
       void* targets[batch];
       SHARDWISE_DEVICE_UNROLL
       for (int i = 0; i < batch; ++i) {
@@ -96,7 +96,7 @@ struct ReduceKernel {
       auto total = scalar::identity_of<double>(Op{});
       const std::int64_t end = row < rows ? smaller(count, (row + 1) * length) : 0;
       for (std::int64_t i = row * length + place.thread % lanes; i < end; i += lanes) {
-        add(total, Cursor(space, i).template evaluate<C>(formula));
+        add(total, static_cast<double>(Cursor(space, i).template evaluate<C>(formula)));
       }
       slots[place.thread] = total;
     } else if (phase <= tree_levels) {

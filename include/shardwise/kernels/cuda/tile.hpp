@@ -8,7 +8,7 @@
 
 namespace shardwise::detail::gpu {
 
-using scalar::from_float, scalar::product, scalar::to_double, scalar::to_float, scalar::without_sign;
+using scalar::from_float, scalar::to_double, scalar::to_float, scalar::without_sign;
 
 inline constexpr int vector_bytes = 16;
 inline constexpr int tile_bytes = block_threads * vectors_per_thread * vector_bytes;

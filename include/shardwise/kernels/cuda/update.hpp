@@ -10,7 +10,7 @@ namespace shardwise::detail::gpu {
 
 template <class Kind>
 struct UpdateKernel : SimpleKernel {
-  using Real = typename Kind::Real;
+  using Real = scalar::VectorOf<typename Kind::Real>;
 
   UpdateList list;
   UpdateSettings settings;

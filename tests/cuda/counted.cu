@@ -1,14 +1,15 @@
-// What only the stand-ins can show: how often the runtime is called, and what happens when it or NCCL fails.
+// What only the emulator can show: how often the runtime is called, and what happens when it or NCCL fails.
+#include "emulator/control.hpp"
 #include "gpu.cuh"
 
 namespace {
 
 using namespace std::chrono_literals;
 
-standin::Counts counted(const std::function<void()>& calls) {
-  standin::counts() = {};
+emulator::Counts counted(const std::function<void()>& calls) {
+  emulator::counts() = {};
   calls();
-  return standin::counts();
+  return emulator::counts();
 }
 
 }  // namespace
@@ -23,7 +24,7 @@ TEST_CASE("launches do not grow with the tensors, and no gradient is copied") {
       for (std::size_t i = 0; i < count; ++i)
         grads.add("part", sw::cuda_span(device.data() + i * 100, 100, rank.stream));
       std::ignore = sw::grad_norm(rank.mesh, grads);
-      const standin::Counts counts = counted([&] { sw::clip_grad_norm(rank.mesh, 1.0F, grads); });
+      const emulator::Counts counts = counted([&] { sw::clip_grad_norm(rank.mesh, 1.0F, grads); });
       CHECK((counts.launches == 2 && counts.allocations == 0 && counts.copied_bytes == 3 * sizeof(sw::detail::Record)));
       CHECK((counts.ranges == 1 && counts.open_ranges == 0));
     }
@@ -32,14 +33,14 @@ TEST_CASE("launches do not grow with the tensors, and no gradient is copied") {
 
 TEST_CASE("the asynchronous clip neither waits nor allocates, and its scratch is under 1 MB") {
   on_gpus(2, [](GpuRank& rank) {
-    standin::set_multiprocessors(132);
+    emulator::limits().multiprocessors = 132;
     const OnDevice<float> device(Floats(1100000, 1), rank.stream);
     sw::GradSet grads{rank.mesh};
     grads.add("all", device.span());
     sw::DeviceClipResult out;
-    const standin::Counts first = counted([&] { sw::clip_grad_norm_async(rank.mesh, out, 1.0F, grads); });
+    const emulator::Counts first = counted([&] { sw::clip_grad_norm_async(rank.mesh, out, 1.0F, grads); });
     CHECK((first.waits == 0 && first.device_bytes < 1000000));
-    const standin::Counts next = counted([&] { sw::clip_grad_norm_async(rank.mesh, out, 0.5F, grads); });
+    const emulator::Counts next = counted([&] { sw::clip_grad_norm_async(rank.mesh, out, 0.5F, grads); });
     CHECK((next.waits == 0 && next.allocations == 0 && next.copied_bytes == 0 && next.launches == 5));
     CHECK(out.get().norm == doctest::Approx(1));
   });
@@ -47,6 +48,7 @@ TEST_CASE("the asynchronous clip neither waits nor allocates, and its scratch is
 
 TEST_CASE("the record takes the route that the types name, and host calls on a host mesh touch no CUDA") {
   sw::run_ranks(2, [](const sw::Threads& threads) {
+    SHARDWISE_CUDA(cudaSetDevice, threads.rank());
     const auto stream = sw::detail::make_stream();
     const auto backend = TestBackend::over(threads);
     const auto host_only = sw::make_mesh<dp>({2}, backend);
@@ -69,9 +71,9 @@ TEST_CASE("memory of another GPU, and a missing driver, are errors on all ranks"
     SHARDWISE_CUDA(cudaSetDevice, 5 * mesh.rank());
     const OnDevice<float> device({5}, nullptr);
     SHARDWISE_CUDA(cudaSetDevice, 0);
-    if (mesh.rank() == 1) standin::break_runtime(cudaErrorInsufficientDriver);
+    if (mesh.rank() == 1) emulator::break_runtime(cudaErrorInsufficientDriver);
     check_error([&] { sw::clip_grad_norm(mesh, 1.0F, device.span()); }, {"rank 1", "no usable CUDA driver"});
-    standin::break_runtime(cudaSuccess);
+    emulator::break_runtime(cudaSuccess);
     check_error([&] { sw::clip_grad_norm(mesh, 1.0F, device.span()); },
                 {"rank 1: gradient 0", "is on GPU 5, but this rank works on GPU 0"});
   });
@@ -81,14 +83,15 @@ TEST_CASE("a silent peer, a network error and a device fault each end the mesh")
   for (const std::string why : {"timed out after 1000 ms", "remote error", "illegal memory access"}) {
     const TemporaryDirectory directory;
     sw::run_ranks(2, [&](const sw::Threads& threads) {
+      SHARDWISE_CUDA(cudaSetDevice, threads.rank());
       const sw::Nccl nccl(sw::Rendezvous{directory.path, threads.rank(), 2, 1s}, nullptr);
       const auto mesh = sw::make_mesh<dp>({2}, nccl);
       if (mesh.rank() == 1) return;
       const OnDevice<float> device({5}, nullptr);
-      if (why == "remote error") standin::break_communicator(nccl.communicator());
-      if (why == "illegal memory access") standin::break_runtime(cudaErrorIllegalAddress);
+      if (why == "remote error") emulator::break_communicator(nccl.communicator());
+      if (why == "illegal memory access") emulator::break_runtime(cudaErrorIllegalAddress);
       check_error([&] { sw::clip_grad_norm(mesh, 1.0F, device.span()); }, {"clip_grad_norm", why});
-      standin::break_runtime(cudaSuccess);
+      emulator::break_runtime(cudaSuccess);
       CHECK(nccl.communicator() == nullptr);
       CHECK(device.read()[0] == 5);
       CHECK_THROWS_AS(std::ignore = sw::grad_norm(mesh, device.span()), sw::MeshFailure);
@@ -98,6 +101,7 @@ TEST_CASE("a silent peer, a network error and a device fault each end the mesh")
 
 TEST_CASE("an aborted asynchronous clip writes nothing") {
   sw::run_ranks(2, [](const sw::Threads& threads) {
+    SHARDWISE_CUDA(cudaSetDevice, threads.rank());
     const auto mesh = sw::make_mesh<dp>({2}, sw::Nccl::through(threads, nullptr, 1s));
     OnDevice<float> device({5}, nullptr);
     sw::DeviceClipResult out;
@@ -123,18 +127,18 @@ TEST_CASE("a borrowed communicator and its mesh may end in either order") {
   sw::DeviceClipResult out;
   sw::clip_grad_norm_async(mesh, out, 1.0F, device.span());
   CHECK(out.get().norm == 5);
-  CHECK(ncclCommDestroy(comm) == ncclSuccess);  // the stand-in ends the program on any later use
+  CHECK(ncclCommDestroy(comm) == ncclSuccess);  // the emulator reports any later use
 }
 
 TEST_CASE("a communicator of the library's own is finalized, and refuses the per-thread stream") {
   ncclComm_t comm = sw::Nccl::through(sw::Solo{}, nullptr).communicator();
-  CHECK(standin::was_finalized(comm));
+  CHECK(emulator::status_of(comm).finalized);
   check_error([] { sw::Nccl::through(sw::Solo{}, cudaStreamPerThread); }, {"cudaStreamPerThread"});
 }
 
 TEST_CASE("a call selects the mesh's GPU, and ranks agree on a moving tensor's device") {
   sw::run_ranks(2, [](const sw::Threads& threads) {
-    SHARDWISE_CUDA(cudaSetDevice, 3);
+    SHARDWISE_CUDA(cudaSetDevice, 3 + threads.rank());
     const auto mesh = sw::make_mesh<dp>({2}, threads, sw::Nccl::through(threads, nullptr));
     const OnDevice<float> device({5}, nullptr);
     Floats host{5};
@@ -142,7 +146,7 @@ TEST_CASE("a call selects the mesh's GPU, and ranks agree on a moving tensor's d
       return sw::redistribute<sw::Replicate<dp>>(mesh, sw::view<sw::Shard<0, dp>>(mesh, block, sw::shape(2)));
     };
     SHARDWISE_CUDA(cudaSetDevice, 0);
-    CHECK(sw::Nccl::locate(gathered(device.span()).data()).gpu == 3);
+    CHECK(sw::Nccl::locate(gathered(device.span()).data()).gpu == 3 + threads.rank());
     CHECK(sw::detail::current_gpu() == 0);
     check_error([&] { mesh.rank() == 0 ? void(gathered(host)) : void(gathered(device.span())); },
                 {"rank 1: lists", "on cuda"});

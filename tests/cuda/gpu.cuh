@@ -1,34 +1,11 @@
-// What the CUDA tests share. They build twice: with nvcc for a GPU, and with the host compiler for the stand-ins.
+// What the CUDA tests share. The same objects run on a GPU and on the emulator.
 #pragma once
 
 #include <chrono>
 #include <shardwise/cuda.cuh>
-#include <shardwise/nccl.hpp>
 #include <thread>
 
-#include "../support/ranks.hpp"
-
-using GpuLine = sw::Mesh<sw::Axes<dp>, sw::Nccl>;
-
-struct GpuRank {
-  sw::Nccl nccl;
-  GpuLine mesh;
-  cudaStream_t stream;
-};
-
-/// On the stand-ins, ranks are threads. On a GPU they are the launcher's processes, so a test
-/// runs only in a launch of its size. tests/gpu.sh launches both sizes.
-void on_gpus(int ranks, const std::function<void(GpuRank&)>& body);
-
-/// Keeps a real stream busy, so that a missing wait shows there too.
-inline void stall(cudaStream_t stream) {
-#ifndef SHARDWISE_CUDA_STANDIN
-  SHARDWISE_CUDA(
-      cudaLaunchHostFunc, stream, [](void*) { std::this_thread::sleep_for(std::chrono::milliseconds(20)); }, nullptr);
-#else
-  std::ignore = stream;
-#endif
-}
+#include "gpu_ranks.hpp"
 
 /// A buffer in device memory, whose writes are only enqueued.
 template <class T>

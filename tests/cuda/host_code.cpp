@@ -1,9 +1,5 @@
 // The part of the CUDA tests that the host compiler builds, with no sight of the kernels.
-#include <shardwise/nccl.hpp>
-
-#include "../support/ranks.hpp"
-
-using GpuLine = sw::Mesh<sw::Axes<dp>, sw::Nccl>;
+#include "gpu_ranks.hpp"
 
 sw::ClipResult clip_in_host_code(const GpuLine& mesh, float max_norm, sw::GradSet<GpuLine>& grads) {
   return sw::clip_grad_norm(mesh, max_norm, {.eps = 0}, grads);

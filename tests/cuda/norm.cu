@@ -5,22 +5,6 @@
 #include "../support/oracle.hpp"
 #include "gpu.cuh"
 
-void on_gpus(int ranks, const std::function<void(GpuRank&)>& body) {
-  const auto run = [&](const sw::Nccl& nccl) {
-    GpuRank rank{nccl, sw::make_mesh<dp>({ranks}, nccl), nccl.stream()};
-    body(rank);
-  };
-#ifdef SHARDWISE_CUDA_STANDIN
-  sw::run_ranks(ranks, [&](const sw::Threads& threads) {
-    SHARDWISE_CUDA(cudaSetDevice, threads.rank());
-    run(sw::Nccl::through(threads, sw::detail::make_stream().release(), std::chrono::seconds(120)));
-  });
-#else
-  static const sw::Nccl nccl = sw::Nccl::from_launcher(sw::detail::make_stream().release(), std::chrono::seconds(60));
-  if (nccl.size() == ranks) run(nccl);
-#endif
-}
-
 namespace {
 
 using oracle::bits_of;
@@ -319,8 +303,11 @@ TEST_CASE("memory that is not where it was declared is named") {
   });
 }
 
-#ifndef SHARDWISE_CUDA_STANDIN
 TEST_CASE("a tensor may have more than 2^32 elements") {
+  if (is_emulated()) {
+    MESSAGE("skipped: interpreting 8 GB takes too long");
+    return;
+  }
   on_gpus(1, [](GpuRank& rank) {
     constexpr std::size_t count = std::size_t{65537} * 65537;
     const auto values = sw::detail::allocate_on_gpu<sw::f16>(count);
@@ -329,4 +316,3 @@ TEST_CASE("a tensor may have more than 2^32 elements") {
     CHECK(sw::grad_norm(sw::cuda_span(values.get(), count, rank.stream)) == static_cast<float>(65537 * each));
   });
 }
-#endif

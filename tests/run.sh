@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the tests need, builds them and runs them: tests/run.sh [SUITE]
 #   (none)  the main suite
-#   cuda    the CUDA programs, built with nvcc for sm_80 and sm_90
+#   cuda    the CUDA programs, built with nvcc for sm_80 and sm_90; the tests run their PTX on an emulator
 #   slow    every header alone, and the host kernels under clang's fast-math and through nvcc
 #   asan    AddressSanitizer and UndefinedBehaviorSanitizer
 #   tsan    ThreadSanitizer

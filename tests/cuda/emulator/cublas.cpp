@@ -32,7 +32,8 @@ struct Matrices {
   long long rows, columns, lead, stride;
 
   [[nodiscard]] ptx::Type type() const {
-    if (element == CUDA_R_16F || element == CUDA_R_16BF) return element == CUDA_R_16F ? ptx::Type::f16 : ptx::Type::bf16;
+    if (element == CUDA_R_16F || element == CUDA_R_16BF)
+      return element == CUDA_R_16F ? ptx::Type::f16 : ptx::Type::bf16;
     return element == CUDA_R_32F ? ptx::Type::f32 : ptx::Type::f64;
   }
 

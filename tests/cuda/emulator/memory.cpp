@@ -121,7 +121,9 @@ using namespace emulator;
 
 cudaError_t cudaMalloc(void** memory, std::size_t bytes) { return allocate_now(memory, bytes, cudaMemoryTypeDevice); }
 cudaError_t cudaMallocHost(void** memory, std::size_t bytes) { return allocate_now(memory, bytes, cudaMemoryTypeHost); }
-cudaError_t cudaHostAlloc(void** memory, std::size_t bytes, unsigned /*flags*/) { return cudaMallocHost(memory, bytes); }
+cudaError_t cudaHostAlloc(void** memory, std::size_t bytes, unsigned /*flags*/) {
+  return cudaMallocHost(memory, bytes);
+}
 
 cudaError_t cudaMallocManaged(void** memory, std::size_t bytes, unsigned /*flags*/) {
   return allocate_now(memory, bytes, cudaMemoryTypeManaged);

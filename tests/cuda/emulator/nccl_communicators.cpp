@@ -89,9 +89,9 @@ ncclResult_t ncclGetVersion(int* version) {
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
-  constexpr const char* texts[] = {"no error",         "unhandled cuda error", "unhandled system error",
-                                   "internal error",   "invalid argument",     "invalid usage",
-                                   "remote error",     "NCCL operation in progress"};
+  constexpr const char* texts[] = {"no error",       "unhandled cuda error",      "unhandled system error",
+                                   "internal error", "invalid argument",          "invalid usage",
+                                   "remote error",   "NCCL operation in progress"};
   return result <= ncclInProgress ? texts[result] : "unknown result code";
 }
 

@@ -88,7 +88,8 @@ void complete_barrier(std::span<Thread> threads, U32 /*mask*/) { threads[0].bloc
 
 void complete_reduction(std::span<Thread> threads, U32 mask) {
   const Instruction& in = *threads[0].at;
-  const std::size_t count = std::ranges::count_if(threads, [&](Thread& each) { return each.get<bool>(in.operands[2]); });
+  const std::size_t count =
+      std::ranges::count_if(threads, [&](Thread& each) { return each.get<bool>(in.operands[2]); });
   const std::size_t results[] = {count, count == threads.size() ? 1U : 0U, count > 0 ? 1U : 0U};
   for (Thread& thread : threads) thread.set(in.operands[0], results[in.variant]);
   complete_barrier(threads, mask);

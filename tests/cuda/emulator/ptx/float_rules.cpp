@@ -97,7 +97,8 @@ Handler divide(Decoder& d) {
   if (!d.ends_with("f32") || !d.take("approx")) return arithmetic<2>(d, [](auto a, auto b) { return a / b; });
   d.instruction.approximate = true;
   // It multiplies by a reciprocal, which is zero for the largest divisors.
-  return arithmetic<2>(d, []<class T>(T a, T b) { return std::fabs(b) > 0x1p126F ? a * std::copysign(T{0}, b) : a / b; });
+  return arithmetic<2>(d,
+                       []<class T>(T a, T b) { return std::fabs(b) > 0x1p126F ? a * std::copysign(T{0}, b) : a / b; });
 }
 
 Handler compare(Decoder& d) {
@@ -137,21 +138,36 @@ Rules float_rules() {
       {"div", divide},
       {"min", minimum_or_maximum<false>},
       {"max", minimum_or_maximum<true>},
-      {"add", FLOATS(2, (auto a, auto b) { return a + b; })},
-      {"sub", FLOATS(2, (auto a, auto b) { return a - b; })},
-      {"mul", FLOATS(2, (auto a, auto b) { return a * b; })},
-      {"fma", FLOATS(3, (auto a, auto b, auto c) { return std::fma(a, b, c); })},
-      {"mad", FLOATS(3, (auto a, auto b, auto c) { return std::fma(a, b, c); })},
-      {"neg", FLOATS(1, (auto a) { return -a; })},
-      {"abs", FLOATS(1, (auto a) { return std::fabs(a); })},
-      {"rcp", FLOATS(1, (auto a) { return 1 / a; })},
-      {"sqrt", FLOATS(1, (auto a) { return std::sqrt(a); })},
-      {"rsqrt", FLOATS(1, (auto a) { return 1 / std::sqrt(a); })},
-      {"ex2", FLOATS(1, (auto a) { return std::exp2(a); })},
-      {"lg2", FLOATS(1, (auto a) { return std::log2(a); })},
-      {"sin", FLOATS(1, (auto a) { return std::sin(a); })},
-      {"cos", FLOATS(1, (auto a) { return std::cos(a); })},
-      {"tanh", FLOATS(1, (auto a) { return std::tanh(a); })},
+      {"add", FLOATS(
+                  2, (auto a, auto b) { return a + b; })},
+      {"sub", FLOATS(
+                  2, (auto a, auto b) { return a - b; })},
+      {"mul", FLOATS(
+                  2, (auto a, auto b) { return a * b; })},
+      {"fma", FLOATS(
+                  3, (auto a, auto b, auto c) { return std::fma(a, b, c); })},
+      {"mad", FLOATS(
+                  3, (auto a, auto b, auto c) { return std::fma(a, b, c); })},
+      {"neg", FLOATS(
+                  1, (auto a) { return -a; })},
+      {"abs", FLOATS(
+                  1, (auto a) { return std::fabs(a); })},
+      {"rcp", FLOATS(
+                  1, (auto a) { return 1 / a; })},
+      {"sqrt", FLOATS(
+                   1, (auto a) { return std::sqrt(a); })},
+      {"rsqrt", FLOATS(
+                    1, (auto a) { return 1 / std::sqrt(a); })},
+      {"ex2", FLOATS(
+                  1, (auto a) { return std::exp2(a); })},
+      {"lg2", FLOATS(
+                  1, (auto a) { return std::log2(a); })},
+      {"sin", FLOATS(
+                  1, (auto a) { return std::sin(a); })},
+      {"cos", FLOATS(
+                  1, (auto a) { return std::cos(a); })},
+      {"tanh", FLOATS(
+                   1, (auto a) { return std::tanh(a); })},
   };
 }
 

@@ -130,8 +130,9 @@ Handler atomic(Decoder& d) {
   Instruction& instruction = d.instruction;
   instruction.space = d.take_space();
   instruction.uses_fp64 = d.ends_with("f64");
-  instruction.variant = d.is_float() ? d.take_one({"add"})
-                                     : d.take_one({"add", "exch", "cas", "min", "max", "inc", "dec", "and", "or", "xor"});
+  instruction.variant = d.is_float()
+                            ? d.take_one({"add"})
+                            : d.take_one({"add", "exch", "cas", "min", "max", "inc", "dec", "and", "or", "xor"});
   auto& operands = instruction.operands;
   if (d.opcode == "red") operands = {Operand{fixed::discard}, operands[0], operands[1]};
   return d.with_type<U32, U64, S32, S64, float, double>([]<class T>(T /*type*/) -> Handler {
@@ -172,8 +173,9 @@ Handler prefetch(Decoder& d) {
 }  // namespace
 
 Rules memory_rules() {
-  return {{"ld", load_or_store},     {"ldu", load_or_store}, {"st", load_or_store}, {"atom", atomic},      {"red", atomic},
-          {"cvta", convert_address}, {"membar", fence},      {"fence", fence},      {"prefetch", prefetch}};
+  return {{"ld", load_or_store}, {"ldu", load_or_store}, {"st", load_or_store},
+          {"atom", atomic},      {"red", atomic},        {"cvta", convert_address},
+          {"membar", fence},     {"fence", fence},       {"prefetch", prefetch}};
 }
 
 }  // namespace emulator::ptx

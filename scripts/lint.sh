@@ -17,22 +17,35 @@ sources '*.sh' .ci/run | xargs shellcheck --external-sources --source-path=SCRIP
 "$cache/lint/bin/ruff" format --check .
 "$cache/lint/bin/mypy" bench scripts
 
-# clang-tidy reads the CUDA tests, and through them the kernels, as the host compiler builds them for the stand-ins.
 cmake --preset default -B build/lint -DCMAKE_CXX_COMPILER=clang++-19 -DSHARDWISE_BENCHMARKS=ON >/dev/null
 log=build/lint/tidy.log
 tidy() { clang-tidy-19 --quiet --config-file=.clang-tidy "$@"; }
 unbuilt() {
   local flags=(-std=c++20 -Iinclude) source
   for source in tests/compile/misuse*.cpp tests/interop/shards.cpp; do tidy "$source" -- "${flags[@]}" || return; done
-  for source in examples/offload.cu bench/gpu.cu; do tidy "$source" -- -x c++ -Itests/cuda/standin "${flags[@]}" || return; done
   read -ra mpi <<<"$(mpicxx --showme:compile | sed 's/-I/-isystem /g')"
   tidy tests/packaging/consumer/main.cpp -- -fopenmp "${flags[@]}" "${mpi[@]}" || return
   install_torch
   find_libtorch
   for source in tests/interop/libtorch.cpp bench/libtorch.cpp; do tidy "$source" -- "${flags[@]}" "${torch_includes[@]}" || return; done
 }
+# clang-tidy reads the .cu files, and through them the kernels, as the host's side of a CUDA build.
+cuda_sources() {
+  [ -n "$toolkit" ] || return 0
+  local each=(xargs -P "$(nproc)" -I{} clang-tidy-19 --quiet --config-file=.clang-tidy {} --
+    -std=c++20 -Iinclude -isystem "$toolkit/include" -DDOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+  sources 'tests/cuda/*.cpp' | "${each[@]}" || return
+  sources '*.cu' | "${each[@]}" -x cuda --cuda-host-only -nocudainc -nocudalib --cuda-path="$toolkit" \
+    -Wno-unknown-cuda-version -include scripts/cuda_prelude.hpp
+}
+toolkit=
+if nvcc=$(command -v nvcc); then
+  toolkit=$(dirname "$(realpath "$nvcc")")/..
+else
+  echo "Skipped: clang-tidy cannot read the CUDA sources, as nvcc was not found"
+fi
 echo "Running clang-tidy"
-if ! { run-clang-tidy-19 -p build/lint -quiet -config-file .clang-tidy -j "$(nproc)" && unbuilt; } >"$log" 2>&1; then
+if ! { run-clang-tidy-19 -p build/lint -quiet -config-file .clang-tidy -j "$(nproc)" && unbuilt && cuda_sources; } >"$log" 2>&1; then
   grep -A3 'error:' "$log" || cat "$log"
   exit 1
 fi

@@ -32,11 +32,14 @@ unbuilt() {
 # clang-tidy reads the .cu files, and through them the kernels, as the host's side of a CUDA build.
 cuda_sources() {
   [ -n "$toolkit" ] || return 0
-  local each=(xargs -P "$(nproc)" -I{} clang-tidy-19 --quiet --config-file=.clang-tidy {} --
-    -std=c++20 -Iinclude -isystem "$toolkit/include" -DDOCTEST_CONFIG_SUPER_FAST_ASSERTS)
-  sources 'tests/cuda/*.cpp' | "${each[@]}" || return
-  sources '*.cu' | "${each[@]}" -x cuda --cuda-host-only -nocudainc -nocudalib --cuda-path="$toolkit" \
-    -Wno-unknown-cuda-version -include scripts/cuda_prelude.hpp
+  local each=(xargs -P "$(nproc)" -I{} clang-tidy-19 --quiet --config-file=.clang-tidy {})
+  local flags=(-std=c++20 -Iinclude -isystem "$toolkit/include" -DDOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+  sources 'tests/cuda/*.cpp' | "${each[@]}" -- "${flags[@]}" || return
+  flags+=(-x cuda --cuda-host-only -nocudainc -nocudalib --cuda-path="$toolkit" -Wno-unknown-cuda-version
+    -include scripts/cuda_prelude.hpp)
+  sources '*.cu' ':!tests' | "${each[@]}" -- "${flags[@]}" || return
+  # The static analyser would take minutes over the tests' bodies, and it does not follow a launch into its kernel.
+  sources 'tests/*.cu' | "${each[@]}" '--checks=-clang-analyzer-*' -- "${flags[@]}"
 }
 toolkit=
 if nvcc=$(command -v nvcc); then

@@ -38,7 +38,7 @@ thread_local std::vector<cudaLaunchConfig_t> configurations;
 template <class T>
 T read(const char* at) {
   T value;
-  std::memcpy(&value, at, sizeof value);
+  std::memcpy(static_cast<void*>(&value), at, sizeof value);
   return value;
 }
 

@@ -126,7 +126,7 @@ Handler move(Decoder& d) {
   return [](const Instruction& in, Thread& thread) {
     const auto bits = static_cast<U32>(in.operands[5].constant);
     U64 whole = 0;
-    for (U32 i = 0; i < in.variant; ++i) whole |= (thread.get(in.operands[1 + i]) & low_bits(bits)) << i * bits;
+    for (U32 i = in.variant; i > 0; --i) whole = whole << bits % 64 | (thread.get(in.operands[i]) & low_bits(bits));
     thread.set(in.operands[0], whole);
     return &in + 1;
   };

@@ -60,13 +60,13 @@ Module::Module(std::string_view text) {
 }
 
 void Module::add_function(Lexer& lexer) {
-  const char* begin = lexer.peek().data();
+  const auto begin = lexer.peek().begin();
   if (lexer.peek() == "(") lexer.take_through(")");
   const std::string_view name = lexer.next();
   while (!lexer.done() && lexer.peek() != "{" && lexer.peek() != ";") lexer.next();
   if (lexer.accept(";")) return;
   lexer.skip_block();
-  functions[name] = {begin, lexer.peek().data()};
+  functions[name] = {begin, lexer.peek().begin()};
 }
 
 void Module::add_global(Lexer& lexer) {

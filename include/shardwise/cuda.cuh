@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include "kernels/cuda/local.cuh"
 #include "ops/clip_async.cuh"
 #include "shardwise.hpp"
 
@@ -22,6 +23,11 @@ struct element_traits<__nv_bfloat16> {
 template <>
 struct detail::PassesFor<Cuda> {
   static constexpr DevicePassesFactory make = gpu::Passes::make;
+
+  template <class T>
+  static const DeviceKernels* kernels() {
+    return DeviceKernels::of<T>();
+  }
 };
 
 }  // namespace shardwise

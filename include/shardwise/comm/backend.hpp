@@ -47,7 +47,8 @@ concept HostBackend = Backend<B> && std::same_as<typename B::device, Cpu>;
 
 /// Its messages are in device memory and are only enqueued on `stream()`. `wait()` blocks until that stream is
 /// done, `drain()` does so only if messages are pending, `select(gpu)` swaps the current GPU, and `staged()` gives a
-/// host back end that carries small host messages over the same communicator.
+/// host back end that carries small host messages over the same communicator. An optional
+/// `wait_for(cudaEvent_t)` waits for an event within the time-out.
 template <class B>
 concept CudaBackend = Backend<B> && std::same_as<typename B::device, Cuda> &&
                       requires(B backend, const void* mine, void* all, std::size_t bytes) {

@@ -173,6 +173,13 @@ class CudaChannelOver final : public ChannelOver<B, CudaChannel> {
   CudaStream stream() override { return this->backend().stream(); }
   int gpu() override { return this->backend().gpu(); }
   void wait() override { this->backend().wait(); }
+  void wait_for([[maybe_unused]] CUevent_st* event) override {
+    if constexpr (requires { this->backend().wait_for(event); }) {
+      this->backend().wait_for(event);
+    } else {
+      wait();
+    }
+  }
   void drain() override { this->backend().drain(); }
   int select(int gpu) override { return this->backend().select(gpu); }
   Whereabouts locate(const void* pointer) override { return this->backend().locate(pointer); }

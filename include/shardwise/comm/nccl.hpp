@@ -144,6 +144,7 @@ class Nccl {
   void all_gather(const void* mine, void* all, std::size_t bytes) { link_->all_gather(mine, all, bytes); }
   [[nodiscard]] static std::size_t round_bytes() { return std::size_t{1} << 30; }
   void wait() { link_->wait(); }
+  void wait_for(cudaEvent_t event) { link_->wait_for(event); }
   void drain() { link_->drain(); }
   void abort() { link_->abort(); }
 

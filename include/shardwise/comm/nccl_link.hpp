@@ -73,15 +73,15 @@ class NcclLink {
     note_work();
   }
 
-  /// Polls, because synchronising would wait for ever on a dead peer.
   void wait() {
-    require_alive();
     const OnGpu on(gpu_);
-    if (is_capturing(stream_)) refuse_blocking_under_capture();
-    const Deadline deadline(timeout_);
-    while (!is_ready(cudaStreamQuery(stream_), "cudaStreamQuery")) keep_waiting(state(), deadline, "an NCCL operation");
-    // After an error, NCCL may let its kernels end without their results.
-    if (const ncclResult_t code = state(); code != ncclSuccess) complete(code, "an NCCL operation");
+    if (comm_ != nullptr && is_capturing(stream_)) refuse_blocking_under_capture();
+    poll([&] { return cudaStreamQuery(stream_); });
+  }
+
+  void wait_for(cudaEvent_t event) {
+    const OnGpu on(gpu_);
+    poll([&] { return cudaEventQuery(event); });
   }
 
   /// Waits, within the time-out, only if something is pending: the trainer may have destroyed its idle handles.
@@ -107,6 +107,16 @@ class NcclLink {
     ncclResult_t code = ncclCommFinalize(comm_);
     for (; code == ncclInProgress && !deadline.passed(); code = state()) std::this_thread::yield();
     let_go(code == ncclSuccess ? ncclCommDestroy : ncclCommAbort);
+  }
+
+  /// Synchronising would wait for ever on a dead peer.
+  template <class Query>
+  void poll(Query query) {
+    require_alive();
+    const Deadline deadline(timeout_);
+    while (!is_ready(query(), "waiting for the GPU")) keep_waiting(state(), deadline, "an NCCL operation");
+    // After an error, NCCL may let its kernels end without their results.
+    if (const ncclResult_t code = state(); code != ncclSuccess) complete(code, "an NCCL operation");
   }
 
   void describe() {

@@ -79,7 +79,9 @@ inline bool is_capturing(cudaStream_t stream) {
 }
 
 [[noreturn]] inline void refuse_blocking_under_capture() {
-  fail({"a call that waits cannot be captured in a CUDA graph; use clip_grad_norm_async, and get() after the launch"});
+  fail(
+      {"a call that waits cannot be captured in a CUDA graph; use clip_grad_norm_async or step_async, and get() "
+       "after the launch"});
 }
 
 /// Whether the work is done. Not being so is no error.
@@ -139,6 +141,20 @@ inline void order_streams(cudaStream_t leader, cudaStream_t follower, const Even
   if (leader == follower) return;
   SHARDWISE_CUDA(cudaEventRecord, event.get(), leader);
   SHARDWISE_CUDA(cudaStreamWaitEvent, follower, event.get(), 0);
+}
+
+/// Records an event now, or if the stream is being captured, at each replay of the graph.
+inline void record_each_run(const Event& event, cudaStream_t stream, bool capturing) {
+  SHARDWISE_CUDA(cudaEventRecordWithFlags, event.get(), stream,
+                 capturing ? cudaEventRecordExternal : cudaEventRecordDefault);
+}
+
+/// Waits for an event, within the mesh's time-out unless that is null.
+inline void wait_for(const Event& event, WorkStream* mesh) {
+  const BesideCapture allowed;
+  if (is_ready(cudaEventQuery(event.get()), "cudaEventQuery")) return;
+  if (mesh != nullptr) mesh->wait_for(event.get());
+  SHARDWISE_CUDA(cudaEventSynchronize, event.get());
 }
 
 inline void copy_async(void* to, const void* from, std::size_t bytes, cudaStream_t stream) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
+struct CUevent_st;
 struct CUstream_st;
 
 namespace shardwise {
@@ -59,12 +60,13 @@ struct Whereabouts {
   int gpu = 0;
 };
 
-/// The stream that a mesh works on, and its way of waiting for that stream within a time-out.
+/// The stream that a mesh works on, and its ways of waiting for that stream, or for an event, within a time-out.
 class WorkStream {
  public:
   virtual CudaStream stream() = 0;
   virtual int gpu() = 0;
   virtual void wait() = 0;
+  virtual void wait_for(CUevent_st* event) = 0;
 
  protected:
   ~WorkStream() = default;

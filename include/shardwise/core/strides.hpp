@@ -17,6 +17,7 @@ struct Strides {
   /// The offset of the element with this row-major index.
   [[nodiscard]] SHARDWISE_HD std::int64_t offset_of(std::int64_t index) const {
     std::int64_t offset = 0;
+    SHARDWISE_DEVICE_ROLLED
     for (int dim = dims - 1; dim > 0; --dim) {
       offset += index % extent[dim] * stride[dim];
       index /= extent[dim];

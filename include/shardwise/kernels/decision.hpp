@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "exact_sum.hpp"
-#include "measurement.hpp"
+#include "record.hpp"
 
 namespace shardwise::detail {
 
@@ -60,9 +60,10 @@ class Rounding {
   }
 
   /// Whether the true value might lie on the other side of the midpoint. Plain sums err by under
-  /// `max_plain_additions` units in the last place, and the steps after them by a few more.
-  [[nodiscard]] SHARDWISE_HD bool in_doubt() const {
-    constexpr int bound = max_plain_additions + 16;
+  /// `max_plain_additions` units in the last place, and the steps after them by a few more. A GPU's sums of floats err
+  /// by under 2^-39, which is at most 2^14 more.
+  [[nodiscard]] SHARDWISE_HD bool in_doubt(bool has_float_sums) const {
+    const int bound = max_plain_additions + 16 + (has_float_sums ? 1 << 14 : 0);
     return past_midpoint_ >= -bound && past_midpoint_ <= bound;
   }
 
@@ -149,8 +150,9 @@ SHARDWISE_HD inline double scale_for(Wide norm, const NormTask& task) {
 }
 
 /// `exact` is null at first. Ranks with the same arguments decide the same.
-[[gnu::noinline]] SHARDWISE_HD inline Decision decide(const Measurement& all, bool counts_f64, const NormTask& task,
+[[gnu::noinline]] SHARDWISE_HD inline Decision decide(const Record& record, const NormTask& task,
                                                       const ExactSum* exact) {
+  const Measurement& all = record.measurement;
   if (const std::uint64_t peak = larger(all.counted.peak, all.later_copies.peak); peak >= infinity_bits) {
     const std::uint64_t norm = peak == infinity_bits ? peak : infinity_bits | (std::uint64_t{1} << 51);
     return {.double_norm_bits = norm, .float_norm_bits = FloatFormat::narrow(norm), .finite = false};
@@ -164,9 +166,10 @@ SHARDWISE_HD inline double scale_for(Wide norm, const NormTask& task) {
   // The formula's norm has an unbounded exponent; the reported one may be subnormal.
   Rounding roundings[2] = {Rounding(norm, 24), Rounding(norm, 24, -149)};
   Decision decision{.double_norm_bits = double_bits(norm)};
-  const bool promised_exact = task.rounds_to_float && order != Order::other && !counts_f64;
+  const bool promised_exact =
+      task.rounds_to_float && order != Order::other && !record.agreement.has(Agreement::counts_f64);
   for (Rounding& rounding : roundings) {
-    if (!promised_exact || !rounding.in_doubt()) continue;
+    if (!promised_exact || !rounding.in_doubt(record.agreement.has(Agreement::has_float_sums))) continue;
     ExactSum known = exact != nullptr ? *exact : ExactSum{};
     if (order == Order::infinity) {
       known.add(peak);

@@ -1,6 +1,7 @@
 // The passes over a GPU's pieces, as host code sees them. Only cuda.cuh implements them.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -10,6 +11,10 @@
 #include "measurement.hpp"
 
 namespace shardwise::detail {
+
+/// The kernels of one element type. A program compiles them only for the types that it uses.
+struct DeviceKernels;
+using DeviceKernelTable = std::array<const DeviceKernels*, dtype_count>;
 
 /// Each pass is started, and then finished, so that the host can work in between. Faults throw `MeshFailure`.
 class DevicePasses {
@@ -23,8 +28,11 @@ class DevicePasses {
   virtual void begin_range(const char* name) = 0;
   virtual void end_range() = 0;
 
-  /// Sets each piece's `start`, and takes the list and the streams on which the trainer uses it.
-  virtual void load(std::span<Piece> pieces, std::span<const Strides> strides, std::span<const CudaStream> streams) = 0;
+  virtual void enable(const DeviceKernelTable& kernels) = 0;
+
+  /// Takes the list, and the streams on which the trainer uses it.
+  virtual void load(std::span<const Piece> pieces, std::span<const Strides> strides,
+                    std::span<const CudaStream> streams) = 0;
 
   virtual void start_measuring(const MeasureTask& task) = 0;
   virtual Measurement finish_measuring() = 0;
@@ -49,8 +57,8 @@ class DevicePasses {
   virtual void profile(Profile* profiles) = 0;
 
   /// Copies elements [first, first + count) of a block, in row-major order, to the host.
-  virtual void download(const void* block, const Strides& strides, int element_size, std::int64_t first,
-                        std::int64_t count, void* to) = 0;
+  virtual void download(void* block, const Strides& strides, DType type, std::int64_t first, std::int64_t count,
+                        void* to) = 0;
 };
 
 /// Shows one call in a profiler, if the call uses a GPU.

@@ -43,19 +43,22 @@ SHARDWISE_KERNEL V identity_of(op::Minimum /*op*/) {
   return infinite<V>();
 }
 
+/// The total so far, with one more rank's value.
+[[gnu::always_inline]] SHARDWISE_KERNEL Doubles combined(Reduction reduction, Doubles total, Doubles next) {
+  if (reduction == Reduction::max) return compute(op::Maximum{}, total, next);
+  if (reduction == Reduction::min) return compute(op::Minimum{}, total, next);
+  return pinned(total + next);
+}
+
+[[gnu::always_inline]] SHARDWISE_KERNEL Doubles averaged(Doubles total, int ranks) {
+  return total / pinned(splat(ranks));
+}
+
 /// In double and in rank order.
 template <class T>
 [[gnu::always_inline]] SHARDWISE_KERNEL Doubles combine_at(const Combination& job, std::int64_t i) {
   auto total = load_as<Doubles>(job.input<T>(0) + i);
-  for (int rank = 1; rank < job.ranks; ++rank) {
-    const auto next = load_as<Doubles>(job.input<T>(rank) + i);
-    if (job.op == Reduction::max) {
-      total = compute(op::Maximum{}, total, next);
-    } else if (job.op == Reduction::min) {
-      total = compute(op::Minimum{}, total, next);
-    } else {
-      total = pinned(total + next);
-    }
-  }
-  return job.op == Reduction::avg ? total / pinned(splat(job.ranks)) : total;
+  for (int rank = 1; rank < job.ranks; ++rank)
+    total = combined(job.op, total, load_as<Doubles>(job.input<T>(rank) + i));
+  return job.op == Reduction::avg ? averaged(total, job.ranks) : total;
 }

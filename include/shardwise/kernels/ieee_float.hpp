@@ -52,7 +52,9 @@ struct IeeeFloat {
   SHARDWISE_HD friend bool operator<(IeeeFloat a, IeeeFloat b) {
 #if defined(__CUDA_ARCH__)
     unsigned less;
-    asm("set.lt.u32.f32 %0, %1, %2;" : "=r"(less) : "f"(a.value), "f"(b.value));
+    asm("{ .reg .pred less; setp.lt.f32 less, %1, %2; selp.u32 %0, 1, 0, less; }"
+        : "=r"(less)
+        : "f"(a.value), "f"(b.value));
     return less != 0;
 #else
     return a.value < b.value;

@@ -46,6 +46,8 @@ struct MeasureTask {
   bool sketch = false;
   /// Also find every piece's squares, peak and zeros.
   bool census = false;
+  /// A GPU may sum in compensated floats, to within 2^-39, instead of in double.
+  bool allows_float_sums = false;
 
   [[nodiscard]] SHARDWISE_HD bool wants_squares(const Piece& piece) const {
     return order == Order::two || sketch || census || !piece.counted();  // squares also reveal a NaN in a later copy

@@ -15,6 +15,7 @@ struct Agreement {
     counts_f64 = 4,
     compare_each_tensor = 8,
     has_partials = 16,
+    has_float_sums = 32,
   };
 
   std::uint64_t call = 0;   // a hash of the operation and its options
@@ -29,6 +30,28 @@ struct Agreement {
     set(calls_differ, call != other.call);
     lists += other.lists;
     flags |= other.flags;
+  }
+};
+
+/// Options that live in device memory, so that a graph's replays see their changes.
+struct LiveOptions {
+  double loss_scale;
+  std::uint64_t hash;  // of all those that ranks must agree on
+  bool invalid;
+};
+
+/// One rank's side of the agreement in an asynchronous call.
+struct Proposal {
+  Agreement agreement;
+  const LiveOptions* live = nullptr;
+
+  /// With the live options as they are when the kernel runs.
+  [[nodiscard]] SHARDWISE_HD Agreement now() const {
+    if (live == nullptr) return agreement;
+    Agreement current = agreement;
+    current.call = mix(current.call, live->hash);
+    current.set(Agreement::local_problem, live->invalid);
+    return current;
   }
 };
 

@@ -14,11 +14,13 @@ namespace shardwise::detail {
 inline constexpr int sketch_lanes = 16;
 inline constexpr int sketch_period = 1024;
 
-/// Pseudo-random, of either sign, with a magnitude in [0.75, 1.25).
-SHARDWISE_HD constexpr double sketch_weight(int index) {
+/// Pseudo-random, of either sign, with a magnitude in [0.75, 1.25) that is a multiple of 2^-17.
+SHARDWISE_HD constexpr float sketch_weight(int index) {
   const std::uint64_t random = hash_of(index);
-  const double magnitude = 0.75 + static_cast<double>(random & 0xffff) * 0x1p-17;
-  return (random >> 63) != 0 ? -magnitude : magnitude;
+  const auto steps = static_cast<std::uint32_t>(random & 0xffff);
+  // As bits, so that a GPU needs no floating-point arithmetic for it. Floats below 1 lie twice as close.
+  const std::uint32_t magnitude = steps < 0x8000 ? 0x3f400000 + (steps << 7) : 0x3f800000 + ((steps - 0x8000) << 6);
+  return bit_cast<float>(magnitude | static_cast<std::uint32_t>(random >> 63 << 31));
 }
 
 /// Where in the weights the lane factors for one period of one tensor start. Cheap, as GPU threads call it often.
@@ -39,23 +41,27 @@ struct Copy {
 
 /// What a copy's sketch is multiplied by before it joins the pool. The factors of a tensor's copies sum to zero,
 /// so once every rank has added its own, equal copies have cancelled and differences between neighbours remain.
+template <class Weights>
 class PoolFactors {
  public:
-  SHARDWISE_HD PoolFactors(const Copy& copy, const double* weights)
-      : before_(weights + sketch_shift(~copy.seed, copy.index - 1)),
-        after_(weights + sketch_shift(~copy.seed, copy.index)),
+  SHARDWISE_HD PoolFactors(const Copy& copy, Weights weights)
+      : weights_(weights),
+        before_(sketch_shift(~copy.seed, copy.index - 1)),
+        after_(sketch_shift(~copy.seed, copy.index)),
         sign_before_(copy.index == 0 ? 0 : sign_of(copy)),
         sign_after_(copy.index + 1 == copy.count ? 0 : sign_of(copy)) {}
 
   SHARDWISE_HD double operator[](int lane) const {
-    return sign_before_ * __builtin_fabs(before_[lane]) + sign_after_ * __builtin_fabs(after_[lane]);
+    return sign_before_ * __builtin_fabs(weights_[before_ + lane]) +
+           sign_after_ * __builtin_fabs(weights_[after_ + lane]);
   }
 
  private:
   SHARDWISE_HD static double sign_of(const Copy& copy) { return copy.index % 2 == 0 ? 1 : -1; }
 
-  const double* before_;
-  const double* after_;
+  Weights weights_;
+  int before_;
+  int after_;
   double sign_before_;
   double sign_after_;
 };

@@ -24,6 +24,13 @@ struct UpdateSettings {
   double eps = 0;
   bool nesterov = false;
   bool zeroes_gradients = false;
+  bool skips = false;  // only on a GPU, where the kernel is launched before that is known
+
+  /// Takes the clip's scale.
+  SHARDWISE_HD void set_scale(double value) {
+    scale[0] = value < 0x1p-100 ? 0x1p-100 : 1;
+    scale[1] = value / scale[0];
+  }
 };
 
 /// The rule, and the types of the parameter, its gradient, and its 16-bit copy or void.

@@ -25,30 +25,32 @@ struct Updater {
         eps(splat_variable<V>(s.eps)),
         nesterov(s.nesterov) {}
 
-  /// The new values of element `i` of the streams.
+  /// The new values of one element, from its old ones and its gradient.
+  template <UpdateRule Rule>
+  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Moments<V> next(const Moments<V>& old, V unscaled) const {
+    V grad = pinned(unscaled * scale[0]) * scale[1];
+    if constexpr (Rule != UpdateRule::adamw) grad += decay * old.param;
+    if constexpr (Rule == UpdateRule::sgd) return {old.param - rate * grad, V{}, V{}};
+    const V first = first_kept * old.first + first_added * grad;
+    if constexpr (Rule == UpdateRule::sgd_with_momentum)
+      return {old.param - rate * (nesterov ? grad + first_kept * first : first), first, V{}};
+    const V second = second_kept * old.second + second_added * grad * grad;
+    return {decay * old.param - rate * first / (square_root(second) * second_correction + eps), first, second};
+  }
+
+  /// The same for element `i` of the streams.
   template <class Kind>
   [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Moments<V> next(const UpdateStreams& streams,
                                                                      std::int64_t i) const {
     using State = typename Kind::State;
-    const V param = load_as<V>(static_cast<const typename Kind::Param*>(streams.at[UpdateStreams::param]) + i);
-    V grad =
-        pinned(load_as<V>(static_cast<const typename Kind::Grad*>(streams.at[UpdateStreams::grad]) + i) * scale[0]) *
-        scale[1];
-    if constexpr (Kind::rule != UpdateRule::adamw) grad += decay * param;
-    V first{};
-    if constexpr (Kind::states > 0) {
-      first =
-          first_kept * load_as<V>(static_cast<const State*>(streams.at[UpdateStreams::first]) + i) + first_added * grad;
-    }
-    if constexpr (Kind::rule == UpdateRule::adamw) {
-      const V second = second_kept * load_as<V>(static_cast<const State*>(streams.at[UpdateStreams::second]) + i) +
-                       second_added * grad * grad;
-      return {decay * param - rate * first / (square_root(second) * second_correction + eps), first, second};
-    } else if constexpr (Kind::rule == UpdateRule::sgd_with_momentum) {
-      return {param - rate * (nesterov ? grad + first_kept * first : first), first, V{}};
-    } else {
-      return {param - rate * grad, V{}, V{}};
-    }
+    Moments<V> old{load_as<V>(static_cast<const typename Kind::Param*>(streams.at[UpdateStreams::param]) + i), V{},
+                   V{}};
+    if constexpr (Kind::states > 0)
+      old.first = load_as<V>(static_cast<const State*>(streams.at[UpdateStreams::first]) + i);
+    if constexpr (Kind::states > 1)
+      old.second = load_as<V>(static_cast<const State*>(streams.at[UpdateStreams::second]) + i);
+    return next<Kind::rule>(old,
+                            load_as<V>(static_cast<const typename Kind::Grad*>(streams.at[UpdateStreams::grad]) + i));
   }
 };
 

@@ -8,51 +8,34 @@
 #include "../comm/threads.hpp"
 #include "clip.hpp"
 #include "norm/protocol_async.cuh"
+#include "norm/result_async.cuh"
 
 namespace shardwise {
 
 /// Receives asynchronous clips' results. Make it once, with the rank's GPU selected, and keep it for as long as
 /// a call or a graph that uses it may run.
-class DeviceClipResult {
+class DeviceClipResult : public detail::DeviceResult {
  public:
-  DeviceClipResult() { *state_->outcome = {}; }
+  /// Waits for the latest call or replay and for the call's stream, and returns its result. It does not communicate.
+  /// Throws the first error of any call since the host last took a result. A call that failed wrote nothing.
+  [[nodiscard]] ClipResult get() { return take(detail::Awaited::call); }
 
-  /// In device memory, for kernels that follow the call in stream order.
-  [[nodiscard]] const DeviceClip* device_data() const { return state_->clip.get(); }
-
-  /// Waits for the stream of the latest call, and returns that call's result. It does not communicate.
-  /// Throws the first error of any call since the last `get`. A call that failed wrote nothing.
-  [[nodiscard]] ClipResult get() {
-    detail::AsyncResult& state = *state_;
-    if (state.operation == nullptr) detail::fail({"this DeviceClipResult has not been passed to a call yet"});
-    const auto wait = [&] {
-      if (state.mesh && state.mesh->cuda) return state.mesh->cuda->wait();
-      const detail::OnGpu on(state.gpu);
-      if (detail::is_capturing(state.stream)) detail::refuse_blocking_under_capture();
-      SHARDWISE_CUDA(cudaStreamSynchronize, state.stream);
-    };
-    state.mesh ? state.mesh->run(state.operation, wait) : wait();
-    const detail::gpu::Outcome outcome = *state.outcome;
-    if (outcome.status == detail::gpu::Status::fine) return detail::result_of<float>(outcome.decision);
-    state.outcome->status = detail::gpu::Status::fine;
-    std::string message = detail::text({state.operation, ": nothing was changed, since ", detail::explain(outcome)});
-    detail::append_indented(message, "here: ", std::exchange(state.problems, {}).lines());
-    throw Error(message);
-  }
-
-  /// The same after a graph was launched on another stream than the one that captured it.
-  [[nodiscard]] ClipResult get(CudaStream launched_on) {
-    const detail::OnGpu on(state_->gpu);
-    const bool on_mesh = state_->mesh && state_->mesh->cuda;
-    if (on_mesh) detail::order_streams(launched_on, state_->mesh->cuda->stream(), detail::make_event());
-    if (!on_mesh) state_->stream = launched_on;
+  /// The same, and it waits for another stream too.
+  [[nodiscard]] ClipResult get(CudaStream stream) {
+    state_->follow(stream);
     return get();
   }
+
+  /// The same, but it waits only for the norm: neither for the scaling nor for anything that was enqueued later.
+  [[nodiscard]] ClipResult wait_for_norm() { return take(detail::Awaited::norm); }
 
   friend detail::AsyncResult& state_of(DeviceClipResult& result) { return *result.state_; }
 
  private:
-  std::unique_ptr<detail::AsyncResult> state_ = std::make_unique<detail::AsyncResult>();
+  ClipResult take(detail::Awaited awaited) {
+    state_->wait(awaited);
+    return detail::result_of<float>(state_->checked().verdict.decision);
+  }
 };
 
 /// Its ranks can exchange records without the host.
@@ -60,6 +43,31 @@ template <class M>
 concept StaysOnDevice = Serves<M, Cuda> || std::is_same_v<typename M::host_backend, Solo>;
 
 namespace detail {
+
+template <class M>
+constexpr bool require_device_route() {
+  static_assert(StaysOnDevice<M>,
+                "shardwise: an asynchronous call exchanges its record on the GPU; add sw::Nccl in make_mesh.");
+  return StaysOnDevice<M>;
+}
+
+/// `mesh` may be null.
+inline void enqueue_clip(const Call& call, GradTable& table, const std::shared_ptr<MeshState>& mesh,
+                         AsyncKernels kernels, AsyncResult& result) {
+  AsyncNorm norm(call, table, mesh.get(), kernels);
+  const ProfilerRange range(&norm.passes(), call.operation);
+  gpu::Streams& streams = norm.passes().streams();
+  const bool capturing = streams.capturing();
+  result.begin(call.operation, mesh, norm.passes().gpu(), streams.work(), capturing);
+  streams.join(capturing);
+  Problems problems;
+  norm.enqueue_decision({streams.work(), capturing, result.slots()}, problems);
+  result.note(problems);
+  result.mark_decided();
+  norm.enqueue_scaling();
+  result.mark_finished();
+  streams.release(capturing);
+}
 
 /// `mesh` is a null pointer for this process alone.
 template <Use U, class M, class... G>
@@ -71,17 +79,16 @@ auto clip_async(const M& mesh, DeviceClipResult& out, const double& max_norm, co
     call.operation = U == Use::write ? "clip_grad_norm_async" : "clip_scale_async";
     call.takes_partials = false;
     AsyncResult& result = state_of(out);
-    const auto enqueue = [&](GradTable& table, MeshState* state) { AsyncClip(call, table, state, result).enqueue(); };
+    const AsyncKernels kernels = AsyncKernels::of<M>();
     if constexpr (AnyMesh<M>) {
-      static_assert(StaysOnDevice<M>,
-                    "shardwise: an asynchronous clip exchanges its record on the GPU; add sw::Nccl in make_mesh.");
-      result.mesh = state_of(mesh);
-      MeshState& state = *result.mesh;
-      state.run(call.operation,
-                [&] { enqueue(table_of(MeshScratch::of(state).table, &grid_of(mesh), &state, gradients...), &state); });
+      require_device_route<M>();
+      MeshState& state = *state_of(mesh);
+      state.run(call.operation, [&] {
+        GradTable& table = table_of(MeshScratch::of(state).table, &grid_of(mesh), &state, gradients...);
+        enqueue_clip(call, table, state_of(mesh), kernels, result);
+      });
     } else if constexpr (require_plain<G...>()) {
-      result.mesh = nullptr;
-      enqueue(table_of(result.spare, nullptr, nullptr, gradients...), nullptr);
+      enqueue_clip(call, table_of(result.spare_table(), nullptr, nullptr, gradients...), nullptr, kernels, result);
     }
   }
 }
@@ -113,7 +120,8 @@ auto clip_grad_norm_async(DeviceClipResult& out, const double& max_norm, G&&... 
   detail::clip_async<detail::Use::write>(nullptr, out, max_norm, {}, std::forward<G>(gradients)...);
 }
 
-/// Enqueues `clip_scale`: the scale is left at `out.device_data()`, and no gradient is written.
+/// Enqueues `clip_scale`: the scale is left at `out.device_scale()` and `out.device_data()`, and no gradient is
+/// written.
 template <class MeshAxes, class... B, class... G>
 auto clip_scale_async(const Mesh<MeshAxes, B...>& mesh, DeviceClipResult& out, const double& max_norm,
                       NormOptions options, G&&... gradients) {

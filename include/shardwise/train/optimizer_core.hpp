@@ -103,7 +103,6 @@ class OptimizerCore {
   }
 
   SHARDWISE_COLD void check_memory() {
-    mesh->await_cuda();  // uploading a batch waits too, but with no time-out
     CheckedList all;
     all.refill([&] {
       all.list.add_all_of(written_);
@@ -176,17 +175,15 @@ class OptimizerCore {
   void update(const StepOptions& options) {
     std::int64_t host_bytes = 0;
     for (UpdateBatch& batch : batches_) {
-      const double scale = results_[batch.clip_group].scale;
-      const double shift = scale < 0x1p-100 ? 0x1p-100 : 1;
-      batch.settings.scale[0] = shift;
-      batch.settings.scale[1] = scale / shift;
+      batch.settings.set_scale(results_[batch.clip_group].scale);
       batch.settings.zeroes_gradients = options.zero_grads;
       if (batch.on_host()) {
         host_bytes += batch.bytes();
         continue;
       }
       for (CudaStream other : streams_) order_streams(other, batch.stream());
-      batch.enqueue();
+      batch.upload(batch.stream());
+      batch.enqueue(nullptr, batch.stream());
       for (CudaStream other : streams_) order_streams(batch.stream(), other);
     }
     const int workers = workers_for(cores(), host_bytes);

@@ -28,23 +28,27 @@ inline ViewData& match(ViewData& view, const ViewData& parameter, std::string na
 /// How one kind of parameter is updated on one device.
 struct UpdateKernels {
   void (*on_host)(const UpdateSettings&, const UpdateStreams&, std::int64_t) = nullptr;
-  void (*on_cuda)(const UpdateList&, const UpdateSettings&, CudaStream) = nullptr;
-  Storage (*allocate)(std::size_t, CudaStream) = nullptr;
-  void (*upload)(void*, const void*, std::size_t, CudaStream) = nullptr;
+  void (*on_cuda)(const UpdateList&, const UpdateSettings&, const UpdateSettings*, int, CudaStream) = nullptr;
+  int (*count_blocks)() = nullptr;
+  Storage (*allocate_pinned)(std::size_t, CudaStream) = nullptr;
+  Storage (*allocate_on_gpu)(std::size_t) = nullptr;
+  void (*enqueue_copy)(void*, const void*, std::size_t, CudaStream) = nullptr;
   int sizes[UpdateStreams::count] = {};  // 0 for a stream that is not used
 
   template <class Device, class Kind>
   static UpdateKernels of() {
     constexpr int state = sizeof(typename Kind::State);
-    UpdateKernels kernels{.allocate = Local<Device>::allocate,
-                          .upload = Local<Device>::copy_with_host,
-                          .sizes = {sizeof(typename Kind::Param), sizeof(typename Kind::Grad),
+    UpdateKernels kernels{.sizes = {sizeof(typename Kind::Param), sizeof(typename Kind::Grad),
                                     std::is_void_v<typename Kind::Narrow> ? 0 : 2, Kind::states > 0 ? state : 0,
                                     Kind::states > 1 ? state : 0}};
     if constexpr (std::is_same_v<Device, Cpu>) {
       kernels.on_host = SHARDWISE_DISPATCH(update_run<Kind>);
     } else {
       kernels.on_cuda = Local<Device>::template update<Kind>;
+      kernels.count_blocks = Local<Device>::template update_blocks<Kind>;
+      kernels.allocate_pinned = Local<Device>::allocate_pinned;
+      kernels.allocate_on_gpu = Local<Device>::allocate_lasting;
+      kernels.enqueue_copy = Local<Device>::enqueue_copy;
     }
     return kernels;
   }
@@ -83,22 +87,31 @@ class UpdateBatch {
     resident_.reset();
   }
 
-  /// Does all that can fail before a step writes anything.
+  /// Does all that can fail before a step writes anything. It does not wait for the GPU.
   void prepare() {
     if (on_host() || resident_ || pieces_.empty()) return;
-    const std::size_t piece_bytes = pieces_.size() * sizeof(UpdatePiece);
-    Storage memory = kernels_.allocate(piece_bytes + strides_.size() * sizeof(Strides), stream_);
-    kernels_.upload(memory.get(), pieces_.data(), piece_bytes, stream_);
-    kernels_.upload(static_cast<std::byte*>(memory.get()) + piece_bytes, strides_.data(),
-                    strides_.size() * sizeof(Strides), stream_);
-    resident_ = std::move(memory);
+    staged_ = kernels_.allocate_pinned(list_bytes(), nullptr);
+    auto* pieces = static_cast<UpdatePiece*>(staged_.get());
+    std::memcpy(pieces, pieces_.data(), pieces_.size() * sizeof(UpdatePiece));
+    if (!strides_.empty())
+      std::memcpy(static_cast<void*>(pieces + pieces_.size()), strides_.data(), strides_.size() * sizeof(Strides));
+    blocks_ = kernels_.count_blocks();
+    resident_ = kernels_.allocate_on_gpu(list_bytes());
+    uploaded_ = false;
   }
 
-  void enqueue() const {
-    if (pieces_.empty()) return;
+  /// Copies a prepared list to the GPU, unless it is there. The stream is not being captured.
+  void upload(CudaStream stream) {
+    if (resident_ && !std::exchange(uploaded_, true))
+      kernels_.enqueue_copy(resident_.get(), staged_.get(), list_bytes(), stream);
+  }
+
+  /// `live` is in device memory, and replaces `settings` unless it is null.
+  void enqueue(const UpdateSettings* live, CudaStream stream) const {
+    if (!resident_) return;
     const auto* pieces = static_cast<const UpdatePiece*>(resident_.get());
     kernels_.on_cuda({pieces, reinterpret_cast<const Strides*>(pieces + pieces_.size()), pieces_.size(), tiles_},
-                     settings, stream_);
+                     settings, live, blocks_, stream);
   }
 
   /// About how many bytes the pass touches.
@@ -130,6 +143,10 @@ class UpdateBatch {
   }
 
  private:
+  [[nodiscard]] std::size_t list_bytes() const {
+    return pieces_.size() * sizeof(UpdatePiece) + strides_.size() * sizeof(Strides);
+  }
+
   /// Strided elements and ragged ends pass through buffers, so that every element meets the same vector code.
   [[gnu::noinline]] void run_buffered(const UpdatePiece& piece, std::int64_t first, std::int64_t count,
                                       std::int64_t step) const {
@@ -162,7 +179,10 @@ class UpdateBatch {
   Array<UpdatePiece> pieces_;
   Array<Strides> strides_;
   std::int64_t tiles_ = 0;
+  Storage staged_;
   Storage resident_;
+  bool uploaded_ = false;
+  int blocks_ = 0;
 };
 
 }  // namespace shardwise::detail

@@ -163,6 +163,10 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   });
 }
 
+cudaError_t cudaStreamGetDevice(cudaStream_t stream, int* gpu) {
+  return call([&] { *gpu = resolve(stream).gpu; });
+}
+
 cudaError_t cudaStreamQuery(cudaStream_t handle) {
   return call([&] {
     Stream& stream = resolve(handle);

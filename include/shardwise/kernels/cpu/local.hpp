@@ -61,12 +61,15 @@ struct HostReduction {
 template <>
 struct Local<Cpu> {
   static Storage allocate(std::size_t bytes, CudaStream /*stream*/) { return allocate_on_host(bytes); }
+  static Storage allocate_lasting(std::size_t bytes) { return allocate_on_host(bytes); }
+  static bool is_capturing(CudaStream /*stream*/) { return false; }
   static void zero(void* data, std::size_t bytes, CudaStream /*stream*/) { std::memset(data, 0, bytes); }
   /// Makes later work on `follower` wait for what `leader` holds now.
   static void order(CudaStream /*leader*/, CudaStream /*follower*/) {}
 
-  static void transfer(Direction direction, void* block, const Strides& strides, int size, std::int64_t first,
-                       std::int64_t count, void* buffer, CudaStream /*stream*/) {
+  template <class T>
+  static void transfer_as(Direction direction, void* block, const Strides& strides, int size, std::int64_t first,
+                          std::int64_t count, void* buffer, CudaStream /*stream*/) {
     detail::transfer(direction, block, strides, size, first, count, buffer);
   }
 

@@ -1,38 +1,42 @@
-// The one `__global__` function, and how it is launched.
+// How kernels are launched, and how calls show in a profiler.
 //
-// A kernel is a struct of arguments with a `Shared` type, a number of `phases` that barriers separate, and a
-// host-and-device `step(phase, place, shared)`. So all of a kernel's logic can also run on a host, thread by thread.
+// Each kernel is a template that takes one struct of arguments, so a file compiles only the kernels that it uses.
 #pragma once
 
 #include <nvtx3/nvToolsExt.h>
 
 #include "../../core/cuda_runtime.hpp"
-#include "place.hpp"
+#include "tiling.hpp"
 
 namespace shardwise::detail::gpu {
 
-template <class Kernel>
-__global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
-    run_phases(const __grid_constant__ Kernel kernel) {
-  // As bytes, because shared variables cannot have initialisers.
-  alignas(16) __shared__ unsigned char shared[sizeof(typename Kernel::Shared)];
-  const Place place{static_cast<int>(threadIdx.x), static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x)};
-  if (kernel.idle()) return;
-  SHARDWISE_DEVICE_ROLLED
-  for (int phase = 0; phase < Kernel::phases; ++phase) {
-    if (phase > 0) __syncthreads();
-    kernel.step(phase, place, *reinterpret_cast<typename Kernel::Shared*>(shared));
-  }
+template <class Arguments>
+using Kernel = void (*)(Arguments);
+
+template <class Arguments>
+void launch(Kernel<Arguments> kernel, Arguments arguments, std::int64_t blocks, cudaStream_t stream) {
+  void* pointers[] = {&arguments};
+  SHARDWISE_CUDA(cudaLaunchKernel, reinterpret_cast<const void*>(kernel), dim3(static_cast<unsigned>(blocks)),
+                 dim3(block_threads), pointers, 0, stream);
 }
 
-template <class Kernel>
-void launch(const Kernel& kernel, int blocks, cudaStream_t stream) {
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(blocks);
-  config.blockDim = dim3(block_threads);
-  config.stream = stream;
-  SHARDWISE_CUDA(cudaLaunchKernelEx, &config, run_phases<Kernel>, kernel);
+/// How many blocks of a kernel the current GPU runs at once.
+template <class Arguments>
+int resident_blocks(Kernel<Arguments> kernel) {
+  const BesideCapture allowed;  // asking may load the kernel
+  int multiprocessors = 0;
+  int on_each = 0;
+  SHARDWISE_CUDA(cudaDeviceGetAttribute, &multiprocessors, cudaDevAttrMultiProcessorCount, current_gpu());
+  SHARDWISE_CUDA(cudaOccupancyMaxActiveBlocksPerMultiprocessor, &on_each, reinterpret_cast<const void*>(kernel),
+                 block_threads, 0);
+  return multiprocessors * larger(1, on_each);
 }
+
+/// This thread's number in its block.
+__device__ inline int thread_number() { return static_cast<int>(threadIdx.x); }
+
+/// This thread's number in its launch.
+__device__ inline std::int64_t global_thread_number() { return std::int64_t{blockIdx.x} * block_threads + threadIdx.x; }
 
 // NVTX_DISABLE compiles these away.
 inline void begin_range([[maybe_unused]] const char* name) {
@@ -45,13 +49,6 @@ inline void end_range() {
 #if !defined(NVTX_DISABLE)
   nvtxRangePop();
 #endif
-}
-
-/// As many blocks as the GPU runs at once.
-inline int resident_blocks(int gpu) {
-  int multiprocessors = 0;
-  SHARDWISE_CUDA(cudaDeviceGetAttribute, &multiprocessors, cudaDevAttrMultiProcessorCount, gpu);
-  return smaller(multiprocessors * blocks_per_multiprocessor, max_blocks);
 }
 
 }  // namespace shardwise::detail::gpu

@@ -1,59 +1,32 @@
 // The tensor math's local operations on a GPU. They are only enqueued, unless they return a number.
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 
-#include "../../core/storage.hpp"
-#include "formulas.hpp"
-#include "launch.cuh"
-#include "update.hpp"
+#include "../../core/cuda_pool.hpp"
+#include "map.cuh"
+#include "move.cuh"
+#include "reduce.cuh"
+#include "update.cuh"
 
 namespace shardwise::detail {
-namespace gpu {
 
-inline int blocks_for(std::int64_t threads) {
-  return static_cast<int>(smaller<std::int64_t>(ceil_div(threads, block_threads), 1 << 16));
-}
+/// This is a template, so that a file compiles only the kernels of the members that it uses.
+template <std::same_as<Cuda> Device>
+struct Local<Device> {
+  static Storage allocate(std::size_t bytes, CudaStream stream) { return allocate_from_pool(bytes, stream); }
 
-template <class Work>
-void for_each(std::int64_t count, const Work& work, cudaStream_t stream) {
-  if (count > 0) launch(EachKernel<Work>{{}, work, count}, blocks_for(count), stream);
-}
-
-inline void transfer(Direction direction, void* block, const Strides& strides, int size, std::int64_t first,
-                     std::int64_t count, void* buffer, cudaStream_t stream) {
-  if (strides.dense()) {
-    void* at = static_cast<std::byte*>(block) + first * size;
-    const bool packs = direction == Direction::pack;
-    return copy_async(packs ? buffer : at, packs ? at : buffer, count * size, stream);
-  }
-  const auto as = [&]<class Bits>(Bits* typed) {
-    for_each(count, TransferOne<Bits>{direction, typed, strides, first, static_cast<Bits*>(buffer)}, stream);
-  };
-  if (size == 2) as(static_cast<std::uint16_t*>(block));
-  if (size == 4) as(static_cast<std::uint32_t*>(block));
-  if (size == 8) as(static_cast<std::uint64_t*>(block));
-}
-
-struct AsItIs {
-  SHARDWISE_HD double operator()(double total) const { return total; }
-};
-
-}  // namespace gpu
-
-template <>
-struct Local<Cuda> {
-  /// From the stream's pool, to which it returns in stream order.
-  static Storage allocate(std::size_t bytes, CudaStream stream) {
-    void* memory = nullptr;
-    if (bytes > 0) SHARDWISE_CUDA(cudaMallocAsync, &memory, bytes, stream);
-    return {memory, {[](void* data, const Release& self) { cudaFreeAsync(data, self.stream); }, stream}};
+  /// Device memory that belongs to no stream or graph, so that any replay of a graph may use it.
+  static Storage allocate_lasting(std::size_t bytes) {
+    return {allocate_on_gpu<std::byte>(bytes).release(),
+            {[](void* data, const Release& /*self*/) { ReleaseWith<cudaFree>{}(data); }}};
   }
 
   static Storage allocate_pinned(std::size_t bytes, CudaStream /*stream*/) {
     return {detail::allocate_pinned<std::byte>(larger<std::size_t>(bytes, 1)).release(),
-            {[](void* data, const Release& /*self*/) { cudaFreeHost(data); }}};
+            {[](void* data, const Release& /*self*/) { ReleaseWith<cudaFreeHost>{}(data); }}};
   }
 
   static Storage make_stream() {
@@ -61,11 +34,19 @@ struct Local<Cuda> {
             {[](void* stream, const Release& /*self*/) { cudaStreamDestroy(static_cast<cudaStream_t>(stream)); }}};
   }
 
-  /// Enqueues one update of a list of parameters, which is in device memory.
+  static bool is_capturing(CudaStream stream) { return detail::is_capturing(stream); }
+
+  /// How many blocks an update of this kind is spread over.
   template <class Kind>
-  static void update(const UpdateList& list, const UpdateSettings& settings, CudaStream stream) {
-    gpu::launch(gpu::UpdateKernel<Kind>{{}, list, settings},
-                static_cast<int>(smaller<std::int64_t>(list.tiles, std::int64_t{4} * gpu::max_blocks)), stream);
+  static int update_blocks() {
+    return gpu::resident_blocks(gpu::update_kernel<Kind>);
+  }
+
+  /// Enqueues one update of a list of parameters, which is in device memory, as `live` is unless it is null.
+  template <class Kind>
+  static void update(const UpdateList& list, const UpdateSettings& settings, const UpdateSettings* live, int blocks,
+                     CudaStream stream) {
+    gpu::launch(gpu::update_kernel<Kind>, {list, settings, live}, smaller<std::int64_t>(list.tiles, blocks), stream);
   }
 
   static void zero(void* data, std::size_t bytes, CudaStream stream) {
@@ -76,73 +57,53 @@ struct Local<Cuda> {
     if (leader != follower) order_streams(leader, follower, make_event());
   }
 
-  static constexpr auto transfer = gpu::transfer;
+  template <class T>
+  static void transfer_as(Direction direction, void* block, const Strides& strides, int /*size*/, std::int64_t first,
+                          std::int64_t count, void* buffer, CudaStream stream) {
+    gpu::enqueue_transfer<BitsOf<T>>({direction, block, strides, first, count, buffer}, stream);
+  }
 
   template <class T, class Out>
   static void combine(const Combination& job, const Venue& venue) {
-    gpu::for_each(job.count, gpu::CombineOne<T, Out>{job}, venue.stream);
+    const std::int64_t blocks = ceil_div(job.count, gpu::block_threads * gpu::slots_in_packet<T>);
+    if (blocks > 0) gpu::launch(gpu::combine_kernel<T, Out>, job, blocks, venue.stream);
   }
 
   template <class C, class Out, class Formula>
   static void map(const Formula& formula, Space<Formula::inputs + 1>& space, const Venue& venue) {
-    const std::int64_t count = space.count();
-    if (count == 0) return;
-    space.merge_dims();
-    gpu::launch(gpu::MapKernel<C, Out, Formula>{{}, formula, space, count},
-                gpu::blocks_for(ceil_div(count, gpu::elements_per_thread)), venue.stream);
+    gpu::enqueue_map<C, Out>(formula, space, venue.stream);
   }
 
   /// `total` is written in stream order; the caller waits.
   template <class C, class Op, class Formula>
   static void reduce(const Formula& formula, Space<Formula::inputs + 1>& space, const Venue& venue, double* total) {
-    const std::int64_t count = space.count();
-    if (count > 0) space.merge_dims();
-    constexpr std::int64_t most_parts = 4096;
-    const std::int64_t length = ceil_div(larger<std::int64_t>(1, ceil_div(count, most_parts)), 1024) * 1024;
-    const std::int64_t parts = larger<std::int64_t>(1, ceil_div(count, length));
-    const Storage partials = allocate(parts * sizeof(double), venue.stream);
-    reduce_rows<C, Op>(formula, space, parts, length, count, gpu::block_threads, gpu::AsItIs{},
-                       static_cast<double*>(partials.get()), venue);
-    const Space<2> dense{1, {parts}, {{}, {partials.get(), 0, sizeof(double), {1}}}};
-    reduce_rows<double, Op>(Input<double>{}, dense, 1, parts, parts, gpu::block_threads, gpu::AsItIs{}, total, venue);
+    gpu::enqueue_reduction<C, Op, double, Formula, gpu::Unchanged>(formula, space, true, {total, {}}, venue.stream);
   }
 
   template <class C, class Op, class Out, class Formula, class Finish>
   static void reduce_last(const Formula& formula, Space<Formula::inputs + 1>& space, Finish finish, Out* out,
                           const Venue& venue) {
-    const std::int64_t length = space.extent[space.dims - 1];
-    std::int64_t rows = 1;
-    for (int dim = 0; dim + 1 < space.dims; ++dim) rows *= space.extent[dim];
-    // Where neighbouring rows lie side by side, few threads share a row, so that a warp reads whole sectors.
-    const int most_lanes = space.operand[1].stride[space.dims - 1] > 1 && rows >= 1024 ? 4 : gpu::block_threads;
-    const int lanes =
-        smaller(most_lanes, 1 << top_bit(larger<std::int64_t>(1, smaller<std::int64_t>(length / 4, 1024))));
-    if (rows * length > 0) space.merge_dims();
-    if (rows > 0) reduce_rows<C, Op>(formula, space, rows, length, rows * length, lanes, finish, out, venue);
+    for (int dim = 0; dim + 1 < space.dims; ++dim) {
+      if (space.extent[dim] == 0) return;
+    }
+    gpu::enqueue_reduction<C, Op, Out, Formula, Finish>(formula, space, false, {out, finish}, venue.stream);
   }
 
   template <class Work>
   static void for_each(std::int64_t count, std::int64_t /*bytes*/, const Work& work, const Venue& venue) {
-    gpu::for_each(count, work, venue.stream);
+    if (count > 0)
+      gpu::launch(gpu::each_kernel<Work>, {work, count}, ceil_div(count, gpu::block_threads), venue.stream);
   }
 
-  /// In either direction. A pageable source has been read by the time that it returns.
+  /// In either direction. Outside a capture, a pageable source has been read by the time that it returns.
   static void enqueue_copy(void* to, const void* from, std::size_t bytes, CudaStream stream) {
     copy_async(to, from, bytes, stream);
   }
 
   static void copy_with_host(void* to, const void* from, std::size_t bytes, CudaStream stream) {
+    if (is_capturing(stream)) refuse_blocking_under_capture();
     copy_async(to, from, bytes, stream);
     SHARDWISE_CUDA(cudaStreamSynchronize, stream);
-  }
-
- private:
-  template <class C, class Op, class Out, class Formula, class Finish>
-  static void reduce_rows(const Formula& formula, const Space<Formula::inputs + 1>& space, std::int64_t rows,
-                          std::int64_t length, std::int64_t count, int lanes, Finish finish, Out* out,
-                          const Venue& venue) {
-    gpu::launch(gpu::ReduceKernel<C, Op, Out, Formula, Finish>{formula, space, rows, length, count, lanes, finish, out},
-                static_cast<int>(ceil_div(rows, gpu::block_threads / lanes)), venue.stream);
   }
 };
 

@@ -6,15 +6,30 @@
 #include <memory>
 
 #include "../device_passes.hpp"
-#include "edit.hpp"
-#include "exact.hpp"
-#include "launch.cuh"
-#include "local.cuh"
-#include "measure.hpp"
+#include "edit.cuh"
+#include "exact.cuh"
+#include "measure.cuh"
+#include "move.cuh"
 #include "resident_list.hpp"
 #include "streams.hpp"
 
-namespace shardwise::detail::gpu {
+namespace shardwise::detail {
+
+struct DeviceKernels {
+  gpu::Kernel<gpu::MeasureArguments> measure;
+  gpu::Kernel<gpu::EditArguments> edit;
+  gpu::Kernel<gpu::ExactArguments> sum_exactly;
+  void (*transfer)(const gpu::TransferArguments&, cudaStream_t);
+
+  template <class T>
+  static const DeviceKernels* of() {
+    static const DeviceKernels kernels{gpu::measure_kernel<T>, gpu::edit_kernel<T>, gpu::exact_kernel<std::void_t<T>>,
+                                       gpu::enqueue_transfer<BitsOf<T>>};
+    return &kernels;
+  }
+};
+
+namespace gpu {
 
 class Passes final : public DevicePasses {
  public:
@@ -29,28 +44,31 @@ class Passes final : public DevicePasses {
     return std::make_unique<Passes>(work, gpu);
   }
 
-  Passes(WorkStream* work, int gpu) : streams(work), gpu_(gpu), most_blocks_(resident_blocks(gpu)) {}
-
-  ~Passes() override {
-    try {
-      streams.drain();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): after a fault, nothing is left running
-    }
-  }
+  Passes(WorkStream* work, int gpu) : gpu_(gpu), streams_(work) {}
 
   Whereabouts locate(const void* pointer) override { return locate_memory(pointer); }
   int gpu() override { return gpu_; }
   void begin_range(const char* name) override { gpu::begin_range(name); }
   void end_range() override { gpu::end_range(); }
 
-  void load(std::span<Piece> pieces, std::span<const Strides> strides, std::span<const CudaStream> trainers) override {
+  void enable(const DeviceKernelTable& table) override {
+    for (int type = 0; type < dtype_count; ++type) {
+      if (table[type] == nullptr || types_[type].kernels != nullptr) continue;
+      const OnGpu on(gpu_);
+      types_[type] = {table[type], smaller(resident_blocks(table[type]->measure), max_blocks),
+                      resident_blocks(table[type]->edit), resident_blocks(table[type]->sum_exactly)};
+    }
+  }
+
+  void load(std::span<const Piece> pieces, std::span<const Strides> strides,
+            std::span<const CudaStream> trainers) override {
     const OnGpu on(gpu_);
     resident_.set(pieces, strides);
-    streams.set(trainers);
+    streams_.set(trainers);
   }
 
   void start_measuring(const MeasureTask& task) override {
-    blocking([&] { enqueue_measure(task, {}, &mailbox_->record); });
+    blocking([&](cudaStream_t stream) { enqueue_measure(task, {}, &mailbox_->record, false, stream); });
   }
 
   Measurement finish_measuring() override {
@@ -61,15 +79,19 @@ class Passes final : public DevicePasses {
   Measurement measure_doubles(double* values, std::int64_t count, const MeasureTask& task) override {
     mailbox_->piece = {.data = values, .count = count, .copy = {}, .type = DType::f64};
     const PieceList list{&mailbox_->piece, nullptr, 1, tiles_of(mailbox_->piece)};
-    blocking([&] {
-      launch(MeasureKernel{list, task, {scratch_->measurements, &scratch_->counter}, nullptr, {}, &mailbox_->record},
-             blocks_for(list), streams.work());
+    blocking([&](cudaStream_t stream) {
+      measure_tiles(types_[static_cast<int>(DType::f64)],
+                    {.list = list, .tiles = {0, list.length}, .task = task, .record = &mailbox_->record}, stream);
     });
     return finish_measuring();
   }
 
   void start_exact_sum(bool squared) override {
-    blocking([&] { enqueue_exact_sum(squared, &mailbox_->exact, nullptr); });
+    blocking([&](cudaStream_t stream) {
+      SHARDWISE_CUDA(cudaMemsetAsync, &scratch_->exact, 0, sizeof(ExactSum), stream);
+      enqueue_exact_sum(squared, &scratch_->exact, nullptr, stream);
+      copy_async(&mailbox_->exact, &scratch_->exact, sizeof(ExactSum), stream);
+    });
   }
 
   ExactSum finish_exact_sum() override {
@@ -78,19 +100,15 @@ class Passes final : public DevicePasses {
   }
 
   void start_edit(const Edit& edit) override {
-    blocking([&] { enqueue_edit(edit, nullptr); });
+    blocking([&](cudaStream_t stream) { enqueue_edit(edit, nullptr, stream); });
   }
 
   void finish_edit() override { wait(); }
 
   void measure_more(const MeasureTask& task, bool first) override {
-    blocking([&] {
-      const PieceList& list = resident_.list();
-      launch(
-          MeasureKernel{
-              list, task, {scratch_->measurements, &scratch_->counter}, nullptr, {}, &mailbox_->record, true, !first},
-          blocks_for(list), streams.work());
-      streams.release(false);
+    blocking([&](cudaStream_t stream) {
+      enqueue_measure(task, {}, &mailbox_->record, !first, stream);
+      streams_.release(false);
     });
   }
 
@@ -107,7 +125,7 @@ class Passes final : public DevicePasses {
   }
 
   void profile(Profile* profiles) override {
-    start_by_piece({.sketch = true}, false);
+    start_by_piece({.sketch = true, .allows_float_sums = true}, false);
     for (int piece = 0; piece < resident_.list().count; ++piece) profiles[piece] = {};
     finish_by_piece([&](int piece, const Measurement& part) {
       for (int lane = 0; lane < sketch_lanes; ++lane) profiles[piece].sketch[lane] += part.sketch[lane];
@@ -116,47 +134,71 @@ class Passes final : public DevicePasses {
     });
   }
 
-  void download(const void* block, const Strides& strides, int element_size, std::int64_t first, std::int64_t count,
+  void download(void* block, const Strides& strides, DType type, std::int64_t first, std::int64_t count,
                 void* to) override {
-    std::byte* packed = staging(count * element_size);
-    blocking([&] {
-      transfer(Direction::pack, const_cast<void*>(block), strides, element_size, first, count, packed, streams.work());
+    std::byte* packed = staging(count * size_of(type));
+    blocking([&](cudaStream_t stream) {
+      types_[static_cast<int>(type)].kernels->transfer({Direction::pack, block, strides, first, count, packed}, stream);
     });
     wait();
-    std::memcpy(to, packed, count * element_size);
+    std::memcpy(to, packed, count * size_of(type));
   }
 
   /// Comes before the `enqueue` functions, with this GPU selected.
-  void begin(bool capturing) {
-    streams.join(capturing);
-    resident_.upload(streams.work(), capturing);
+  void begin(cudaStream_t stream, bool capturing) {
+    resident_.upload(stream, capturing);
     if (counter_is_zero_) return;
-    SHARDWISE_CUDA(cudaMemsetAsync, &scratch_->counter, 0, sizeof scratch_->counter, streams.work());
+    SHARDWISE_CUDA(cudaMemsetAsync, &scratch_->counter, 0, sizeof scratch_->counter, stream);
     counter_is_zero_ = !capturing;
   }
 
-  void enqueue_measure(const MeasureTask& task, const Agreement& agreement, Record* record) {
-    launch(
-        MeasureKernel{resident_.list(), task, {scratch_->measurements, &scratch_->counter}, nullptr, agreement, record},
-        blocks_for(resident_.list()), streams.work());
+  /// An empty list leaves the record as it is.
+  void enqueue_measure(const MeasureTask& task, const Proposal& proposal, Record* record, bool accumulates,
+                       cudaStream_t stream) {
+    for_each_type([&](const OfType& type, TileRange tiles) {
+      measure_tiles(type,
+                    {.list = resident_.list(),
+                     .tiles = tiles,
+                     .task = task,
+                     .record = record,
+                     .proposal = proposal,
+                     .accumulates = std::exchange(accumulates, true)},
+                    stream);
+    });
   }
 
-  void enqueue_exact_sum(bool squared, ExactSum* total, const bool* needed) {
-    launch(ExactKernel{resident_.list(), squared, {scratch_->exact_sums, &scratch_->counter}, total, needed},
-           blocks_for(resident_.list()), streams.work());
+  /// Adds to `total`.
+  void enqueue_exact_sum(bool squared, ExactSum* total, const bool* needed, cudaStream_t stream) {
+    if (empty()) return;
+    const OfType& any = types_[static_cast<int>(resident_.host_pieces()[0].type)];
+    launch(any.kernels->sum_exactly, {resident_.list(), squared, total, needed},
+           smaller<std::int64_t>(resident_.list().length, any.exact_blocks), stream);
   }
 
-  void enqueue_edit(const Edit& edit, const double* scale) {
-    launch(EditKernel{{}, resident_.list(), edit, scale}, blocks_for(resident_.list()), streams.work());
+  void enqueue_edit(const Edit& edit, const double* scale, cudaStream_t stream) {
+    for_each_type([&](const OfType& type, TileRange tiles) {
+      launch(type.kernels->edit, {resident_.list(), tiles, edit, scale},
+             smaller<std::int64_t>(tiles.last - tiles.first, type.edit_blocks), stream);
+    });
   }
 
-  Streams streams;
+  [[nodiscard]] bool empty() const { return resident_.list().count == 0; }
+  [[nodiscard]] Streams& streams() { return streams_; }
+
   std::unique_ptr<Extra> extra;
 
  private:
+  /// One element type's kernels, and how many blocks of each the GPU runs at once.
+  struct OfType {
+    const DeviceKernels* kernels = nullptr;
+    int measure_blocks = 0;
+    int edit_blocks = 0;
+    int exact_blocks = 0;
+  };
+
   struct Scratch {
-    Measurement measurements[max_blocks];
-    ExactSum exact_sums[max_blocks];
+    Measurement partials[max_blocks];
+    ExactSum exact;
     unsigned counter;
   };
 
@@ -167,28 +209,40 @@ class Passes final : public DevicePasses {
     Piece piece;
   };
 
-  [[nodiscard]] int blocks_for(const PieceList& list) const {
-    return static_cast<int>(larger<std::int64_t>(1, smaller<std::int64_t>(list.length, most_blocks_)));
+  template <class Visit>
+  void for_each_type(Visit visit) const {
+    for (int type = 0; type < dtype_count; ++type) {
+      if (!resident_.tiles_of_type(type).empty()) visit(types_[type], resident_.tiles_of_type(type));
+    }
+  }
+
+  void measure_tiles(const OfType& type, MeasureArguments job, cudaStream_t stream) const {
+    job.partials = scratch_->partials;
+    job.counter = &scratch_->counter;
+    launch(type.kernels->measure, job, smaller<std::int64_t>(job.tiles.last - job.tiles.first, type.measure_blocks),
+           stream);
   }
 
   template <class Enqueue>
   void blocking(Enqueue enqueue) {
     const OnGpu on(gpu_);
-    if (streams.capturing()) refuse_blocking_under_capture();
-    begin(false);
-    enqueue();
+    if (streams_.capturing()) refuse_blocking_under_capture();
+    streams_.join(false);
+    begin(streams_.work(), false);
+    enqueue(streams_.work());
   }
 
   void wait() {
     const OnGpu on(gpu_);
-    streams.wait();
+    streams_.wait();
   }
 
-  /// Each block takes a stretch of one piece, and hands its result straight to the host.
+  /// Each block takes some tiles of one piece, and hands its result straight to the host.
   void start_by_piece(const MeasureTask& task, bool pools) {
+    constexpr std::int64_t usual_blocks = std::int64_t{2} * max_blocks;
     const PieceList& list = resident_.list();
-    const std::int64_t longest = ceil_div(list.length, std::int64_t{4} * most_blocks_);
-    const std::size_t room = list.count + std::size_t{4} * most_blocks_;
+    const std::int64_t longest = ceil_div(list.length, usual_blocks);
+    const std::size_t room = list.count + usual_blocks;
     auto* parts =
         reinterpret_cast<Measurement*>(staging(room * sizeof(Measurement) + (room + 1) * sizeof(std::int64_t)));
     auto* cuts = reinterpret_cast<std::int64_t*>(parts + room);
@@ -197,12 +251,20 @@ class Passes final : public DevicePasses {
       const Piece& piece = resident_.host_pieces()[index];
       for (std::int64_t tile = 0; tile < tiles_of(piece); tile += longest) {
         cuts[owners_.size()] = piece.start + tile;
-        owners_.push_back(index);
+        owners_.push_back(resident_.place_as_given(index));
       }
     }
     cuts[owners_.size()] = list.length;
-    blocking([&] {
-      launch(MeasureKernel{list, task, {parts, nullptr}, cuts, {}, nullptr, pools}, owners_.size(), streams.work());
+    blocking([&](cudaStream_t stream) {
+      int first = 0;
+      for_each_type([&](const OfType& type, TileRange tiles) {
+        int last = first;
+        while (cuts[last] < tiles.last) ++last;
+        launch(type.kernels->measure,
+               {.list = list, .task = task, .partials = parts + first, .cuts = cuts + first, .pools = pools},
+               last - first, stream);
+        first = last;
+      });
     });
   }
 
@@ -221,7 +283,7 @@ class Passes final : public DevicePasses {
   }
 
   int gpu_;
-  int most_blocks_;
+  OfType types_[dtype_count];
   ResidentList resident_;
   DeviceMemory<Scratch> scratch_ = allocate_on_gpu<Scratch>();
   bool counter_is_zero_ = false;
@@ -229,6 +291,8 @@ class Passes final : public DevicePasses {
   PinnedMemory<std::byte> staging_;
   std::size_t staging_bytes_ = 0;
   Array<int> owners_;  // the piece that each block of `start_by_piece` took
+  Streams streams_;    // last, so that it waits for the GPU before any memory is freed
 };
 
-}  // namespace shardwise::detail::gpu
+}  // namespace gpu
+}  // namespace shardwise::detail

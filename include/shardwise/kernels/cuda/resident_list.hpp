@@ -6,20 +6,19 @@
 #include <span>
 #include <vector>
 
+#include "../../core/array.hpp"
 #include "../../core/cuda_runtime.hpp"
-#include "tile.hpp"
+#include "tiling.hpp"
 
 namespace shardwise::detail::gpu {
 
+/// The pieces are sorted by element type, since each type has kernels of its own.
 class ResidentList {
  public:
   /// Never waits. It allocates only if the list is new and no earlier upload's memory is free and large enough.
-  void set(std::span<Piece> pieces, std::span<const Strides> strides) {
-    std::int64_t length = 0;
-    for (Piece& piece : pieces) {
-      piece.start = length;
-      length += tiles_of(piece);
-    }
+  void set(std::span<const Piece> given, std::span<const Strides> strides) {
+    const std::int64_t length = sort_by_type(given);
+    const std::span<const Piece> pieces = sorted_;
     if (current_ >= 0 && holds(pieces, strides)) return;
     current_ = -1;
     Slot& slot = free_slot(pieces.size_bytes() + strides.size_bytes());
@@ -46,9 +45,11 @@ class ResidentList {
   }
 
   [[nodiscard]] const PieceList& list() const { return list_; }
-  [[nodiscard]] const Piece* host_pieces() const {
-    return reinterpret_cast<const Piece*>(slots_[current_].staged.get());
-  }
+  [[nodiscard]] const Piece* host_pieces() const { return sorted_.data(); }
+  [[nodiscard]] TileRange tiles_of_type(int type) const { return of_type_[type]; }
+
+  /// Where one of the sorted pieces stood in the list that was given.
+  [[nodiscard]] int place_as_given(int index) const { return places_[index]; }
 
  private:
   struct Slot {
@@ -58,6 +59,24 @@ class ResidentList {
     Event copied;
     bool captured = false;  // a graph may read it at any time, so it is never reused
   };
+
+  /// Returns the number of tiles.
+  std::int64_t sort_by_type(std::span<const Piece> given) {
+    sorted_.clear();
+    places_.clear();
+    std::int64_t length = 0;
+    for (int type = 0; type < dtype_count; ++type) {
+      of_type_[type].first = length;
+      for (std::size_t i = 0; i < given.size(); ++i) {
+        if (given[i].type != static_cast<DType>(type)) continue;
+        sorted_.push_back(given[i]).start = length;
+        places_.push_back(static_cast<int>(i));
+        length += tiles_of(given[i]);
+      }
+      of_type_[type].last = length;
+    }
+    return length;
+  }
 
   [[nodiscard]] bool holds(std::span<const Piece> pieces, std::span<const Strides> strides) const {
     if (bytes_ != pieces.size_bytes() + strides.size_bytes() || list_.count != static_cast<int>(pieces.size()))
@@ -85,6 +104,9 @@ class ResidentList {
     return slots_.back();
   }
 
+  Array<Piece> sorted_;
+  Array<int> places_;
+  TileRange of_type_[dtype_count];
   std::vector<Slot> slots_;
   int current_ = -1;
   PieceList list_;

@@ -12,6 +12,16 @@ namespace shardwise::detail::gpu {
 class Streams {
  public:
   explicit Streams(WorkStream* mesh) : mesh_(mesh), work_(mesh != nullptr ? mesh->stream() : nullptr) {}
+  Streams(const Streams&) = delete;
+  Streams& operator=(const Streams&) = delete;
+
+  /// Waits for asynchronous calls, which use their owner's memory.
+  ~Streams() {
+    try {
+      wait_for_calls();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): after a fault, nothing is left running
+    }
+  }
 
   void set(std::span<const CudaStream> trainers) {
     trainers_.clear();
@@ -36,18 +46,21 @@ class Streams {
         order_streams(joined_.push_back(stream), work_, event_);
     }
     // Scratch memory passes from one call to the next, which may be on another stream.
-    if (!capturing && unfinished_ && unfinished_on_ != work_)
-      SHARDWISE_CUDA(cudaStreamWaitEvent, work_, finished_.get(), 0);
+    if (!capturing && (in_graph_ || (unfinished_ && unfinished_on_ != work_))) follow_calls(work_);
   }
 
   /// Ends an asynchronous call: the trainer's streams wait for the work stream.
   void release(bool capturing) {
+    record_each_run(finished_, work_, capturing);
     for (CudaStream stream : joined_) order_streams(work_, stream, event_);
+    in_graph_ |= capturing;
     if (capturing) return;
-    SHARDWISE_CUDA(cudaEventRecord, finished_.get(), work_);
     unfinished_ = true;
     unfinished_on_ = work_;
   }
+
+  /// Makes a stream that is not being captured wait for the asynchronous calls and replays so far.
+  void follow_calls(cudaStream_t stream) const { SHARDWISE_CUDA(cudaStreamWaitEvent, stream, finished_.get(), 0); }
 
   void wait() {
     if (mesh_ != nullptr) {
@@ -58,12 +71,9 @@ class Streams {
     unfinished_ = false;
   }
 
-  /// Waits for asynchronous calls, without touching an idle stream, which may be gone.
-  void drain() {
-    const BesideCapture allowed;
-    if (!unfinished_ || is_ready(cudaEventQuery(finished_.get()), "cudaEventQuery")) return;
-    if (mesh_ != nullptr) return mesh_->wait();
-    SHARDWISE_CUDA(cudaEventSynchronize, finished_.get());
+  /// Waits for the asynchronous calls and replays so far, without touching their streams, which may be gone.
+  void wait_for_calls() const {
+    if (unfinished_ || in_graph_) wait_for(finished_, mesh_);
   }
 
  private:
@@ -74,6 +84,7 @@ class Streams {
   Event event_ = make_event();
   Event finished_ = make_event();
   bool unfinished_ = false;
+  bool in_graph_ = false;  // so a replay may be running on any stream
   cudaStream_t unfinished_on_ = nullptr;
 };
 

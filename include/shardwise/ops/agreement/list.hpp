@@ -58,6 +58,7 @@ class GradList {
  public:
   Array<Entry> entries;
   KernelSources kernels{};
+  DeviceKernelTable device_kernels{};
   DevicePassesFactory device_passes = nullptr;
   PendingMeasurer pending_measurers[2][dtype_count] = {};  // on the host, and on CUDA
   /// The flags of the sets whose copies have yet to be compared tensor by tensor.
@@ -96,6 +97,7 @@ class GradList {
     for (int i = first; i < other.entries.size(); ++i) entries.push_back(other.entries[i]);
     for (int type = 0; type < dtype_count; ++type) {
       if (other.kernels[type] != nullptr) kernels[type] = other.kernels[type];
+      if (other.device_kernels[type] != nullptr) device_kernels[type] = other.device_kernels[type];
       for (const int side : {0, 1}) {
         if (other.pending_measurers[side][type] != nullptr)
           pending_measurers[side][type] = other.pending_measurers[side][type];

@@ -24,7 +24,8 @@ struct MoveKernels {
   template <class Device, class T, class Reduced = void>
   static MoveKernels of() {
     using L = Local<Device>;
-    MoveKernels kernels{L::allocate, L::zero, L::transfer, L::order, nullptr, sizeof(T), std::is_same_v<Device, Cuda>};
+    MoveKernels kernels{L::allocate, L::zero,   L::template transfer_as<T>,  L::order,
+                        nullptr,     sizeof(T), std::is_same_v<Device, Cuda>};
     if constexpr (!std::is_void_v<Reduced>) kernels.combine = L::template combine<T, Reduced>;
     return kernels;
   }

@@ -185,7 +185,12 @@ void enable(GradList& list) {
                 "and make the call there or add them to a GradSet there.");
   constexpr DType type = dtype_of<T>;
   list.kernels[static_cast<int>(type)] = kernels_of<type>;
-  if constexpr (std::is_same_v<Device, Cuda> && KernelsIncluded<Device>) list.device_passes = PassesFor<Device>::make;
+  if constexpr (std::is_same_v<Device, Cuda> && KernelsIncluded<Device>) {
+    list.device_passes = PassesFor<Device>::make;
+    list.device_kernels[static_cast<int>(type)] = PassesFor<Device>::template kernels<Number<type>>();
+    if constexpr (Pending)
+      list.device_kernels[static_cast<int>(DType::f64)] = PassesFor<Device>::template kernels<double>();
+  }
   if constexpr (Pending) {
     list.kernels[static_cast<int>(DType::f64)] = kernels_of<DType::f64>;
     list.pending_measurers[std::is_same_v<Device, Cuda> ? 1 : 0][static_cast<int>(type)] =

@@ -113,7 +113,7 @@ struct Call {
     Order order = is_finite(options.p) ? Order::other : Order::infinity;
     if (p == 1) order = Order::one;
     if (p == 2) order = Order::two;
-    return {{order, p, has_copies && options.check_replicas},
+    return {{order, p, has_copies && options.check_replicas, false, rounds_to_float && options.statistics == nullptr},
             limit_bits & ~sign_bit,
             options.eps,
             options.loss_scale,

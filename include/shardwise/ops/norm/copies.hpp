@@ -165,7 +165,7 @@ class CopyCheck {
     for (std::int64_t first = 0; first < mine.count; first += chunk_elements) {
       const std::int64_t count = smaller(chunk_elements, mine.count - first);
       if (entry.memory.on_cuda) {
-        table_.device->download(entry.memory.data, entry.strides(), size, first, count, out);
+        table_.device->download(entry.memory.data, entry.strides(), entry.memory.type, first, count, out);
       } else {
         transfer(Direction::pack, entry.memory.data, entry.strides(), size, first, count, out);
       }

@@ -37,6 +37,7 @@ inline Agreement propose(const Call& call, const GradTable& table, Problems& pro
   agreement.set(Agreement::local_problem, !problems.empty());
   agreement.set(Agreement::counts_f64, table.counts_f64 || table.has_partials);
   agreement.set(Agreement::has_partials, table.has_partials);
+  agreement.set(Agreement::has_float_sums, table.uses_cuda());
   return agreement;
 }
 
@@ -96,8 +97,7 @@ SHARDWISE_COLD inline Measurement measure_partials(const Job& job, const Measure
   if (job.call.options.statistics != nullptr) job.call.options.statistics->conclude(job);
   Measurement& all = record.measurement;
   if (record.agreement.has(Agreement::has_partials)) all.add(measure_partials(job, task.measure), task.measure.p);
-  const bool counts_f64 = record.agreement.has(Agreement::counts_f64);
-  Decision decision = decide(all, counts_f64, task, nullptr);
+  Decision decision = decide(record, task, nullptr);
   if (!decision.finite) return decision;
 
   if (job.channel != nullptr && job.channel->size() > 1 && job.call.options.check_replicas) {
@@ -110,7 +110,7 @@ SHARDWISE_COLD inline Measurement measure_partials(const Job& job, const Measure
   if (decision.needs_exact_sum) {
     ExactSum exact = job.table.sum_exactly(task.measure.order == Order::two);
     fold(job.channel, exact, [](ExactSum& total, const ExactSum& next) { total.add(next); });
-    decision = decide(all, counts_f64, task, &exact);
+    decision = decide(record, task, &exact);
   }
   if (job.call.writes) job.table.edit({Edit::Kind::scale, decision.scale});
   return decision;

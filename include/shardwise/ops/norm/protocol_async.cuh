@@ -1,27 +1,14 @@
-// The steps of an asynchronous clip. They are only enqueued, and every decision is taken on the device.
+// The steps of an asynchronous norm. They are only enqueued, and every decision is taken on the device.
 #pragma once
 
 #include <memory>
-#include <string>
 
+#include "../../kernels/cuda/decide.cuh"
 #include "../../kernels/cuda/passes.cuh"
-#include "../../kernels/cuda/verdict.hpp"
 #include "offload_async.hpp"
 #include "protocol.hpp"
 
 namespace shardwise::detail {
-
-/// Where a call's result goes, and what is needed to wait for it.
-struct AsyncResult {
-  std::shared_ptr<MeshState> mesh;
-  DeviceMemory<DeviceClip> clip = allocate_on_gpu<DeviceClip>();
-  PinnedMemory<gpu::Outcome> outcome = allocate_pinned<gpu::Outcome>();
-  int gpu = current_gpu();
-  const char* operation = nullptr;
-  cudaStream_t stream = nullptr;
-  Problems problems;  // this rank's, until the host has seen the error
-  GradTable spare;    // for calls with neither a mesh nor a set
-};
 
 struct AsyncScratch final : gpu::Passes::Extra {
   /// The last slot of each array is this rank's own, before the gather.
@@ -33,48 +20,67 @@ struct AsyncScratch final : gpu::Passes::Extra {
   int ranks;
   DeviceMemory<Record> records;
   DeviceMemory<ExactSum> exact_sums;
+  DeviceMemory<Record> total = allocate_on_gpu<Record>();
   DeviceMemory<gpu::Verdict> verdict = allocate_on_gpu<gpu::Verdict>();
   PinnedMemory<HostMailbox> mailbox = allocate_pinned<HostMailbox>();
   std::unique_ptr<HostSide> host;
 };
 
-class AsyncClip {
+/// The kernels are passed in, so that only files that make an asynchronous call compile them.
+struct AsyncKernels {
+  gpu::Kernel<gpu::DecideArguments> decide;
+  gpu::Kernel<gpu::MergeArguments> merge;
+
+  template <class Any>
+  static AsyncKernels of() {
+    return {gpu::decide_kernel<std::void_t<Any>>, gpu::merge_kernel<std::void_t<Any>>};
+  }
+};
+
+class AsyncNorm {
  public:
-  AsyncClip(const Call& call, GradTable& table, MeshState* mesh, AsyncResult& result)
+  /// Where the work goes, and what comes of it.
+  struct Target {
+    cudaStream_t stream;
+    bool capturing;
+    gpu::ResultSlots result{};          // may have none
+    gpu::Verdict* verdict = nullptr;    // null if the caller does not read it
+    const LiveOptions* live = nullptr;  // null if the call's own options hold
+  };
+
+  AsyncNorm(const Call& call, GradTable& table, MeshState* mesh, AsyncKernels kernels)
       : call_(call),
         table_(table),
         mesh_(mesh),
         channel_(mesh != nullptr ? mesh->cuda.get() : nullptr),
-        result_(result),
+        kernels_(kernels),
         passes_(passes_of(table, channel_)),
         on_gpu_(passes_.gpu()),
         task_(call.task(table.has_copies)),
-        scratch_(scratch_of(passes_, channel_ != nullptr ? channel_->size() : 1)) {}
-
-  void enqueue() {
-    const ProfilerRange range(&passes_, call_.operation);
+        scratch_(scratch_of(passes_, channel_ != nullptr ? channel_->size() : 1)) {
     if (!table_.problems.empty() || !table_.uses_cuda()) passes_.load({}, {}, table_.streams);
-    const bool capturing = passes_.streams.capturing();
-    Problems problems;
-    if (capturing && !table_.on_host.pieces.empty()) refuse_host_tensors(problems);
-    if (call_.options.statistics != nullptr) problems.add({"statistics need a blocking call"});
-    if (result_.gpu != passes_.gpu()) {
-      // There is nowhere to leave a status, so the other ranks cannot be told.
-      fail<MeshFailure>({"the result was made on GPU ", result_.gpu, ", but this rank works on GPU ", passes_.gpu()});
-    }
-    const Agreement agreement = propose(call_, table_, problems);
-    if (problems.empty() && !table_.on_host.pieces.empty()) board_host_work();
-    if (!problems.empty() && result_.problems.empty()) result_.problems = problems;
-    result_.operation = call_.operation;
-    result_.stream = passes_.streams.work();
+  }
 
-    passes_.begin(capturing);
-    measure_and_decide(agreement);
-    settle_and_publish();
+  [[nodiscard]] gpu::Passes& passes() const { return passes_; }
+
+  /// Enqueues the norm and the decision. What is wrong with this rank's call is added to `problems`.
+  void enqueue_decision(const Target& target, Problems& problems) {
+    target_ = target;
+    if (target_.verdict == nullptr) target_.verdict = scratch_.verdict.get();
+    if (target.capturing && !table_.on_host.pieces.empty()) refuse_host_tensors(problems);
+    if (call_.options.statistics != nullptr) problems.add({"statistics need a blocking call"});
+    const Proposal proposal{propose(call_, table_, problems), target.live};
+    if (problems.empty() && !table_.on_host.pieces.empty()) prepare_host_work();
+    passes_.begin(target.stream, target.capturing);
+    measure_and_decide(proposal);
+    sum_exactly_and_settle();
+  }
+
+  /// Enqueues the rest of a clip, which scales the gradients if the call writes.
+  void enqueue_scaling() {
     with_host(HostFlight::finish, [&] {
-      if (call_.writes) passes_.enqueue_edit({}, &result_.clip->scale);
+      if (call_.writes) passes_.enqueue_edit({}, &target_.verdict->decision.scale, target_.stream);
     });
-    passes_.streams.release(capturing);
   }
 
  private:
@@ -95,7 +101,7 @@ class AsyncClip {
     }
   }
 
-  void board_host_work() {
+  void prepare_host_work() {
     if (channel_ != nullptr) mesh_->follow_offloads();
     if (!scratch_.host) scratch_.host = std::make_unique<HostSide>();
     flight_ = &scratch_.host->next_flight(table_, table_.cores_on(mesh_));
@@ -107,14 +113,7 @@ class AsyncClip {
   template <class Enqueue>
   void with_host(cudaHostFn_t function, Enqueue enqueue) {
     if (flight_ == nullptr) return enqueue();
-    scratch_.host->beside(passes_.streams.work(), function, *flight_, enqueue);
-  }
-
-  void merge_host(Record* record, ExactSum* exact) {
-    if (flight_ == nullptr) return;
-    HostMailbox* mailbox = scratch_.mailbox.get();
-    launch(gpu::MergeKernel{
-        {}, record, exact, scratch_.verdict.get(), &mailbox->measurement, &mailbox->exact, task_.measure.p});
+    scratch_.host->beside(target_.stream, function, *flight_, enqueue);
   }
 
   /// Returns where all ranks' values are.
@@ -126,55 +125,55 @@ class AsyncClip {
     return all;
   }
 
-  template <class Kernel>
-  void launch(const Kernel& kernel) {
-    gpu::launch(kernel, 1, passes_.streams.work());
+  [[nodiscard]] ExactSum* own_exact_sum() const { return scratch_.exact_sums.get() + scratch_.ranks; }
+
+  [[nodiscard]] gpu::DecideArguments deciding() const {
+    return {task_,           target_.live,
+            scratch_.ranks,  scratch_.total.get(),
+            target_.verdict, flight_ != nullptr ? &scratch_.mailbox->decision : nullptr};
   }
 
-  void measure_and_decide(const Agreement& agreement) {
+  void measure_and_decide(const Proposal& proposal) {
     Record* mine = scratch_.records.get() + scratch_.ranks;
-    with_host(HostFlight::measure, [&] { passes_.enqueue_measure(task_.measure, agreement, mine); });
-    merge_host(mine, nullptr);
-    launch(gpu::DecideKernel{gather(scratch_.records.get()), scratch_.ranks, task_, scratch_.verdict.get(),
-                             &scratch_.mailbox->decision});
+    with_host(HostFlight::measure,
+              [&] { passes_.enqueue_measure(task_.measure, proposal, mine, false, target_.stream); });
+    if (flight_ != nullptr || passes_.empty()) {
+      const Measurement* of_host = flight_ != nullptr ? &scratch_.mailbox->measurement : nullptr;
+      gpu::launch(kernels_.merge, {mine, proposal, !passes_.empty(), of_host, task_.measure.p}, 1, target_.stream);
+    }
+    gpu::DecideArguments job = deciding();
+    job.records = gather(scratch_.records.get());
+    job.own_exact_sum = own_exact_sum();
+    gpu::launch(kernels_.decide, job, 1, target_.stream);
   }
 
-  void settle_and_publish() {
-    ExactSum* mine = scratch_.exact_sums.get() + scratch_.ranks;
+  void sum_exactly_and_settle() {
     with_host(HostFlight::sum_exactly, [&] {
-      passes_.enqueue_exact_sum(task_.measure.order == Order::two, mine, &scratch_.verdict->decision.needs_exact_sum);
+      passes_.enqueue_exact_sum(task_.measure.order == Order::two, own_exact_sum(),
+                                &target_.verdict->decision.needs_exact_sum, target_.stream);
     });
-    merge_host(nullptr, mine);
-    launch(gpu::PublishKernel{{},
-                              scratch_.verdict.get(),
-                              gather(scratch_.exact_sums.get()),
-                              scratch_.ranks,
-                              task_,
-                              result_.clip.get(),
-                              result_.outcome.get(),
-                              &scratch_.mailbox->decision});
+    if (flight_ != nullptr) {
+      gpu::launch(kernels_.merge,
+                  {.exact = own_exact_sum(), .host_exact = &scratch_.mailbox->exact, .verdict = target_.verdict}, 1,
+                  target_.stream);
+    }
+    gpu::DecideArguments job = deciding();
+    job.exact_sums = gather(scratch_.exact_sums.get());
+    job.result = target_.result;
+    gpu::launch(kernels_.decide, job, 1, target_.stream);
   }
 
   const Call& call_;
   GradTable& table_;
   MeshState* mesh_;
   CudaChannel* channel_;
-  AsyncResult& result_;
+  AsyncKernels kernels_;
   gpu::Passes& passes_;
   OnGpu on_gpu_;
   NormTask task_;
   AsyncScratch& scratch_;
+  Target target_{};
   HostFlight* flight_ = nullptr;
 };
-
-SHARDWISE_COLD inline std::string explain(const gpu::Outcome& outcome) {
-  if (outcome.status == gpu::Status::bad_input) return text({"rank ", outcome.culprit, " had bad input"});
-  if (outcome.status == gpu::Status::calls_differ) {
-    return text({"rank ", outcome.culprit, " made another call, or passed other options, than rank 0"});
-  }
-  return text({outcome.status == gpu::Status::lists_differ ? "ranks that share tensors listed different ones"
-                                                           : "replicated tensors differ between ranks",
-               " (a blocking grad_norm on the same gradients names them)"});
-}
 
 }  // namespace shardwise::detail

@@ -85,13 +85,13 @@ struct GradTable : CheckedList {
     CudaChannel* channel = scope.state != nullptr ? scope.state->cuda.get() : nullptr;
     if ((any_on_cuda || (lists_partials && channel != nullptr && list.device_passes != nullptr)) && !device)
       device = list.device_passes(channel);
+    if (device) device->enable(list.device_kernels);
     check_whereabouts(channel, any_on_cuda ? device.get() : nullptr);
     find_aliases();
     enrol(scope);
     on_host.pieces.reserve(list.entries.size());
     for (int i = 0; i < list.entries.size(); ++i) place(i);
-    if (problems.empty() && uses_cuda())
-      device->load({on_cuda.pieces.begin(), on_cuda.pieces.end()}, on_cuda.strides, streams);
+    if (problems.empty() && uses_cuda()) device->load(on_cuda.pieces, on_cuda.strides, streams);
     set_threads(scope.state);
   }
 

@@ -1,0 +1,101 @@
+// The kernel that updates a list of parameters of one kind in one launch.
+#pragma once
+
+#include <cstdint>
+
+#include "tile.cuh"
+
+namespace shardwise::detail::gpu {
+
+struct UpdateArguments {
+  UpdateList list;
+  UpdateSettings settings;
+  /// If not null, the settings are read from here, on the device.
+  const UpdateSettings* live = nullptr;
+};
+
+/// One chunk of each of a parameter's streams.
+template <class Kind>
+class StreamChunks {
+ public:
+  using Real = scalar::VectorOf<typename Kind::Real>;
+  using Copy = std::conditional_t<std::is_void_v<typename Kind::Narrow>, typename Kind::Param, typename Kind::Narrow>;
+  /// The narrowest stream fills one packet.
+  static constexpr int length =
+      packet_bytes / smaller(sizeof(Copy), smaller(sizeof(typename Kind::Param), sizeof(typename Kind::Grad)));
+
+  __device__ StreamChunks(const UpdatePiece& piece, const Strides* all_strides, std::int64_t first)
+      : piece_(piece), all_strides_(all_strides), first_(first), valid_(SlotRange::of(first, piece.count, length)) {}
+
+  /// All streams are loaded before any is used, so that they are in flight together.
+  __device__ void update(const scalar::Updater<Real>& updater) const {
+    using State = Chunk<typename Kind::State, length>;
+    const auto param = load<typename Kind::Param>(UpdateStreams::param);
+    const auto grad = load<typename Kind::Grad>(UpdateStreams::grad);
+    const State first = Kind::states > 0 ? load<typename Kind::State>(UpdateStreams::first) : State{};
+    const State second = Kind::states > 1 ? load<typename Kind::State>(UpdateStreams::second) : State{};
+    scalar::Moments<Real> next[length];
+#pragma unroll
+    for (int slot = 0; slot < length; ++slot) {
+      next[slot] = updater.template next<Kind::rule>(
+          {param.template value<Real>(slot), first.template value<Real>(slot), second.template value<Real>(slot)},
+          grad.template value<Real>(slot));
+    }
+    store<typename Kind::Param>(UpdateStreams::param, [&](int slot) { return next[slot].param; });
+    if constexpr (!std::is_void_v<typename Kind::Narrow>)
+      store<Copy>(UpdateStreams::copy, [&](int slot) { return next[slot].param; });
+    if constexpr (Kind::states > 0)
+      store<typename Kind::State>(UpdateStreams::first, [&](int slot) { return next[slot].first; });
+    if constexpr (Kind::states > 1)
+      store<typename Kind::State>(UpdateStreams::second, [&](int slot) { return next[slot].second; });
+  }
+
+  __device__ void zero_gradient() const {
+    Chunk<typename Kind::Grad, length>{}.store(block(UpdateStreams::grad), first_, valid_);
+  }
+
+ private:
+  [[nodiscard]] __device__ Block block(int stream) const {
+    const bool strided = stream < UpdatePiece::may_be_strided && piece_.strides[stream] >= 0;
+    return {piece_.streams.at[stream], strided ? all_strides_ + piece_.strides[stream] : nullptr};
+  }
+
+  template <class T>
+  [[nodiscard]] __device__ Chunk<T, length> load(int stream) const {
+    return Chunk<T, length>::load(block(stream), first_, valid_);
+  }
+
+  template <class T, class ValueAt>
+  __device__ void store(int stream, ValueAt value_at) const {
+    Chunk<T, length>::of_values(value_at).store(block(stream), first_, valid_);
+  }
+
+  const UpdatePiece& piece_;
+  const Strides* all_strides_;
+  std::int64_t first_;
+  SlotRange valid_;
+};
+
+template <class Kind>
+__global__ void __launch_bounds__(block_threads, 3) update_kernel(const __grid_constant__ UpdateArguments job) {
+  using Chunks = StreamChunks<Kind>;
+  static_assert(UpdatePiece::tile % (block_threads * Chunks::length) == 0);
+  const UpdateSettings& settings = job.live != nullptr ? *job.live : job.settings;
+  const bool skips = settings.skips;
+  const bool zeroes = settings.zeroes_gradients;
+  if (skips && !zeroes) return;
+  const scalar::Updater<typename Chunks::Real> updater(settings);
+  const TileRange share = share_of_block({0, job.list.tiles});
+  for_each_piece(job.list.pieces, job.list.count, share, [&](const UpdatePiece piece, TileRange tiles) {
+    const std::int64_t end = smaller(piece.count, (tiles.last - piece.start) * UpdatePiece::tile);
+    std::int64_t first = (tiles.first - piece.start) * UpdatePiece::tile + thread_number() * Chunks::length;
+#pragma unroll 1
+    for (; first < end; first += block_threads * Chunks::length) {
+      const Chunks chunks(piece, job.list.strides, first);
+      if (!skips) chunks.update(updater);
+      if (zeroes) chunks.zero_gradient();
+    }
+  });
+}
+
+}  // namespace shardwise::detail::gpu

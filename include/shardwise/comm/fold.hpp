@@ -43,7 +43,9 @@ SHARDWISE_COLD inline void fold_over_tree(Channel& channel, void* value, std::si
     const int parent = static_cast<int>(rank - rank % (gap * fold_fan));
     const Send up{parent, value, bytes};
     const Receive down{parent, inbox, bytes};
-    channel.exchange({&up, 1}, {&down, 1});
+    // The parent receives and sends in two exchanges. NCCL connects all directions of one before it moves anything.
+    channel.exchange({&up, 1}, {});
+    channel.exchange({}, {&down, 1});
     std::memcpy(value, inbox, bytes);
   }
   for (gap /= fold_fan; gap > 0; gap /= fold_fan) {

@@ -137,7 +137,7 @@ class Nccl {
   [[nodiscard]] int size() const { return link_->size(); }
   [[nodiscard]] int gpu() const { return link_->gpu(); }
   [[nodiscard]] cudaStream_t stream() const { return link_->stream(); }
-  /// Null once it has been aborted. One that was made here is non-blocking, so its calls may return `ncclInProgress`.
+  /// Null once it has been aborted.
   [[nodiscard]] ncclComm_t communicator() const { return link_->communicator(); }
 
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) { link_->exchange(sends, receives); }

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <tuple>
 #include <type_traits>
 
 #include "device.hpp"
@@ -78,6 +79,14 @@ inline bool is_capturing(cudaStream_t stream) {
   return code == cudaSuccess && status != cudaStreamCaptureStatusNone;
 }
 
+/// A number that no other capture has, or 0 if the stream is not being captured.
+inline unsigned long long capture_id_of(cudaStream_t stream) {
+  cudaStreamCaptureStatus status{};
+  unsigned long long id = 0;
+  if (is_capturing(stream)) SHARDWISE_CUDA(cudaStreamGetCaptureInfo, stream, &status, &id);
+  return id;
+}
+
 [[noreturn]] inline void refuse_blocking_under_capture() {
   fail(
       {"a call that waits cannot be captured in a CUDA graph; use clip_grad_norm_async or step_async, and get() "
@@ -147,6 +156,20 @@ inline void order_streams(cudaStream_t leader, cudaStream_t follower, const Even
 inline void record_each_run(const Event& event, cudaStream_t stream, bool capturing) {
   SHARDWISE_CUDA(cudaEventRecordWithFlags, event.get(), stream,
                  capturing ? cudaEventRecordExternal : cudaEventRecordDefault);
+}
+
+/// Makes the graph that is capturing a stream hold a copy of `object` for as long as the graph or an instance of it
+/// lives.
+inline void keep_with_graph(cudaStream_t stream, const std::shared_ptr<void>& object) {
+  cudaStreamCaptureStatus status{};
+  cudaGraph_t graph = nullptr;
+  SHARDWISE_CUDA(cudaStreamGetCaptureInfo, stream, &status, nullptr, &graph);
+  cudaUserObject_t holder = nullptr;
+  auto copy = std::make_unique<std::shared_ptr<void>>(object);
+  const cudaHostFn_t release = [](void* kept) { delete static_cast<std::shared_ptr<void>*>(kept); };
+  SHARDWISE_CUDA(cudaUserObjectCreate, &holder, copy.get(), release, 1, cudaUserObjectNoDestructorSync);
+  std::ignore = copy.release();
+  SHARDWISE_CUDA(cudaGraphRetainUserObject, graph, holder, 1, cudaGraphUserObjectMove);
 }
 
 /// Waits for an event, within the mesh's time-out unless that is null.

@@ -152,3 +152,25 @@ TEST_CASE("a call selects the mesh's GPU, and ranks agree on a moving tensor's d
                 {"rank 1: lists", "on cuda"});
   });
 }
+
+TEST_CASE("a captured all-reduce outlasts larger moves, captured or not") {
+  sw::run_ranks(2, [](const sw::Threads& threads) {
+    SHARDWISE_CUDA(cudaSetDevice, threads.rank());
+    const auto stream = sw::detail::make_stream();
+    const auto mesh = sw::make_mesh<dp>({2}, threads, sw::Nccl::through(threads, stream.get()));
+    const auto reduce = [&](const OnDevice<float>& values) {
+      std::ignore = sw::all_reduce(mesh, sw::view<sw::Partial<dp>>(mesh, values.span()));
+    };
+    const OnDevice<float> small(Floats(10, 1), stream.get());
+    const OnDevice<float> large(Floats(5000, 1), stream.get());
+    reduce(small);
+    const Graph of_small(stream.get(), [&] { reduce(small); });
+    reduce(large);
+    const Graph of_large(stream.get(), [&] { reduce(large); });
+    of_small.replay();
+    of_large.replay();
+    of_small.replay();
+    CHECK(small.read() == Floats(10, 8));
+    CHECK(large.read() == Floats(5000, 4));
+  });
+}

@@ -36,7 +36,9 @@ struct BlasScratch {
   /// Bounds that scratch.
   std::size_t scratch_limit = std::size_t{64} << 20;
 
-  void* scratch(std::size_t bytes, CudaStream stream) {
+  /// A graph would keep the address of memory that a later product frees, so under capture `temporary` gets the memory.
+  void* scratch(std::size_t bytes, CudaStream stream, Storage& temporary) {
+    if (Local<Device>::is_capturing(stream)) return (temporary = Local<Device>::allocate(bytes, stream)).get();
     if (bytes > bytes_ || stream != memory_.get_deleter().stream) {
       bytes_ = 0;
       memory_.reset();
@@ -162,8 +164,9 @@ class Multiplication {
     std::int64_t extent[max_dims] = {};
     const auto most = [&](int dim) { return smaller(side, space_.extent[dim]); };
     const auto visit = [&](int dim) { return (extent[dim] = smaller(side, space_.extent[dim] - first[dim])) > 0; };
+    Storage temporary;
     auto* c = static_cast<C*>(
-        blas_.scratch((most(m_) * most(n_) + most(k_) * (most(m_) + most(n_))) * sizeof(C), venue_.stream));
+        blas_.scratch((most(m_) * most(n_) + most(k_) * (most(m_) + most(n_))) * sizeof(C), venue_.stream, temporary));
     C* a = c + most(m_) * most(n_);
     C* b = a + most(m_) * most(k_);
     for (first[m_] = 0; visit(m_); first[m_] += side) {

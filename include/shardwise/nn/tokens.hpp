@@ -40,6 +40,8 @@ class Tokens {
       host_.push_back(index == ignored ? none : index);
     }
     if constexpr (!std::is_same_v<Device, Cpu>) {
+      if (Local<Device>::is_capturing(stream))
+        fail({"token indices are on the host, so a CUDA graph cannot hold this call; make it outside the capture"});
       device_ = Local<Device>::allocate(count * sizeof(std::int64_t), stream);
       Local<Device>::enqueue_copy(device_.get(), host_.data(), count * sizeof(std::int64_t), stream);
     }

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "../../comm/channel.hpp"
 #include "../math/frame.hpp"
@@ -14,6 +15,8 @@ namespace shardwise::detail {
 /// What moving needs of a device, for one element type.
 struct MoveKernels {
   Storage (*allocate)(std::size_t, CudaStream);
+  Storage (*allocate_lasting)(std::size_t);
+  bool (*is_capturing)(CudaStream);
   void (*zero)(void*, std::size_t, CudaStream);
   void (*transfer)(Direction, void*, const Strides&, int, std::int64_t, std::int64_t, void*, CudaStream);
   void (*order)(CudaStream, CudaStream);
@@ -24,19 +27,50 @@ struct MoveKernels {
   template <class Device, class T, class Reduced = void>
   static MoveKernels of() {
     using L = Local<Device>;
-    MoveKernels kernels{L::allocate, L::zero,   L::template transfer_as<T>,  L::order,
-                        nullptr,     sizeof(T), std::is_same_v<Device, Cuda>};
+    MoveKernels kernels{L::allocate,
+                        L::allocate_lasting,
+                        L::is_capturing,
+                        L::zero,
+                        L::template transfer_as<T>,
+                        L::order,
+                        nullptr,
+                        sizeof(T),
+                        std::is_same_v<Device, Cuda>};
     if constexpr (!std::is_void_v<Reduced>) kernels.combine = L::template combine<T, Reduced>;
     return kernels;
   }
 };
 
 /// Memory that a mesh keeps for moving one device's data.
-struct MoveScratch {
-  Storage memory;
-  std::size_t bytes = 0;
+class MoveScratch {
+ public:
   Array<Send> sends;
   Array<Receive> receives;
+
+  /// A graph keeps the address that it captured, so graphs have memory of their own, which lasts as long as the mesh.
+  std::byte* reserve(std::size_t bytes, const MoveKernels& kernels, CudaStream stream) {
+    if (kernels.is_capturing(stream)) {
+      if (bytes > graph_bytes_) {
+        const std::size_t rounded = std::size_t{2} << top_bit(bytes - 1);  // so that few sizes pile up
+        for_graphs_.push_back(kernels.allocate_lasting(rounded));
+        graph_bytes_ = rounded;
+      }
+      return static_cast<std::byte*>(for_graphs_.back().get());
+    }
+    if (bytes > bytes_) {
+      bytes_ = 0;
+      memory_.reset();
+      memory_ = kernels.allocate(bytes, stream);
+      bytes_ = bytes;
+    }
+    return static_cast<std::byte*>(memory_.get());
+  }
+
+ private:
+  Storage memory_;
+  std::size_t bytes_ = 0;
+  std::vector<Storage> for_graphs_;
+  std::size_t graph_bytes_ = 0;
 };
 
 /// Takes reduced values as doubles, in place of a destination.
@@ -58,17 +92,17 @@ class Mover {
     grid_ = &moves[0].from->grid;
     leg_ = leg;
     peers_ = ranks_along(*grid_, leg.peers | leg.reduced);
-    const std::size_t bytes_each = std::size_t{2} * peers_ * kernels_.size + sizeof(double);
-    const auto most = static_cast<std::int64_t>(
-        larger<std::size_t>(1, smaller(limit_ / bytes_each, channel_.round_bytes() / kernels_.size)));
+    const auto fitting =
+        static_cast<std::int64_t>(smaller(limit_ / bytes_each(), channel_.round_bytes() / kernels_.size));
+    const std::int64_t most = larger(aligned_length, fitting / aligned_length * aligned_length);
     for (std::size_t first = 0, last = 0; first < moves.size(); first = last) {
       std::int64_t total = longest_message(moves[last++]);
       for (; last < moves.size() && total + longest_message(moves[last]) <= most; ++last)
         total += longest_message(moves[last]);
       batch_ = moves.subspan(first, last - first);
-      chunk_ = smaller(total, most);
+      chunk_ = smaller(ceil_div(total, aligned_length) * aligned_length, most);
       if (chunk_ == 0) continue;
-      reserve(static_cast<std::size_t>(chunk_) * bytes_each);
+      memory_ = nullptr;
       for (round_ = 0; exchange(); ++round_) deliver();
     }
   }
@@ -78,15 +112,18 @@ class Mover {
     const Strides strides = view.local.in_memory_order();
     if (strides.dense()) return kernels_.zero(view.memory.data, view.count * kernels_.size, venue_.stream);
     constexpr std::int64_t length = 1 << 14;
-    reserve(length * kernels_.size);
-    kernels_.zero(scratch_.memory.get(), length * kernels_.size, venue_.stream);
+    std::byte* zeros = scratch_.reserve(length * kernels_.size, kernels_, venue_.stream);
+    kernels_.zero(zeros, length * kernels_.size, venue_.stream);
     for (std::int64_t first = 0; first < view.count; first += length) {
       kernels_.transfer(Direction::unpack, view.memory.data, strides, kernels_.size, first,
-                        smaller(length, view.count - first), scratch_.memory.get(), venue_.stream);
+                        smaller(length, view.count - first), zeros, venue_.stream);
     }
   }
 
  private:
+  /// Rounds are multiples of this many elements, and so of 16 bytes. NCCL copies a misaligned buffer byte by byte.
+  static constexpr std::int64_t aligned_length = 8;
+
   // The first rank along each axis has the largest block.
   [[nodiscard]] std::int64_t longest_message(const Move& move) const {
     const Box from = move.from->block_at({});
@@ -96,19 +133,17 @@ class Mover {
     return count;
   }
 
-  void reserve(std::size_t bytes) {
-    if (bytes <= scratch_.bytes) return;
-    scratch_.bytes = 0;
-    scratch_.memory.reset();
-    scratch_.memory = kernels_.allocate(bytes, venue_.stream);
-    scratch_.bytes = bytes;
-  }
-
-  // Scratch holds one run of doubles, then an inbox and an outbox for each peer.
-  [[nodiscard]] std::byte* spare() const { return static_cast<std::byte*>(scratch_.memory.get()); }
+  // Scratch holds one run of doubles, then an inbox and an outbox for each peer. It is reserved on first use, since
+  // dense blocks that are not reduced travel without it.
+  [[nodiscard]] std::size_t bytes_each() const { return std::size_t{2} * peers_ * kernels_.size + sizeof(double); }
   [[nodiscard]] std::size_t pitch() const { return static_cast<std::size_t>(chunk_) * kernels_.size; }
-  [[nodiscard]] std::byte* inbox(int peer) const { return spare() + chunk_ * sizeof(double) + peer * pitch(); }
-  [[nodiscard]] std::byte* outbox(int peer) const { return inbox(peers_ + peer); }
+  std::byte* inbox(int peer) { return spare() + chunk_ * sizeof(double) + peer * pitch(); }
+  std::byte* outbox(int peer) { return inbox(peers_ + peer); }
+
+  std::byte* spare() {
+    if (memory_ == nullptr) memory_ = scratch_.reserve(chunk_ * bytes_each(), kernels_, venue_.stream);
+    return memory_;
+  }
 
   [[nodiscard]] Parcel parcel(const Move& move, const Coords& sender_at, int sender, const Coords& receiver_at,
                               int receiver) const {
@@ -131,22 +166,25 @@ class Mover {
     return parcel(move, peer.at, peer.rank, grid_->coord, grid_->rank);
   }
 
-  /// Where the parcel lies densely: in the tensor if `in_place` allows, or else packed into `buffer`.
-  const std::byte* read(const Move& move, const Parcel& parcel, std::byte* buffer, bool in_place) const {
-    const Spot spot(*move.from, parcel.box);
-    if (spot.dense() && in_place) return spot.data + parcel.first * kernels_.size;
+  /// Where a parcel lies in a tensor, or null if it is not dense there.
+  [[nodiscard]] std::byte* dense_place(const Spot& spot, const Parcel& parcel) const {
+    return spot.dense() ? spot.data + parcel.first * kernels_.size : nullptr;
+  }
+
+  /// Where a parcel is sent from or received into without scratch, or null.
+  [[nodiscard]] std::byte* direct_place(const Spot& spot, const Parcel& parcel) const {
+    return batch_.size() == 1 ? dense_place(spot, parcel) : nullptr;
+  }
+
+  std::byte* pack(const Spot& spot, const Parcel& parcel, std::byte* buffer) const {
     if (spot.data == nullptr) kernels_.zero(buffer, parcel.count * kernels_.size, venue_.stream);
     if (spot.data != nullptr) copy(Direction::pack, spot, parcel, buffer);
     return buffer;
   }
 
-  void copy(Direction direction, const Spot& spot, const Parcel& parcel, const std::byte* buffer) const {
-    kernels_.transfer(direction, spot.data, spot.strides, kernels_.size, parcel.first, parcel.count,
-                      const_cast<std::byte*>(buffer), venue_.stream);
-  }
-
-  [[nodiscard]] bool lands_in_place(const Spot& spot) const {
-    return batch_.size() == 1 && leg_.reduced == 0 && spot.dense();
+  void copy(Direction direction, const Spot& spot, const Parcel& parcel, std::byte* buffer) const {
+    kernels_.transfer(direction, spot.data, spot.strides, kernels_.size, parcel.first, parcel.count, buffer,
+                      venue_.stream);
   }
 
   /// Returns whether this rank had anything to send, receive or keep in this round.
@@ -156,25 +194,26 @@ class Mover {
     bool keeps = false;
     for (int number = 0; number < peers_; ++number) {
       const Peer peer(*grid_, leg_, number);
-      Send send{peer.rank, outbox(number), 0};
-      Receive receive{peer.rank, inbox(number), 0};
+      Send send{peer.rank, nullptr, 0};
+      Receive receive{peer.rank, nullptr, 0};
       for (const Move& move : batch_) {
         const Parcel in = incoming(move, peer);
         receive.bytes += in.count * kernels_.size;
         if (peer.rank == grid_->rank) continue;
-        if (in.count > 0 && leg_.reduced == 0) {
-          if (const Spot spot(*move.to, in.box); lands_in_place(spot))
-            receive.data = spot.data + in.first * kernels_.size;
-        }
+        if (in.count > 0 && leg_.reduced == 0) receive.data = direct_place({*move.to, in.box}, in);
         const Parcel out = parcel(move, grid_->coord, grid_->rank, peer.at, peer.rank);
         if (out.count == 0) continue;
-        const std::byte* data = read(move, out, outbox(number) + send.bytes, batch_.size() == 1);
-        if (batch_.size() == 1) send.data = data;
+        const Spot source(*move.from, out.box);
+        send.data = direct_place(source, out);
+        if (send.data == nullptr) pack(source, out, outbox(number) + send.bytes);
         send.bytes += out.count * kernels_.size;
       }
       keeps |= receive.bytes > 0;
+      if (send.bytes > 0 && send.data == nullptr) send.data = outbox(number);
       if (send.bytes > 0) scratch_.sends.push_back(send);
-      if (receive.bytes > 0 && peer.rank != grid_->rank) scratch_.receives.push_back(receive);
+      if (receive.bytes == 0 || peer.rank == grid_->rank) continue;
+      if (receive.data == nullptr) receive.data = inbox(number);
+      scratch_.receives.push_back(receive);
     }
     channel_.exchange(scratch_.sends, scratch_.receives);
     return keeps || !scratch_.sends.empty();
@@ -191,37 +230,58 @@ class Mover {
       for (const Move& move : batch_) {
         const Parcel in = incoming(move, peer);
         if (in.count == 0) continue;
-        Combination job{
-            inbox(first) + done * kernels_.size, pitch(), group, own_rank, nullptr, move.from->pending_op, in.count};
-        if (own_rank >= 0) job.own = read(move, in, own_buffer(move, in, inbox(own) + done * kernels_.size), true);
-        if (sink_.take != nullptr) job.out = spare() + done * sizeof(double);
-        store(move, in, job);
+        const Arrival arrival{move, in, first, own_rank, done};
+        leg_.reduced != 0 ? reduce(arrival, group) : place(arrival);
         done += in.count;
       }
       if (sink_.take != nullptr && done > 0) sink_.take(sink_.context, reinterpret_cast<double*>(spare()), done);
     }
   }
 
-  /// Where to pack what this rank keeps: if nothing is reduced, straight into a dense destination.
-  [[nodiscard]] std::byte* own_buffer(const Move& move, const Parcel& in, std::byte* slot) const {
-    if (leg_.reduced != 0) return slot;
-    const Spot spot(*move.to, in.box);
-    return spot.dense() ? spot.data + in.first * kernels_.size : slot;
+  /// One tensor's parcel from a peer, or from each of a group of peers whose values are reduced together.
+  struct Arrival {
+    const Move& move;
+    const Parcel& parcel;
+    int first_peer;
+    int own_rank;         // in the group; -1 if this rank is not in it
+    std::int64_t offset;  // in elements, in each of their messages
+  };
+
+  std::byte* in_inbox(const Arrival& arrival, int rank = 0) {
+    return inbox(arrival.first_peer + rank) + arrival.offset * kernels_.size;
   }
 
-  void store(const Move& move, const Parcel& in, Combination& job) const {
-    if (job.out != nullptr) return kernels_.combine(job, venue_);
-    const Spot spot(*move.to, in.box);
-    std::byte* direct = spot.dense() ? spot.data + in.first * kernels_.size : nullptr;
-    if (leg_.reduced != 0) {
-      job.out = direct != nullptr ? direct : spare();
-      kernels_.combine(job, venue_);
-      if (direct == nullptr) copy(Direction::unpack, spot, in, spare());
-    } else if (job.own != nullptr) {
-      if (job.own != direct) copy(Direction::unpack, spot, in, static_cast<const std::byte*>(job.own));
-    } else if (!lands_in_place(spot)) {
-      copy(Direction::unpack, spot, in, job.first);
+  /// This rank's own part of an arrival, as dense elements.
+  std::byte* own_part(const Arrival& arrival, std::byte* buffer) {
+    const Spot source(*arrival.move.from, arrival.parcel.box);
+    if (source.dense()) return dense_place(source, arrival.parcel);
+    return pack(source, arrival.parcel, buffer != nullptr ? buffer : in_inbox(arrival, arrival.own_rank));
+  }
+
+  void place(const Arrival& arrival) {
+    const Spot target(*arrival.move.to, arrival.parcel.box);
+    if (arrival.own_rank >= 0) {
+      std::byte* dense = dense_place(target, arrival.parcel);
+      std::byte* own = own_part(arrival, dense);
+      if (own != dense) copy(Direction::unpack, target, arrival.parcel, own);
+    } else if (direct_place(target, arrival.parcel) == nullptr) {
+      copy(Direction::unpack, target, arrival.parcel, in_inbox(arrival));
     }
+  }
+
+  void reduce(const Arrival& arrival, int group) {
+    const Parcel& parcel = arrival.parcel;
+    Combination job{in_inbox(arrival), pitch(), group, arrival.own_rank, nullptr, arrival.move.from->pending_op,
+                    parcel.count};
+    if (arrival.own_rank >= 0) job.own = own_part(arrival, nullptr);
+    if (sink_.take != nullptr) {
+      job.out = spare() + arrival.offset * sizeof(double);
+      return kernels_.combine(job, venue_);
+    }
+    const Spot target(*arrival.move.to, parcel.box);
+    job.out = target.dense() ? dense_place(target, parcel) : spare();
+    kernels_.combine(job, venue_);
+    if (!target.dense()) copy(Direction::unpack, target, parcel, spare());
   }
 
   Channel& channel_;
@@ -236,6 +296,7 @@ class Mover {
   std::span<const Move> batch_;
   std::int64_t chunk_ = 0;
   std::int64_t round_ = 0;
+  std::byte* memory_ = nullptr;
 };
 
 }  // namespace shardwise::detail

@@ -3,6 +3,7 @@
 
 #include <cublas_v2.h>
 
+#include <memory>
 #include <type_traits>
 
 #include "cuda.cuh"
@@ -27,17 +28,18 @@ class Cublas : public detail::BlasScratch<Cuda> {
     const detail::ComputeType<T> one = 1;
     const detail::ComputeType<T> kept = job.accumulate ? 1 : 0;
     const auto way = [](const detail::Matrix& matrix) { return matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
-    const Settings borrowed = Settings::of(handle_);
+    const Settings trainers = Settings::of(handle_);
+    cublasHandle_t handle = handle_on(stream);
     // Without this flag, cuBLAS may add partial sums in the 16-bit type.
-    const Settings ours{stream, CUBLAS_POINTER_MODE_HOST,
-                        static_cast<cublasMath_t>(borrowed.math | CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)};
-    ours.apply(handle_, borrowed);
+    Settings{CUBLAS_POINTER_MODE_HOST,
+             static_cast<cublasMath_t>(trainers.math | CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)}
+        .apply(handle);
     // cuBLAS is column-major, so it is asked for the transposed product.
     const cublasStatus_t status = cublasGemmStridedBatchedEx(
-        handle_, way(job.b), way(job.a), job.n, job.m, job.k, &one, job.b.data, type, job.b.lead, job.b.batch_stride,
+        handle, way(job.b), way(job.a), job.n, job.m, job.k, &one, job.b.data, type, job.b.lead, job.b.batch_stride,
         job.a.data, type, job.a.lead, job.a.batch_stride, &kept, job.c.data, type, job.c.lead, job.c.batch_stride,
         job.batch, std::is_same_v<T, double> ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
-    borrowed.apply(handle_, ours);
+    trainers.apply(handle);
     check(status);
   }
 
@@ -47,27 +49,39 @@ class Cublas : public detail::BlasScratch<Cuda> {
   }
 
   struct Settings {
-    cudaStream_t stream = nullptr;
     cublasPointerMode_t pointers = CUBLAS_POINTER_MODE_HOST;
     cublasMath_t math = CUBLAS_DEFAULT_MATH;
 
     static Settings of(cublasHandle_t handle) {
       Settings settings;
-      check(cublasGetStream(handle, &settings.stream));
       check(cublasGetPointerMode(handle, &settings.pointers));
       check(cublasGetMathMode(handle, &settings.math));
       return settings;
     }
 
-    // Setting the stream drops a workspace that the trainer gave the handle, so that is done only if it must be.
-    void apply(cublasHandle_t handle, const Settings& current) const {
-      if (stream != current.stream) check(cublasSetStream(handle, stream));
+    void apply(cublasHandle_t handle) const {
       check(cublasSetPointerMode(handle, pointers));
       check(cublasSetMathMode(handle, math));
     }
   };
 
+  /// Setting a handle's stream drops the workspace that the trainer gave it, so other streams get a handle of ours.
+  cublasHandle_t handle_on(CudaStream stream) {
+    cudaStream_t trainers = nullptr;
+    check(cublasGetStream(handle_, &trainers));
+    if (stream == trainers) return handle_;
+    if (!own_) {
+      const detail::BesideCapture allowed;
+      cublasHandle_t made = nullptr;
+      check(cublasCreate(&made));
+      own_.reset(made);
+    }
+    check(cublasSetStream(own_.get(), stream));
+    return own_.get();
+  }
+
   cublasHandle_t handle_;
+  std::unique_ptr<cublasContext, detail::ReleaseWith<cublasDestroy>> own_;
 };
 
 }  // namespace shardwise

@@ -65,8 +65,7 @@ struct Local<Device> {
 
   template <class T, class Out>
   static void combine(const Combination& job, const Venue& venue) {
-    const std::int64_t blocks = ceil_div(job.count, gpu::block_threads * gpu::slots_in_packet<T>);
-    if (blocks > 0) gpu::launch(gpu::combine_kernel<T, Out>, job, blocks, venue.stream);
+    gpu::enqueue_combination<T, Out>(job, venue.stream);
   }
 
   template <class C, class Out, class Formula>

@@ -46,7 +46,7 @@ __device__ __noinline__ double sum_slowly(Tile<T> tile, bool squared, const Sket
     if (sketch == nullptr) return;
     const auto position = static_cast<int>(index % sketch_period);
     add_to_sketch(*sketch, position,
-                  x * sketch->table[sketch_shift(sketch->copy.seed, index / sketch_period) + position % sketch_lanes]);
+                  x * SketchTable{}[sketch_shift(sketch->copy.seed, index / sketch_period) + position % sketch_lanes]);
   });
   return sum;
 }
@@ -93,7 +93,7 @@ __device__ void read_run(const Piece& piece, const Strides* strides, std::int64_
       const double sum = sum_of<true>(tile, task);
       if (is_ordinary_sum<T>(sum)) {
         squares += sum;
-        if (sketched != nullptr) sketch.add(tile, target);
+        if (sketched != nullptr) sketch.add(tile, target.copy.seed);
       } else {
         add_slowly(tile, Order::two, 2, sums, sketched);
       }
@@ -122,19 +122,14 @@ template <class T>
 __global__ void __launch_bounds__(block_threads, 3) measure_kernel(const __grid_constant__ MeasureArguments job) {
   // Each thread's measurement is followed by one more word, so that neighbouring threads use different banks.
   __shared__ std::uint64_t words[block_threads][sizeof(Measurement) / 8 + 1];
-  __shared__ float weights[sketch_period];
   const auto measurement_of = [](int thread) { return reinterpret_cast<Measurement*>(words[thread]); };
   Measurement& mine = *measurement_of(thread_number()) = {};
-  if (job.task.sketch) {
-#pragma unroll 1
-    for (int i = thread_number(); i < sketch_period; i += block_threads) weights[i] = sketch_weight(i);
-    __syncthreads();
-  }
+  if (job.task.sketch) SketchTable::fill();
 
   const TileRange share =
       job.cuts != nullptr ? TileRange{job.cuts[blockIdx.x], job.cuts[blockIdx.x + 1]} : share_of_block(job.tiles);
   for_each_piece(job.list.pieces, job.list.count, share, [&](const Piece& piece, TileRange tiles) {
-    const SketchTarget target{{weights}, piece.copy, job.pools, mine.sketch};
+    const SketchTarget target{piece.copy, job.pools, mine.sketch};
 #pragma unroll 1
     for (std::int64_t first = tiles.first; first < tiles.last; first += most_tiles_in_a_run) {
       const auto count = static_cast<int>(smaller<std::int64_t>(tiles.last - first, most_tiles_in_a_run));

@@ -71,11 +71,13 @@ struct Cursor {
     return static_cast<T*>(space.operand[operand].data) + offset[operand];
   }
 
-  template <class T, int Length>
+  /// `Aligned` promises a whole chunk that is dense and aligned, unless it is a broadcast.
+  template <class T, int Length, bool Aligned = false>
   [[nodiscard]] __device__ Chunk<T, Length> load(int operand) const {
     const auto* first = address<const BitsOf<T>>(operand);
-    if (stride(operand) != 0) return Chunk<T, Length>::load(first, stride(operand), valid);
-    return Chunk<T, Length>::of_bits([broadcast = *first](int /*slot*/) { return broadcast; });
+    if (stride(operand) == 0)
+      return Chunk<T, Length>::of_bits([broadcast = *first](int /*slot*/) { return broadcast; });
+    return Aligned ? Chunk<T, Length>::load(first) : Chunk<T, Length>::load(first, stride(operand), valid);
   }
 
   [[nodiscard]] __device__ std::uint64_t counter(int operand, int slot) const {
@@ -83,7 +85,17 @@ struct Cursor {
   }
 };
 
-/// The same for a whole chunk of operands that are all dense and aligned, which leaves nothing to check.
+template <int Count>
+struct AlignedCursor {
+  const Cursor<Count>& cursor;
+
+  template <class T, int Length>
+  [[nodiscard]] __device__ Chunk<T, Length> load(int operand) const {
+    return cursor.template load<T, Length, true>(operand);
+  }
+};
+
+/// A whole chunk's place in a space of one dimension, whose operands are all dense and aligned.
 template <int Count>
 struct DenseCursor {
   const Space<Count>& space;

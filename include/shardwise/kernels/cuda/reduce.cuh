@@ -16,10 +16,12 @@ namespace shardwise::detail::gpu {
 /// A group of threads takes one task: one part of the reduced dimension, for one row and one strip of the width.
 struct ReductionPlan {
   bool by_columns = false;
-  bool to_one = false;  // all rows go into one total
+  bool to_one = false;   // all rows go into one total
+  bool aligned = false;  // every whole chunk of every operand is dense and aligned, or a broadcast
   int row_dims = 0;
   std::int64_t width = 1;
   std::int64_t steps = 0;  // along the reduced dimension: chunks, or by columns, elements
+  int last_slots = 0;      // of the last of those chunks
   std::int64_t steps_per_part = 1;
   std::int64_t parts = 1;
   std::int64_t strips = 1;
@@ -36,6 +38,7 @@ struct ReductionPlan {
     };
     const std::int64_t chunks_across = by_columns ? ceil_div(width, length) : 1;
     steps = by_columns ? extent : ceil_div(extent, length);
+    last_slots = static_cast<int>(extent - (ceil_div(extent, length) - 1) * length);
     columns = power_of_two_up_to(2 * chunks_across - 1, most_columns);
     strips = ceil_div(chunks_across, columns);
     // With 16 steps for each thread, adding up the threads costs little.
@@ -104,12 +107,38 @@ struct SlotTotals {
   }
 
   __device__ void add(const Formula& formula, const Loaded<Formula, length>& inputs, int valid_slots) {
-    scalar::VectorOf<C> values[length];
-#pragma unroll
-    for (int slot = 0; slot < length; ++slot) values[slot] = inputs.template value<scalar::VectorOf<C>>(formula, slot);
 #pragma unroll
     for (int slot = 0; slot < length; ++slot) {
-      if (slot < valid_slots) of_slot[slot] = scalar::compute(Op{}, of_slot[slot], static_cast<Total>(values[slot]));
+      const auto value = static_cast<Total>(inputs.template value<scalar::VectorOf<C>>(formula, slot));
+      if (slot < valid_slots) of_slot[slot] = scalar::compute(Op{}, of_slot[slot], value);
+    }
+  }
+
+  /// Adds this thread's chunks, which are the cursor's and every `plan.depth`-th of the `left` that start there.
+  __device__ void add_all(const Formula& formula, Cursor<Formula::inputs + 1> cursor, const ReductionPlan& plan,
+                          int left, int usual_slots, int last_slots) {
+    constexpr int batch = ChunkShape<Formula>::batch;
+    const int distance = plan.depth * (plan.by_columns ? 1 : length);
+    // Whole, aligned chunks need no checks, and several are loaded before any is added.
+#pragma unroll 1
+    for (; plan.aligned && usual_slots == length && left > batch * plan.depth - (last_slots == length ? plan.depth : 0);
+         left -= batch * plan.depth) {
+      Loaded<Formula, length> inputs[batch];
+#pragma unroll
+      for (auto& loaded : inputs) {
+        loaded.load(AlignedCursor<Formula::inputs + 1>{cursor});
+        cursor.advance(plan.row_dims, distance);
+      }
+#pragma unroll
+      for (const auto& loaded : inputs) add(formula, loaded, length);
+    }
+#pragma unroll 1
+    for (; left > 0; left -= plan.depth) {
+      Loaded<Formula, length> inputs;
+      cursor.valid = {0, left == 1 ? last_slots : usual_slots};
+      inputs.load(cursor);
+      cursor.advance(plan.row_dims, distance);
+      add(formula, inputs, cursor.valid.end);
     }
   }
 
@@ -125,7 +154,6 @@ template <class C, class Op, class Out, class Formula, class Finish>
 __global__ void __launch_bounds__(block_threads)
     reduce_kernel(const __grid_constant__ ReduceArguments<Formula, Out, Finish> job) {
   constexpr int length = ChunkShape<Formula>::length;
-  constexpr int batch = ChunkShape<Formula>::batch;
   const ReductionPlan& plan = job.plan;
   const int groups = block_threads / plan.group();
   const int last = job.space.dims - 1;
@@ -146,30 +174,16 @@ __global__ void __launch_bounds__(block_threads)
     output = row_and_part * plan.width + column;
     output_slots = SlotRange::of(column, plan.width, length).end;
 
-    std::int64_t step = first_step + thread_number() % plan.group() / plan.columns;
+    const std::int64_t step = first_step + (thread_number() & (plan.group() - 1)) / plan.columns;
     const std::int64_t end = smaller(plan.steps, first_step + plan.steps_per_part);
-    // Only the last chunk of a row, or those of the last strip, may be short.
-    const std::int64_t short_step = plan.by_columns ? -1 : job.space.extent[last] / length;
-    const int short_slots = static_cast<int>(job.space.extent[last] % length);
-    const int usual_slots = plan.by_columns ? output_slots : length;
     Cursor<Formula::inputs + 1> cursor{job.space};
     cursor.seek(row, plan.row_dims);
     cursor.advance(last, column);
     cursor.advance(plan.row_dims, step * elements_per_step);
-#pragma unroll 1
-    while (step < end) {
-      Loaded<Formula, length> inputs[batch];
-      int valid_slots[batch];
-#pragma unroll
-      for (int i = 0; i < batch; ++i, step += plan.depth) {
-        valid_slots[i] = step >= end ? 0 : (step == short_step ? short_slots : usual_slots);
-        cursor.valid = {0, valid_slots[i]};
-        if (valid_slots[i] > 0) inputs[i].load(cursor);
-        cursor.advance(plan.row_dims, plan.depth * elements_per_step);
-      }
-#pragma unroll
-      for (int i = 0; i < batch; ++i) totals.add(job.formula, inputs[i], valid_slots[i]);
-    }
+    // Only the last chunk of a row, or those of the last strip, may be short.
+    const int usual_slots = plan.by_columns ? output_slots : length;
+    const int last_slots = plan.by_columns || end < plan.steps ? usual_slots : plan.last_slots;
+    totals.add_all(job.formula, cursor, plan, static_cast<int>(end - step), usual_slots, last_slots);
   }
   if (plan.to_one) return store_total<Op>(totals.of_all_slots(), 1, block_threads, blockIdx.x, job.target);
   if (!plan.by_columns) return store_total<Op>(totals.of_all_slots(), 1, plan.group(), output, job.target);
@@ -191,11 +205,24 @@ void merge_kept_dims(Space<Count>& space) {
   ++space.dims;
 }
 
+template <int Count>
+bool has_aligned_chunks(const Space<Count>& space) {
+  bool aligned = true;
+  for (int i = 1; i < Count; ++i) {
+    const Operand& operand = space.operand[i];
+    if (operand.stride[space.dims - 1] == 0) continue;
+    aligned &= operand.stride[space.dims - 1] == 1 && misalignment_of(operand.data, 1) == 0;
+    for (int dim = 0; dim + 1 < space.dims; ++dim)
+      aligned &= space.extent[dim] == 1 || operand.stride[dim] * operand.size % packet_bytes == 0;
+  }
+  return aligned;
+}
+
 /// Reduces the last dimension of the space, or with `to_one` all of them. The order of the additions depends only on
 /// the extents and strides.
 template <class C, class Op, class Out, class Formula, class Finish>
 void enqueue_reduction(const Formula& formula, Space<Formula::inputs + 1> space, bool to_one,
-                       ReductionTarget<Out, Finish> target, cudaStream_t stream, int fewest_steps = 4) {
+                       ReductionTarget<Out, Finish> target, cudaStream_t stream, int fewest_steps = 8) {
   for (int dim = 0; to_one && dim < space.dims; ++dim) {
     if (space.operand[1].stride[dim] == 1 && space.extent[dim] > 1) space.move_dim(dim, space.dims - 1);
   }
@@ -213,6 +240,7 @@ void enqueue_reduction(const Formula& formula, Space<Formula::inputs + 1> space,
   }
   std::int64_t rows = 1;
   for (int dim = 0; dim < plan.row_dims; ++dim) rows *= space.extent[dim];
+  plan.aligned = has_aligned_chunks(space);
   plan.divide(rows, extent, ChunkShape<Formula>::length, fewest_steps);
 
   const std::int64_t parts = to_one ? plan.blocks() : plan.parts;

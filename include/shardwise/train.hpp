@@ -7,3 +7,7 @@
 #include "train/optimizer.hpp"
 #include "train/sharded_params.hpp"
 #include "train/statistics.hpp"
+
+#if defined(__CUDACC__)
+#include "train/step_async.cuh"
+#endif

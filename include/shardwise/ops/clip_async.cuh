@@ -5,7 +5,6 @@
 #include <type_traits>
 #include <utility>
 
-#include "../comm/threads.hpp"
 #include "clip.hpp"
 #include "norm/protocol_async.cuh"
 #include "norm/result_async.cuh"
@@ -38,18 +37,7 @@ class DeviceClipResult : public detail::DeviceResult {
   }
 };
 
-/// Its ranks can exchange records without the host.
-template <class M>
-concept StaysOnDevice = Serves<M, Cuda> || std::is_same_v<typename M::host_backend, Solo>;
-
 namespace detail {
-
-template <class M>
-constexpr bool require_device_route() {
-  static_assert(StaysOnDevice<M>,
-                "shardwise: an asynchronous call exchanges its record on the GPU; add sw::Nccl in make_mesh.");
-  return StaysOnDevice<M>;
-}
 
 /// `mesh` may be null.
 inline void enqueue_clip(const Call& call, GradTable& table, const std::shared_ptr<MeshState>& mesh,

@@ -94,6 +94,10 @@ class StateLoader {
   void load() {
     call_.state.await_cuda();  // offloaded tensors may be on their way
     for (const auto& [target, source] : pairs_) {
+      if (target.before_use) target.before_use();
+      if (source.before_use) source.before_use();
+    }
+    for (const auto& [target, source] : pairs_) {
       // The mover passes over a block that is already in place.
       copy_entry(call_.state, target,
                  target.view.memory.on_cuda == source.view.memory.on_cuda ? source : moved_like(source, target));
@@ -180,7 +184,7 @@ template <AnyMesh M>
         whole.view = detail::ViewData({.cores = call.grid.cores}, {}, entry.shape(), entry.dtype(), {.name = name});
         whole.storage = detail::furnish(whole.view, part.kernels.allocate, part.view.memory.stream, entry.on_cuda());
         whole.writable = true;
-        whole.after_load = nullptr;
+        whole.before_use = whole.after_load = nullptr;
         loader.pair(whole, part);
         wholes.add(StateEntry(std::move(whole)));
       }

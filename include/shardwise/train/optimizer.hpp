@@ -1,8 +1,8 @@
-// AdamW and SGD with the clip fused in, and a dynamic loss scale.
+// AdamW and SGD with the clip fused in.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
-#include <deque>
 #include <memory>
 #include <optional>
 #include <string>
@@ -21,7 +21,13 @@ struct ParamOptions {
   int clip_group = 0;
 };
 
+/// Defined where nvcc compiles train.hpp.
+class DeviceStepResult;
+
 namespace detail {
+
+template <class Options>
+class AsyncSteps;
 
 template <class X>
 using ViewOf = decltype(as_view(std::declval<X&>()));
@@ -43,17 +49,15 @@ template <class M, class Options>
 class Optimizer {
  public:
   explicit Optimizer(const M& mesh, const Options& options = {})
-      : core_(std::make_unique<detail::OptimizerCore>(state_of(mesh), grid_of(mesh))), groups_{options} {
-    core_->state.add("step", std::span(&core_->steps, 1));
-  }
+      : core_(std::make_unique<detail::CoreWith<Options>>(state_of(mesh), grid_of(mesh), options)) {}
 
   int add_group(const Options& options) {
-    groups_.push_back(options);
-    return static_cast<int>(groups_.size()) - 1;
+    core_->groups.push_back(options);
+    return static_cast<int>(core_->groups.size()) - 1;
   }
 
   /// Change these between steps, as a schedule does with `lr`.
-  Options& group(int index = 0) { return groups_.at(index); }
+  Options& group(int index = 0) { return core_->groups.at(index); }
 
   /// Its parameters are clipped by their own norm, at the cost of one more collective. All ranks add the same ones.
   int add_clip_group(const double& max_norm) { return core_->add_clip_group(max_norm); }
@@ -79,10 +83,43 @@ class Optimizer {
 
   /// Reads the gradients once for their norm, and then unscales, clips and updates in one pass. The gradients are
   /// not scaled in memory. Collective. All ranks skip together, or throw `Error` together with nothing changed.
-  StepResult step(const StepOptions& options = {}) { return step(options, nullptr); }
+  StepResult step(const StepOptions& options = {}) { return core_->step(options, nullptr); }
 
   /// The same, with the norm already streamed. The stream must have been fed exactly this optimizer's gradients.
-  StepResult step(const StepOptions& options, NormStream<M>& stream) { return step(options, &state_of(stream)); }
+  StepResult step(const StepOptions& options, NormStream<M>& stream) { return core_->step(options, &state_of(stream)); }
+
+  /// Enqueues `step`, with the same bits, for parameters that are all on the GPU. It never waits, allocates only the
+  /// first time, and can be captured in a CUDA graph. It publishes the options as they are now. Collective. An error
+  /// suppresses the step on all ranks, and is thrown by `out.get()`.
+  void step_async(DeviceStepResult& out, const StepOptions& options = {}) {
+    on_device("step_async", [&](auto& steps) { steps.enqueue(out, options); });
+  }
+
+  /// Enqueues a copy of the groups' options to the GPU, for the replays that are launched after it. It neither waits
+  /// nor communicates. Invalid options make the next step fail on all ranks.
+  void publish_options() {
+    on_device("publish_options", [](auto& steps) { steps.publish_groups(); });
+  }
+
+  /// Gives all later steps and replays this loss scale, in place of `NormOptions::loss_scale`. It waits for the
+  /// asynchronous steps so far, and does not communicate.
+  void set_loss_scale(const double& scale) { core_->set_loss_scale({.scale = scale}, false); }
+
+  /// The same with a scale that each step updates. An asynchronous step does so on the GPU.
+  void set_loss_scale(const LossScaler& scaler) { core_->set_loss_scale(scaler, true); }
+
+  /// What `set_loss_scale` was given, as the steps since have left it. It waits for asynchronous ones.
+  [[nodiscard]] LossScaler loss_scaler() const {
+    require_loss_scale("loss_scaler");
+    core_->pull();
+    return core_->progress.scaler;
+  }
+
+  /// That scale in device memory, for the kernel that scales the next loss. Call it after the last `add`.
+  [[nodiscard]] const float* device_loss_scale() {
+    require_loss_scale("device_loss_scale");
+    return on_device("device_loss_scale", [](auto& steps) { return steps.loss_scale(); });
+  }
 
   /// Views of each parameter under its name, of its state under `name.exp_avg` and `name.exp_avg_sq` or
   /// `name.momentum_buffer`, and of the count of steps under `step`.
@@ -116,17 +153,19 @@ class Optimizer {
              Allocate allocate) {
     using detail::UpdateRule;
     try {
-      if (core_->steps > 0) detail::fail({"it was added after the first step, or after state was loaded"});
-      if (std::cmp_greater_equal(static_cast<unsigned>(options.group), groups_.size()))
+      if (core_->progress.steps > 0) detail::fail({"it was added after the first step, or after state was loaded"});
+      if (core_->on_device) detail::fail({"it was added after step_async, publish_options or device_loss_scale"});
+      if (std::cmp_greater_equal(static_cast<unsigned>(options.group), core_->groups.size()))
         detail::fail({"there is no group ", options.group});
       if (std::cmp_greater_equal(static_cast<unsigned>(options.clip_group), core_->clip_groups.size()))
         detail::fail({"there is no clip group ", options.clip_group});
       if constexpr (std::is_same_v<Options, AdamWOptions>) {
         enrol_as<UpdateRule::adamw>(name, parameter, gradient, copy, options, allocate);
-      } else if (groups_[options.group].momentum != 0) {
+      } else if (core_->groups[options.group].momentum != 0) {
         enrol_as<UpdateRule::sgd_with_momentum>(name, parameter, gradient, copy, options, allocate);
       } else {
-        stateless_groups_.push_back(options.group);
+        if (std::ranges::count(core_->stateless_groups, options.group) == 0)
+          core_->stateless_groups.push_back(options.group);
         enrol_as<UpdateRule::sgd>(name, parameter, gradient, copy, options, allocate);
       }
     } catch (const std::exception& error) {
@@ -186,22 +225,22 @@ class Optimizer {
     core_->add(streams, options.group, options.clip_group, detail::UpdateKernels::of<Device, Kind>());
   }
 
-  StepResult step(const StepOptions& options, detail::StreamState* stream) {
-    return core_->step(options, stream, [&](int index, double step, detail::Problems& problems) {
-      detail::check_options(problems, groups_[index]);
-      if constexpr (std::is_same_v<Options, SgdOptions>) {
-        for (int i = 0; groups_[index].momentum != 0 && i < stateless_groups_.size(); ++i) {
-          if (stateless_groups_[i] == index)
-            problems.add({"group ", index, " has no state for momentum; set it before adding parameters"});
-        }
-      }
-      return detail::settings_for(groups_[index], step);
-    });
+  void require_loss_scale(const char* operation) const {
+    if (!core_->owns_loss_scale)
+      detail::fail({operation, ": the optimizer has no loss scale; call set_loss_scale first"});
   }
 
-  std::unique_ptr<detail::OptimizerCore> core_;
-  std::deque<Options> groups_;
-  detail::Array<int> stateless_groups_;
+  /// Runs `use` on the optimizer's part on the device, which the first call makes.
+  template <class Use>
+  auto on_device(const char* operation, Use use) {
+    static_assert(
+        requires { sizeof(detail::AsyncSteps<Options>); },
+        "shardwise: an asynchronous step needs the CUDA kernels; compile this file with nvcc.");
+    detail::require_device_route<M>();
+    return core_->mesh->run(operation, [&] { return use(detail::AsyncSteps<Options>::of(*core_)); });
+  }
+
+  std::unique_ptr<detail::CoreWith<Options>> core_;
 };
 
 template <class M>
@@ -212,22 +251,6 @@ struct AdamW : Optimizer<M, AdamWOptions> {
 template <class M>
 struct Sgd : Optimizer<M, SgdOptions> {
   explicit Sgd(const M& mesh, const SgdOptions& options = {}) : Optimizer<M, SgdOptions>(mesh, options) {}
-};
-
-/// Multiply the loss by `scale`, pass it as `NormOptions::loss_scale`, and call `update` with each step's result.
-/// All ranks get the same results, so their scales stay equal with no communication. Save it as a plain struct.
-struct LossScaler {
-  double scale = 65536;
-  double growth = 2;
-  double backoff = 0.5;
-  int growth_interval = 2000;
-  int finite_steps = 0;
-
-  void update(const ClipResult& result) {
-    if (result.finite && ++finite_steps < growth_interval) return;
-    finite_steps = 0;
-    scale = detail::larger(0x1p-24, detail::smaller(scale * (result.finite ? growth : backoff), 0x1p64));
-  }
 };
 
 }  // namespace shardwise

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "loss_scaler.hpp"
 #include "norm_stream.hpp"
 #include "rules.hpp"
 #include "state_dict.hpp"
@@ -40,28 +42,63 @@ struct ClipGroup {
   double max_norm = 0;
 };
 
+/// An optimizer's part on the device, which exists once it has stepped asynchronously. See step_async.cuh.
+class DeviceSteps {
+ public:
+  virtual ~DeviceSteps() = default;
+
+  /// Waits for the steps so far, and copies their progress to the host.
+  virtual void pull() = 0;
+  /// Enqueues a copy of the host's progress and options to the device.
+  virtual void push() = 0;
+  /// After a step has ended. Throws if options are unpublished, and else gives each clip group's result.
+  virtual std::span<const ClipResult> conclude() = 0;
+  /// What was wrong with the options that were published.
+  virtual Problems take_option_problems() = 0;
+};
+
 class OptimizerCore {
  public:
-  OptimizerCore(std::shared_ptr<MeshState> state, const Grid& ranks) : mesh(std::move(state)), grid(ranks) {
+  OptimizerCore(std::shared_ptr<MeshState> mesh_state, const Grid& ranks) : mesh(std::move(mesh_state)), grid(ranks) {
     add_clip_group(0);
+    StateData count("step", as_view(std::span(&progress.steps, 1)));
+    count.before_use = [this] { pull(); };
+    count.after_load = [this] { push(); };
+    state.add(StateEntry(std::move(count)));
   }
+
+  OptimizerCore(const OptimizerCore&) = delete;
+  OptimizerCore& operator=(const OptimizerCore&) = delete;
+
+  // Asynchronous steps may still be using the members.
+  virtual ~OptimizerCore() { on_device.reset(); }
 
   std::shared_ptr<MeshState> mesh;
   Grid grid;
   std::vector<ClipGroup> clip_groups;
+  std::vector<ClipResult> results;  // one for each of those
+  std::vector<UpdateBatch> batches;
   std::vector<Storage> storage;
   StateDict state;
-  double steps = 0;  // a double, so that it can be an entry of the state
+  StepProgress progress;
+  /// Whether `progress` has the loss scale, and not each step's options.
+  bool owns_loss_scale = false;
   bool uses_all_cores = false;
   /// What `add` found. It cannot throw, since only one rank might.
   Problems problems;
+  /// Those of the CUDA tensors, once `check_tensors` has run.
+  Array<CudaStream> streams;
   void (*order_streams)(CudaStream, CudaStream) = nullptr;
+  std::shared_ptr<DeviceSteps> on_device;
+
+  virtual void check_groups(Problems& found) const = 0;
+  [[nodiscard]] virtual UpdateSettings settings_of(int group, double step) const = 0;
 
   int add_clip_group(const double& max_norm) {
     ClipGroup& group = clip_groups.emplace_back(ClipGroup{std::make_unique<SetState>(), max_norm});
     group.gradients->mesh = mesh;
     group.gradients->grid = grid;
-    results_.resize(clip_groups.size());
+    results.resize(clip_groups.size());
     return static_cast<int>(clip_groups.size()) - 1;
   }
 
@@ -69,8 +106,8 @@ class OptimizerCore {
   void add(std::span<const ViewData* const> views, int group, int clip_group, const UpdateKernels& kernels) {
     CudaStream stream = views[0]->memory.stream;
     UpdateBatch* batch = nullptr;
-    for (UpdateBatch& known : batches_) batch = known.takes(group, clip_group, kernels, stream) ? &known : batch;
-    (batch != nullptr ? *batch : batches_.emplace_back(group, clip_group, kernels, stream)).add(views);
+    for (UpdateBatch& known : batches) batch = known.takes(group, clip_group, kernels, stream) ? &known : batch;
+    (batch != nullptr ? *batch : batches.emplace_back(group, clip_group, kernels, stream)).add(views);
     for (int s = 0; s < UpdatePiece::may_be_strided; ++s) {
       if (views[s] != nullptr)
         written_.add({views[s]->memory, written_.keep(*views[s]), {.argument = s, .is_gradient = false}});
@@ -78,21 +115,63 @@ class OptimizerCore {
     checked_ = false;
   }
 
-  /// `settings_of(group, step, problems)` gives a group's settings.
-  template <class SettingsOf>
-  StepResult step(const StepOptions& options, StreamState* stream, SettingsOf settings_of) {
+  void pull() const {
+    if (on_device) on_device->pull();
+  }
+
+  void push() const {
+    if (on_device) on_device->push();
+  }
+
+  void set_loss_scale(const LossScaler& scaler, bool adapts) {
+    pull();
+    progress.scaler = scaler;
+    progress.adapts_scale = adapts;
+    owns_loss_scale = true;
+    push();
+  }
+
+  /// Checks the tensors' memory, if that has not been done since the last `add`.
+  void check_tensors(Problems& found) {
+    if (!checked_ && problems.empty()) check_memory(found);
+  }
+
+  void check_step(const StepOptions& options, Problems& found) const {
+    if (!problems.empty()) found = problems;
+    if (is_nan(options.skip_above) || is_negative(options.skip_above))
+      found.add({"skip_above must be 0 or more, but is ", options.skip_above});
+    check_one_loss_scale(options.norm, found);
+  }
+
+  /// One clip group's norm. It refers to this object, and holds until the next such call.
+  Call norm_call(int clip_group, const StepOptions& options, const NormOptions& norm) {
+    Call call = clip_call<Use::read>(clip_group == 0 ? options.max_norm : clip_groups[clip_group].max_norm, norm);
+    call.operation = "step";
+    agreed_ = {options.skip_above, clip_groups.size(), progress.steps};
+    call.more_hash = hash_of(bits_of(options.skip_above), clip_groups.size());
+    call.more_text = Agreed::text_of;
+    call.more_context = &agreed_;
+    if (clip_group > 0) call.options.statistics = nullptr;
+    return call;
+  }
+
+  StepResult step(const StepOptions& options, StreamState* stream) {
     return mesh->run("step", [&] {
       const IeeeMode ieee;
-      step_problems_ = problems;
-      for (UpdateBatch& batch : batches_) batch.settings = settings_of(batch.group, steps + 1, step_problems_);
-      if (is_nan(options.skip_above) || is_negative(options.skip_above))
-        step_problems_.add({"skip_above must be 0 or more, but is ", options.skip_above});
-      if (!checked_ && problems.empty()) check_memory();
+      pull();
+      step_problems_.clear();
+      check_step(options, step_problems_);
+      if (stream != nullptr) check_one_loss_scale(stream->options, step_problems_);
+      check_groups(step_problems_);
+      check_scaler(step_problems_, progress.scaler);
+      check_tensors(step_problems_);
       const StepResult result = measure(options, stream);
       if (!result.skipped) update(options);
       for (const ClipGroup& group : clip_groups) {
         if (result.skipped && options.zero_grads) group.gradients->table.edit({Edit::Kind::zero, 0});
       }
+      progress.advance(result.finite, result.skipped);
+      push();
       return result;
     });
   }
@@ -102,7 +181,12 @@ class OptimizerCore {
     return uses_all_cores && mesh->cores.chosen == 0 ? Cores{mesh->cores.share, mesh->cores.share} : mesh->cores;
   }
 
-  SHARDWISE_COLD void check_memory() {
+  void check_one_loss_scale(const NormOptions& norm, Problems& found) const {
+    if (owns_loss_scale && bits_of(norm.loss_scale) != bits_of(1.0))
+      found.add({"the optimizer has a loss scale from set_loss_scale, so leave loss_scale out of the options"});
+  }
+
+  SHARDWISE_COLD void check_memory(Problems& found) {
     CheckedList all;
     all.refill([&] {
       all.list.add_all_of(written_);
@@ -114,48 +198,44 @@ class OptimizerCore {
         all.problems.add({all.list.entries[all.original_of(i)].label(), " and ", all.list.entries[i].label(),
                           " are the same elements; add each parameter once"});
       }
-      for (UpdateBatch& batch : batches_) batch.prepare();
+      for (UpdateBatch& batch : batches) batch.prepare();
     });
     checked_ = all.problems.empty();
-    streams_ = std::move(all.streams);
-    if (!checked_) step_problems_ = all.problems;
+    streams = std::move(all.streams);
+    if (!checked_) found = all.problems;
   }
 
   struct Agreed {
-    const StepOptions* options;
-    std::size_t clip_groups;
-    double steps;
+    double skip_above = 0;
+    std::size_t clip_groups = 0;
+    double steps = 0;
 
     static std::string text_of(const void* self) {
       const auto& agreed = *static_cast<const Agreed*>(self);
-      return text({", skip_above = ", agreed.options->skip_above, ", clip groups = ", agreed.clip_groups,
+      return text({", skip_above = ", agreed.skip_above, ", clip groups = ", agreed.clip_groups,
                    ", steps taken = ", agreed.steps});
     }
   };
 
   StepResult measure(const StepOptions& options, StreamState* stream) {
-    const Agreed agreed{&options, clip_groups.size(), steps};
+    NormOptions norm = stream != nullptr ? stream->options : options.norm;
+    if (owns_loss_scale) norm.loss_scale = progress.scaler.scale;
     bool finite = true;
-    bool too_large = false;
-    for (std::size_t i = 0; i < clip_groups.size(); ++i) {
-      Call call = clip_call<Use::read>(i == 0 ? options.max_norm : clip_groups[i].max_norm,
-                                       stream != nullptr ? stream->options : options.norm);
-      call.operation = "step";
-      call.more_hash = hash_of(bits_of(options.skip_above), clip_groups.size(), bits_of(steps));
-      call.more_text = Agreed::text_of;
-      call.more_context = &agreed;
-      if (i > 0) call.options.statistics = nullptr;
+    bool skipped = false;
+    for (int i = 0; i < static_cast<int>(clip_groups.size()); ++i) {
+      Call call = norm_call(i, options, norm);
+      call.more_hash = mix(call.more_hash, owns_loss_scale ? progress.hash() : bits_of(progress.steps));
       GradTable* table = &clip_groups[i].gradients->current();
       table->host.prepare(table->on_host.list(), cores());
       if (stream != nullptr) table = &streamed_table(*stream, *table, call);
       const ProfilerRange range(table->device.get(), call.operation);
       await_offloads(*mesh, *table);
       const Decision decision = take_norm({call, *table, &channel_for_sets(*mesh), mesh.get(), &step_problems_});
-      results_[i] = result_of<float>(decision);
+      results[i] = result_of<float>(decision);
       finite &= decision.finite;
-      too_large |= FloatFormat::widen(decision.float_norm_bits) > magnitude_bits(options.skip_above);
+      skipped |= calls_for_skip(decision, options.skip_above);
     }
-    return {{results_[0].norm, results_[0].scale, finite}, !finite || too_large, results_};
+    return {{results[0].norm, results[0].scale, finite}, skipped, results};
   }
 
   GradTable& streamed_table(StreamState& stream, const GradTable& own, Call& call) {
@@ -174,33 +254,57 @@ class OptimizerCore {
 
   void update(const StepOptions& options) {
     std::int64_t host_bytes = 0;
-    for (UpdateBatch& batch : batches_) {
-      batch.settings.set_scale(results_[batch.clip_group].scale);
+    for (UpdateBatch& batch : batches) {
+      batch.settings = settings_of(batch.group, progress.steps + 1);
+      batch.settings.set_scale(results[batch.clip_group].scale);
       batch.settings.zeroes_gradients = options.zero_grads;
       if (batch.on_host()) {
         host_bytes += batch.bytes();
         continue;
       }
-      for (CudaStream other : streams_) order_streams(other, batch.stream());
+      for (CudaStream other : streams) order_streams(other, batch.stream());
       batch.upload(batch.stream());
       batch.enqueue(nullptr, batch.stream());
-      for (CudaStream other : streams_) order_streams(batch.stream(), other);
+      for (CudaStream other : streams) order_streams(batch.stream(), other);
     }
     const int workers = workers_for(cores(), host_bytes);
     run_workers(workers, [&](int worker) {
-      for (const UpdateBatch& batch : batches_) {
+      for (const UpdateBatch& batch : batches) {
         if (batch.on_host()) batch.run_share(worker, workers);
       }
     });
-    ++steps;
   }
 
-  std::vector<UpdateBatch> batches_;
-  std::vector<ClipResult> results_;
   GradList written_;
-  Array<CudaStream> streams_;
   Problems step_problems_;
+  Agreed agreed_;
   bool checked_ = false;
+};
+
+/// The core with its groups' options.
+template <class Options>
+class CoreWith final : public OptimizerCore {
+ public:
+  CoreWith(std::shared_ptr<MeshState> mesh_state, const Grid& ranks, const Options& options)
+      : OptimizerCore(std::move(mesh_state), ranks), groups{options} {}
+
+  std::deque<Options> groups;
+  /// The groups that have parameters with no state for momentum.
+  Array<int> stateless_groups;
+
+  void check_groups(Problems& found) const override {
+    for (const UpdateBatch& batch : batches) check_options(found, groups[batch.group]);
+    if constexpr (std::is_same_v<Options, SgdOptions>) {
+      for (const int group : stateless_groups) {
+        if (groups[group].momentum != 0)
+          found.add({"group ", group, " has no state for momentum; set it before adding parameters"});
+      }
+    }
+  }
+
+  [[nodiscard]] UpdateSettings settings_of(int group, double step) const override {
+    return settings_for(groups[group], step);
+  }
 };
 
 }  // namespace detail

@@ -1,10 +1,10 @@
 // The optimizers' options, as torch.optim names them, and what they come to in one step.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 
 #include "../core/error.hpp"
+#include "../kernels/decision.hpp"
 #include "../kernels/update.hpp"
 
 namespace shardwise {
@@ -24,6 +24,8 @@ struct AdamWOptions {
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 1e-2;
+
+  bool operator==(const AdamWOptions&) const = default;
 };
 
 struct SgdOptions {
@@ -33,6 +35,8 @@ struct SgdOptions {
   double dampening = 0;
   double weight_decay = 0;
   bool nesterov = false;
+
+  bool operator==(const SgdOptions&) const = default;
 };
 
 namespace detail {
@@ -54,24 +58,68 @@ inline void check_options(Problems& problems, const SgdOptions& options) {
     problems.add({"nesterov needs momentum and no dampening"});
 }
 
+/// Rounded by itself, where a compiler might fuse it with a sum.
+SHARDWISE_HD inline double rounded_product(double a, double b) {
+#if defined(__CUDA_ARCH__)
+  return __dmul_rn(a, b);
+#else
+  return opaque(opaque(a) * b);
+#endif
+}
+
+/// A number as the sum of two doubles.
+struct DoubleDouble {
+  double high;
+  double low;
+
+  /// Dekker's product, which splits each factor into halves whose products are exact.
+  SHARDWISE_HD friend DoubleDouble operator*(DoubleDouble a, DoubleDouble b) {
+    const auto upper_half = [](double x) { return bit_cast<double>((bits_of(x) + (1 << 26)) >> 27 << 27); };
+    const double a_parts[] = {upper_half(a.high), opaque(a.high - upper_half(a.high))};
+    const double b_parts[] = {upper_half(b.high), opaque(b.high - upper_half(b.high))};
+    const double product = rounded_product(a.high, b.high);
+    double rest = -product;
+    for (int i = 0; i < 4; ++i) rest = opaque(rest + rounded_product(a_parts[i / 2], b_parts[i % 2]));
+    rest = opaque(rest + opaque(rounded_product(a.high, b.low) + rounded_product(a.low, b.high)));
+    const double high = opaque(product + rest);
+    return {high, opaque(rest - opaque(high - product))};
+  }
+};
+
+/// 1 - beta^step. The host's and the device's `pow` differ in their last bits, and a step must not.
+SHARDWISE_HD inline double bias_correction(double beta, double step) {
+  DoubleDouble power{1, 0};
+  DoubleDouble square{beta, 0};
+  for (auto left = static_cast<std::uint64_t>(step); left > 0; left /= 2, square = square * square) {
+    if (square.high < 0x1p-60) return 1;
+    if (left % 2 == 1) power = power * square;
+  }
+  return opaque(1 - power.high);
+}
+
 /// `step` counts from 1.
-inline UpdateSettings settings_for(const AdamWOptions& options, double step) {
-  return {.rate = options.lr / (1 - std::pow(options.beta1, step)),
-          .decay = 1 - options.lr * options.weight_decay,
+SHARDWISE_HD inline UpdateSettings settings_for(const AdamWOptions& options, double step) {
+  return {.rate = options.lr / bias_correction(options.beta1, step),
+          .decay = 1 - rounded_product(options.lr, options.weight_decay),
           .first_kept = options.beta1,
           .first_added = 1 - options.beta1,
           .second_kept = options.beta2,
           .second_added = 1 - options.beta2,
-          .second_correction = 1 / std::sqrt(1 - std::pow(options.beta2, step)),
+          .second_correction = 1 / opaque(__builtin_sqrt(bias_correction(options.beta2, step))),
           .eps = options.eps};
 }
 
-inline UpdateSettings settings_for(const SgdOptions& options, double step) {
+SHARDWISE_HD inline UpdateSettings settings_for(const SgdOptions& options, double step) {
   return {.rate = options.lr,
           .decay = options.weight_decay,
           .first_kept = options.momentum,
           .first_added = step == 1 || options.momentum == 0 ? 1 : 1 - options.dampening,
           .nesterov = options.nesterov};
+}
+
+/// Whether one clip group's norm makes all ranks skip the step.
+SHARDWISE_HD inline bool calls_for_skip(const Decision& decision, const double& skip_above) {
+  return !decision.finite || FloatFormat::widen(decision.float_norm_bits) > magnitude_bits(skip_above);
 }
 
 }  // namespace detail

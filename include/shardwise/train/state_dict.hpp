@@ -46,6 +46,7 @@ struct StateData {
   MoveKernels kernels;
   void (*copy_with_host)(void*, const void*, std::size_t, CudaStream);
   bool writable;
+  std::function<void()> before_use;  // brings the elements up to date
   std::function<void()> after_load;
   std::shared_ptr<void> storage;  // if the dict owns the elements
 };
@@ -68,7 +69,11 @@ class StateEntry {
   [[nodiscard]] std::span<const std::int64_t> strides() const {
     return std::span(data_.view.local.stride).first(data_.view.local.dims);
   }
-  [[nodiscard]] const void* data() const { return data_.view.memory.data; }
+  /// For an optimizer's count of steps, this waits for its asynchronous steps.
+  [[nodiscard]] const void* data() const {
+    if (data_.before_use) data_.before_use();
+    return data_.view.memory.data;
+  }
 
   friend const detail::StateData& data_of(const StateEntry& entry) { return entry.data_; }
 

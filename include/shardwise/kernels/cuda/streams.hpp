@@ -31,6 +31,9 @@ class Streams {
 
   [[nodiscard]] cudaStream_t work() const { return work_; }
 
+  /// Marks the end of the latest asynchronous call or replay.
+  [[nodiscard]] const Event& finished() const { return finished_; }
+
   /// Whether any of the streams is being captured in a graph.
   [[nodiscard]] bool capturing() const {
     bool any = is_capturing(work_);

@@ -46,7 +46,8 @@ class AsyncResult {
 
   /// Keeps this rank's reasons for an error until the host has seen it.
   void note(const Problems& found) {
-    if (!found.empty() && problems_.empty()) problems_ = found;
+    Problems& kept = capturing_ ? problems_of_graph_ : problems_;
+    if (!found.empty() && kept.empty()) kept = found;
   }
 
   /// These two follow the kernel that writes the result, and the call's last kernel.
@@ -82,14 +83,14 @@ class AsyncResult {
     if (!on_host_->written) fail({operation_, " was captured in a graph, which has not been launched yet"});
   }
 
-  /// After a wait. Throws the first error since the last time.
-  const gpu::ResultOnHost& checked() {
+  /// After a wait. Throws the first error since the last time, with any `more` reasons that this rank knows.
+  const gpu::ResultOnHost& checked(const Problems& more = {}) {
     const gpu::Verdict verdict = on_host_->verdict;
     if (verdict.status == gpu::Status::fine) return *on_host_;
     on_host_->verdict.status = gpu::Status::fine;
     std::string message = text({operation_, ": nothing was changed, since ", explain(verdict)});
-    // A graph fails alike at each replay, so the reasons stay.
-    append_indented(message, "here: ", (in_graph_ ? problems_ : std::exchange(problems_, {})).lines());
+    append_indented(message, "here: ", std::exchange(problems_, {}).lines() + more.lines());
+    append_indented(message, "here, in a graph: ", problems_of_graph_.lines());
     throw Error(message);
   }
 
@@ -111,6 +112,7 @@ class AsyncResult {
   bool capturing_ = false;  // during the latest call
   bool in_graph_ = false;   // during any call
   Problems problems_;
+  Problems problems_of_graph_;  // these stay, since each replay fails alike
   GradTable spare_;
 };
 

@@ -4,11 +4,23 @@
 #include <memory>
 #include <type_traits>
 
+#include "../../comm/threads.hpp"
 #include "../grad_set.hpp"
 #include "partials.hpp"
 
 namespace shardwise {
+
+/// Its ranks can exchange records without the host.
+template <class M>
+concept StaysOnDevice = Serves<M, Cuda> || std::is_same_v<typename M::host_backend, Solo>;
+
 namespace detail {
+
+template <class M>
+constexpr void require_device_route() {
+  static_assert(StaysOnDevice<M>,
+                "shardwise: an asynchronous call exchanges its record on the GPU; add sw::Nccl in make_mesh.");
+}
 
 /// Stages hold different tensors, and a set's contents are not in its type, so neither can prove that all ranks are on
 /// the CPU.

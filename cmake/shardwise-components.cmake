@@ -24,7 +24,7 @@ function(shardwise_add_component component)
   set(libraries "")
   set(includes "")
   if(component MATCHES "^(cuda|nccl|cublas)$")
-    find_package(CUDAToolkit 13 QUIET)
+    find_package(CUDAToolkit 12.8 QUIET)
   endif()
 
   if(component STREQUAL "mpi")

@@ -11,7 +11,7 @@ if [ "${1:-}" = build ] || [ ! -d "$programs" ]; then
   install_test_packages
   install_packages libbenchmark-dev
   cmake --preset gpu >/dev/null
-  cmake --build build/gpu --parallel "$(nproc)" --target cuda_programs
+  cmake --build build/gpu --parallel "$(nproc)" --target cuda_tests bench_gpu offload
   mkdir -p "$programs"
   cp build/gpu/{tests/cuda/cuda_tests,bench/bench_gpu,examples/offload} "$programs"
   strip "$programs"/{cuda_tests,bench_gpu,offload}

@@ -128,7 +128,7 @@ TEST_CASE("an off-by-one is caught in every state space") {
   const Buffer<int> out(1);
   index_everything<<<1, 1>>>(table, out.data(), {7, 7, 1999, 3});
   CHECK(out.read()[0] == 2020);
-  for (const int4 at : {int4{8, 0, 0, 0}, {-1, 0, 0, 0}, {0, 8, 0, 0}, {0, 0, 2000, 0}, {0, 0, 0, 4}})
+  for (const int4 at : std::vector<int4>{{8, 0, 0, 0}, {-1, 0, 0, 0}, {0, 8, 0, 0}, {0, 0, 2000, 0}, {0, 0, 0, 4}})
     check_fault([&] { index_everything<<<1, 1>>>(table, out.data(), at); }, {"out of bounds"});
 }
 

@@ -52,6 +52,7 @@ TEST_CASE("a group connects all of its new directions before it moves anything")
       });
       if (!connected) {
         wait_until([&] { return emulator::status_of(comm).groups == 1; });
+        wait_until([&] { return emulator::status_of(comm).threads_inside == rank; });
         CHECK(exchange.wait_for(100ms) == std::future_status::timeout);
         succeed(ncclCommAbort(comm));
         CHECK(emulator::status_of(comm).aborts_during_calls == rank);

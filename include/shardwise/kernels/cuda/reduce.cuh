@@ -117,7 +117,7 @@ struct SlotTotals {
   /// Adds this thread's chunks, which are the cursor's and every `plan.depth`-th of the `left` that start there.
   __device__ void add_all(const Formula& formula, Cursor<Formula::inputs + 1> cursor, const ReductionPlan& plan,
                           int left, int usual_slots, int last_slots) {
-    constexpr int batch = ChunkShape<Formula>::batch;
+    constexpr int batch = InputSizes<Formula>::total * length == packet_bytes ? 4 : ChunkShape<Formula>::batch;
     const int distance = plan.depth * (plan.by_columns ? 1 : length);
     // Whole, aligned chunks need no checks, and several are loaded before any is added.
 #pragma unroll 1
@@ -151,7 +151,7 @@ struct SlotTotals {
 };
 
 template <class C, class Op, class Out, class Formula, class Finish>
-__global__ void __launch_bounds__(block_threads)
+__global__ void __launch_bounds__(block_threads, 4)
     reduce_kernel(const __grid_constant__ ReduceArguments<Formula, Out, Finish> job) {
   constexpr int length = ChunkShape<Formula>::length;
   const ReductionPlan& plan = job.plan;

@@ -2,6 +2,7 @@
 # Installs what the tests need, builds them and runs them: tests/run.sh [SUITE]
 #   (none)  the main suite
 #   cuda    the CUDA programs, built with nvcc for sm_80 and sm_90; the tests run their PTX on an emulator
+#   cuda12  the same under CUDA 12.8; it needs micromamba, and installs that toolkit from conda-forge
 #   slow    every header alone, and the host kernels under clang's fast-math and through nvcc
 #   asan    AddressSanitizer and UndefinedBehaviorSanitizer
 #   tsan    ThreadSanitizer
@@ -17,14 +18,23 @@ install_test_packages
 preset=default
 select=(--label-exclude slow)
 targets=(all)
+configure=()
+build=
 case $suite in
   default) ;;
   slow) select=(--label-regex slow) targets=(test_support) ;;
-  cuda)
+  cuda | cuda12)
     install_packages libbenchmark-dev
     preset=gpu
     select=(--label-regex nvcc)
     targets=(cuda_programs)
+    if [ "$suite" = cuda12 ]; then
+      toolkit=$cache/cuda-12.8
+      [ -x "$toolkit/bin/nvcc" ] || micromamba create -y -q -p "$toolkit" -c conda-forge cuda-version=12.8 \
+        cuda-nvcc-impl cuda-cudart-dev cuda-nvtx-dev libcublas-dev nccl
+      configure=(-DCUDAToolkit_ROOT="$toolkit" -DNCCL_ROOT="$toolkit")
+      build=build/cuda12
+    fi
     ;;
   asan | tsan)
     install_packages libclang-rt-19-dev
@@ -47,8 +57,9 @@ case $suite in
   *) sed -n '2,/^set/s/^# //p' tests/run.sh >&2 && exit 2 ;;
 esac
 
-cmake --preset "$preset" >/dev/null
-cmake --build "build/$preset" --parallel "$(nproc)" --target "${targets[@]}"
+build=${build:-build/$preset}
+cmake --preset "$preset" -B "$build" "${configure[@]}" >/dev/null
+cmake --build "$build" --parallel "$(nproc)" --target "${targets[@]}"
 case $suite in
   torch) exec tests/interop/with_torch.sh ;;
   long)
@@ -56,4 +67,4 @@ case $suite in
     exec python3 tests/faults/check.py build/default/tests/victim --long -v
     ;;
 esac
-ctest --test-dir "build/$preset" --parallel "$(nproc)" --output-on-failure --no-tests=error --timeout 900 "${select[@]}"
+ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure --no-tests=error --timeout 900 "${select[@]}"

@@ -271,3 +271,41 @@ TEST_CASE("an optimizer with no communicator steps on its first parameter's stre
     CHECK((out.get().scale == 1 && a.read()[0] == -3.5));
   });
 }
+
+TEST_CASE("the manual's captured step") {
+  on_gpus(1, [](GpuRank& rank) {
+    const GpuLine& mesh = rank.mesh;
+    cudaStream_t stream = rank.stream;
+    const OnDevice<float> weights({1}, stream);
+    const OnDevice<float> gradients({0}, stream);
+    const auto forward_and_backward = [&](const float* scale) {
+      sw::detail::copy_async(gradients.data(), scale, sizeof *scale, stream);
+    };
+    const auto schedule = [](int step) { return 0.125 * (step + 1); };
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t replay = nullptr;
+    // [graph]
+    sw::AdamW optimizer{mesh, {.weight_decay = 0}};
+    optimizer.add("w", weights.span(), gradients.span());
+    optimizer.set_loss_scale(sw::LossScaler{});               // each step updates it on the GPU
+    const float* loss_scale = optimizer.device_loss_scale();  // for your own loss kernel
+    sw::DeviceStepResult out;
+
+    cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
+    forward_and_backward(loss_scale);
+    optimizer.step_async(out, {.max_norm = 1, .zero_grads = true});
+    cudaStreamEndCapture(stream, &graph);
+    cudaGraphInstantiate(&replay, graph, 0);
+
+    for (int step = 0; step < 3; ++step) {
+      optimizer.group().lr = schedule(step);
+      optimizer.publish_options();
+      cudaGraphLaunch(replay, stream);
+    }
+    const sw::StepResult last = out.get();
+    // [/graph]
+    CHECK((last.norm == 1 && weights.read()[0] == doctest::Approx(0.25)));
+    cudaGraphExecDestroy(replay);
+    cudaGraphDestroy(graph);
+  });
+}

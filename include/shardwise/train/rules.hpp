@@ -1,6 +1,7 @@
 // The optimizers' options, as torch.optim names them, and what they come to in one step.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "../core/error.hpp"
@@ -105,7 +106,7 @@ SHARDWISE_HD inline UpdateSettings settings_for(const AdamWOptions& options, dou
           .first_added = 1 - options.beta1,
           .second_kept = options.beta2,
           .second_added = 1 - options.beta2,
-          .second_correction = 1 / opaque(__builtin_sqrt(bias_correction(options.beta2, step))),
+          .second_correction = 1 / opaque(std::sqrt(bias_correction(options.beta2, step))),
           .eps = options.eps};
 }
 

@@ -2,12 +2,22 @@
 # Times the library beside PyTorch, OpenBLAS and the hardware's limit, and prints the tables: bench/run.sh [MODE]
 #   (none)   every table; it also redraws docs/speed.png
 #   quick    the main rows, in a few minutes
+#   kernels  what each CUDA kernel executes, as the emulator counts it; it needs nvcc, but no GPU and no PyTorch
 #   PATTERN  the groups whose names match, such as 'step/' or 'norm/gpt2'
 # CXX picks the compiler, and SHARDWISE_ISA the instruction set.
 set -euo pipefail
 source "$(dirname "$0")/../scripts/setup.sh"
 install_test_packages
 install_packages libbenchmark-dev
+
+if [ "${1:-}" = kernels ]; then
+  cmake --preset gpu >/dev/null
+  if ! cmake --build build/gpu --parallel "$(nproc)" --target kernel_counts >&2; then
+    echo "The counts could not be built. They need nvcc and NCCL." >&2
+    exit 1
+  fi
+  exec build/gpu/bench/kernel_counts
+fi
 install_torch
 
 chart=()

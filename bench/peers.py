@@ -4,6 +4,7 @@ Standard input is a socket. Each line from it names a row, and is answered with 
 """
 
 import argparse
+import gc
 import math
 import re
 import socket
@@ -42,6 +43,23 @@ def seconds(call: Call, calls: int) -> float:
     if dist.is_initialized():
         dist.broadcast(elapsed, 0)
     return float(elapsed)
+
+
+def host_seconds(call: Call, calls: int = 8) -> float:
+    """Each call starts on an idle GPU, and the clock stops when it returns."""
+    total = 0.0
+    for _ in range(calls):
+        total += seconds(call, 1)
+        torch.cuda.synchronize()
+    return total / calls
+
+
+def until_gpu_ends(call: Call) -> Call:
+    def finished() -> None:
+        call()
+        torch.cuda.synchronize()
+
+    return finished
 
 
 def sizes_of(model: str) -> list[int]:
@@ -115,12 +133,14 @@ def list_calls(table: str, model: str, dtypes: str, variant: str, way: str) -> d
     clip = both(lambda foreach: finished(clip_grad_norm_(params, 1e30, p, foreach=foreach)))
     norm = both(lambda foreach: finished(get_total_norm(grads, p, foreach=foreach)))
     steps = both(step)
-    one = torch.tensor(1.0)
+    one = torch.tensor(1.0).cuda() if on_gpu else torch.tensor(1.0)
+    scale = both(lambda foreach: clip_grads_with_norm_(params, 0.9999, one, foreach=foreach))
     return {
         "norm": norm,
         "idle clip": clip,
         "scaling clip": clip,
-        "scale": both(lambda foreach: clip_grads_with_norm_(params, 0.9999, one, foreach=foreach)),
+        "scale": [until_gpu_ends(call) for call in scale] if on_gpu else scale,
+        "host time of an asynchronous clip": both(lambda foreach: clip_grad_norm_(params, 1e30, foreach=foreach)),
         "clip by value": both(lambda foreach: clip_grad_value_(params, 0.01, foreach=foreach)),
         "step": steps,
         "": steps,
@@ -171,6 +191,70 @@ def matrix_calls(n: int) -> dict[str, list[Call]]:
     return {name: [call] for name, call in calls.items()}
 
 
+def gpu_step_calls(model: str, dtype: str, master: str) -> dict[str, list[Call]]:
+    """With a master, the gradients are widened before the step, and the weights are narrowed after it."""
+    grads = [noise(size, DTYPES[dtype]).cuda() for size in sizes_of(model)]
+    copies = [torch.zeros_like(grad) for grad in grads]
+    params = [copy.float() for copy in copies] if master else copies
+    param_grads = [grad.float() for grad in grads] if master else grads
+    for param, grad in zip(params, param_grads, strict=True):
+        param.grad = grad
+
+    def step_of(optimizer: torch.optim.Optimizer) -> Callable[[], torch.Tensor]:
+        def step() -> torch.Tensor:
+            if master:
+                torch._foreach_copy_(param_grads, grads)
+            norm = clip_grad_norm_(params, 1e30, foreach=True)
+            optimizer.step()
+            if master:
+                torch._foreach_copy_(copies, params)
+            return norm
+
+        return step
+
+    @cache
+    def graph() -> torch.cuda.CUDAGraph:
+        capturable_step()  # the first step makes the state, which a replay must not do again
+        captured = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(captured):
+            capturable_step()
+        return captured
+
+    capturable_step = step_of(torch.optim.AdamW(params, fused=True, capturable=True))
+    step = step_of(torch.optim.AdamW(params, fused=True))
+    step_and_norm = until_gpu_ends(lambda: float(step()))
+    return {
+        "step": [step_and_norm],
+        "step_async and get": [step_and_norm],
+        "replayed graph": [until_gpu_ends(lambda: graph().replay())],
+        "host time of an asynchronous step": [step],
+    }
+
+
+def gpu_math_calls(rows: str, columns: str, dtype: str) -> dict[str, list[Call]]:
+    b = noise(int(rows) * int(columns), DTYPES[dtype]).cuda().view(int(rows), int(columns))
+    a = b.clone()
+    calls: dict[str, Call] = {
+        "a += b": lambda: a.add_(b),
+        "gelu": lambda: functional.gelu(b, approximate="tanh"),
+        "to bf16": b.bfloat16,
+        "to f32": b.float,
+        "sum": lambda: float(b.sum()),
+        "max": lambda: float(b.max()),
+        "sum along columns": lambda: b.sum(0),
+        "sum along rows": lambda: b.sum(1),
+    }
+    return {name: [until_gpu_ends(call)] for name, call in calls.items()}
+
+
+def calls_for(inputs: tuple[str, ...]) -> dict[str, list[Call]]:
+    if inputs[0] == "gpu step":
+        return gpu_step_calls(*inputs[1:])
+    if inputs[0] == "gpu math":
+        return gpu_math_calls(*inputs[1:])
+    return matrix_calls(int(inputs[0])) if len(inputs) == 1 else list_calls(*inputs)
+
+
 def parse(row: str) -> tuple[tuple[str, ...], str] | None:
     """A row's inputs, and the name of its call."""
     if match := re.fullmatch(r"(norm|write|gpu|step)/(\S+) (\S+) ?(?!streamed)([^ (]*) ?(?:\((.*)\))? ?(.*)", row):
@@ -178,6 +262,9 @@ def parse(row: str) -> tuple[tuple[str, ...], str] | None:
         return (table, model, dtypes, variant, way.split(" over ")[0] if " over " in way else ""), call
     if match := re.fullmatch(r"(?:math|redistribute)/(.*) (\d+) over \w+", row):
         return (match[2],), match[1]
+    for pattern in r"(gpu step)/(\S+) (\S+)( with a master)?: (.*)", r"(gpu math)/(\d+) x (\d+) (\S+): (.*)":
+        if match := re.fullmatch(pattern, row):
+            return match.groups(default="")[:-1], match[5]
     return None
 
 
@@ -192,10 +279,14 @@ class Timer:
     def one_round(self, inputs: tuple[str, ...], name: str) -> float:
         if inputs != self.inputs:
             self.inputs, self.calls, self.fastest = inputs, {}, {}
-            self.calls = matrix_calls(int(inputs[0])) if len(inputs) == 1 else list_calls(*inputs)
+            gc.collect()
+            torch.cuda.empty_cache()  # our side needs that memory too
+            self.calls = calls_for(inputs)
         if name not in self.calls:
             return 0
         time.sleep(SPIN_SECONDS)
+        if name.startswith("host time"):
+            return host_seconds(self.calls[name][0])
         if name not in self.fastest:
             trials = [(min(seconds(call, 1) for _ in range(4)), call) for call in self.calls[name]]
             self.fastest[name] = min(trials, key=lambda trial: trial[0])

@@ -126,6 +126,7 @@ foreach(compiler g++ clang++-19)
 endforeach()
 
 add_check(snippets COMMAND Python3::Interpreter ${PROJECT_SOURCE_DIR}/scripts/snippets.py --check)
+add_check(gpu_script COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/gpu_script.py)
 add_check(packaging COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/packaging/check.sh)
 if(SHARDWISE_EXAMPLES)
   add_check(examples COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples.py ${PROJECT_BINARY_DIR}/examples)

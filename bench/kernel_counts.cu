@@ -158,7 +158,8 @@ template <class T, class Other>
 void pointwise(const Rank& rank) {
   auto a = rank.noise<T>();
   const auto b = rank.noise<T>();
-  rank.row(named<T>("Scale"), "edit_kernel", [&] { sw::scale_grads(0.9, a); });
+  rank.row(named<T>("A clip's scaling"), "edit_kernel", [&] { sw::clip_grad_norm(1, a); });
+  rank.row(named<T>("Scaling by a double"), "edit_kernel", [&] { sw::scale_grads(0.9, a); });
   rank.row(named<T>("Clamp"), "edit_kernel", [&] { sw::clip_grad_value(0.01, a); });
   rank.row(named<T>("`a += b`"), "map_kernel", [&] { a += b; });
   rank.row(named<T>("`gelu`"), "map_kernel", [&] { sw::assign(a, sw::gelu(b)); });

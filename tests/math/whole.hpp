@@ -141,7 +141,8 @@ using Extent = std::function<std::int64_t(int)>;
 /// tiny one.
 template <class Rig>
 void on_meshes(int rounds, const std::function<void(Rig&, std::uint64_t, const Extent&)>& body) {
-  for (const auto& [dp_size, tp_size] : {std::pair{1, 1}, {2, 1}, {1, 2}, {1, 3}, {4, 1}, {2, 2}}) {
+  constexpr std::pair<int, int> sizes[] = {{1, 1}, {2, 1}, {1, 2}, {1, 3}, {4, 1}, {2, 2}};
+  for (const auto& [dp_size, tp_size] : sizes) {
     Rig::run(dp_size, tp_size, [&, salt = 10 * dp_size + tp_size](Rig& rig) {
       for (int round = 0; round < rounds; ++round) {
         const std::uint64_t seed = 1000 * round + salt;

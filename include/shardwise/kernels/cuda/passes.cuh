@@ -239,7 +239,7 @@ class Passes final : public DevicePasses {
 
   /// Each block takes some tiles of one piece, and hands its result straight to the host.
   void start_by_piece(const MeasureTask& task, bool pools) {
-    constexpr std::int64_t usual_blocks = std::int64_t{2} * max_blocks;
+    constexpr std::int64_t usual_blocks = max_blocks;
     const PieceList& list = resident_.list();
     const std::int64_t longest = ceil_div(list.length, usual_blocks);
     const std::size_t room = list.count + usual_blocks;

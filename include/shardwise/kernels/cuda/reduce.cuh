@@ -93,6 +93,23 @@ __device__ __noinline__ void store_total(double total, int columns, int group, s
   }
 }
 
+template <class Op, class V>
+__device__ V folded(Op op, V total, V value) {
+  return scalar::compute(op, total, value);
+}
+
+// One instruction each, which keeps NaN.
+
+__device__ inline IeeeFloat folded(op::Maximum /*op*/, IeeeFloat total, IeeeFloat value) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(total.value) : "f"(value.value));
+  return total;
+}
+
+__device__ inline IeeeFloat folded(op::Minimum /*op*/, IeeeFloat total, IeeeFloat value) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(total.value) : "f"(value.value));
+  return total;
+}
+
 /// One thread's running totals, one for each slot of a chunk.
 template <class C, class Op, class Formula>
 struct SlotTotals {
@@ -110,7 +127,7 @@ struct SlotTotals {
 #pragma unroll
     for (int slot = 0; slot < length; ++slot) {
       const auto value = static_cast<Total>(inputs.template value<scalar::VectorOf<C>>(formula, slot));
-      if (slot < valid_slots) of_slot[slot] = scalar::compute(Op{}, of_slot[slot], value);
+      if (slot < valid_slots) of_slot[slot] = folded(Op{}, of_slot[slot], value);
     }
   }
 
@@ -145,7 +162,7 @@ struct SlotTotals {
   [[nodiscard]] __device__ double of_all_slots() const {
     Total total = of_slot[0];
 #pragma unroll
-    for (int slot = 1; slot < length; ++slot) total = scalar::compute(Op{}, total, of_slot[slot]);
+    for (int slot = 1; slot < length; ++slot) total = folded(Op{}, total, of_slot[slot]);
     return static_cast<double>(total);
   }
 };

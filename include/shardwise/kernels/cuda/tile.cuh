@@ -117,7 +117,7 @@ __device__ void for_each_piece(const P* pieces, int count, TileRange tiles, Work
 #pragma unroll 1
   for (int index = index_at(pieces, count, tiles.first); !tiles.empty(); ++index) {
     const std::int64_t end = index + 1 < count ? smaller(tiles.last, pieces[index + 1].start) : tiles.last;
-    work(pieces[index], TileRange{tiles.first, end});
+    work(P(pieces[index]), TileRange{tiles.first, end});
     tiles.first = end;
   }
 }

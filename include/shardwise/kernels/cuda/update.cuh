@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(block_threads, 3) update_kernel(const __grid_c
   if (skips && !zeroes) return;
   const scalar::Updater<typename Chunks::Real> updater(settings);
   const TileRange share = share_of_block({0, job.list.tiles});
-  for_each_piece(job.list.pieces, job.list.count, share, [&](const UpdatePiece piece, TileRange tiles) {
+  for_each_piece(job.list.pieces, job.list.count, share, [&](const UpdatePiece& piece, TileRange tiles) {
     const std::int64_t end = smaller(piece.count, (tiles.last - piece.start) * UpdatePiece::tile);
     std::int64_t first = (tiles.first - piece.start) * UpdatePiece::tile + thread_number() * Chunks::length;
 #pragma unroll 1

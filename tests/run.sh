@@ -32,7 +32,8 @@ case $suite in
       toolkit=$cache/cuda-12.8
       [ -x "$toolkit/bin/nvcc" ] || micromamba create -y -q -p "$toolkit" -c conda-forge cuda-version=12.8 \
         cuda-nvcc-impl cuda-cudart-dev cuda-nvtx-dev libcublas-dev nccl
-      configure=(-DCUDAToolkit_ROOT="$toolkit" -DNCCL_ROOT="$toolkit")
+      # Its NCCL needs the newer C++ runtime beside it, which is found only when a program starts.
+      configure=(-DCUDAToolkit_ROOT="$toolkit" -DNCCL_ROOT="$toolkit" -DCMAKE_EXE_LINKER_FLAGS="-Wl,--allow-shlib-undefined")
       build=build/cuda12
     fi
     ;;

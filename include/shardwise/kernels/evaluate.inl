@@ -19,8 +19,11 @@ template <class V, int First>
 
 template <class V, int First>
 [[gnu::always_inline]] SHARDWISE_KERNEL V evaluate(const Random& random, const void* const* inputs, std::int64_t i) {
-  return draw<V>(random, static_cast<const std::uint64_t*>(inputs[First]) + i) * splat_variable<V>(random.spread) +
-         splat_variable<V>(random.offset);
+  V value = draw<V>(random, static_cast<const std::uint64_t*>(inputs[First]) + i) * splat_variable<V>(random.spread) +
+            splat_variable<V>(random.offset);
+  if (random.normal) return value;
+  value = value < splat_variable<V>(random.lowest) ? splat_variable<V>(random.lowest) : value;
+  return value > splat_variable<V>(random.highest) ? splat_variable<V>(random.highest) : value;
 }
 
 template <class V, int First, class Op, std::size_t... I, class... A>

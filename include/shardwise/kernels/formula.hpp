@@ -24,8 +24,13 @@ struct Square {};
 struct Sqrt {};
 struct Maximum {};
 struct Minimum {};
-struct IsZero {};
-struct IsNonFinite {};
+/// These two take the magnitude up to which, or from which on, a value counts.
+struct IsZero {
+  double limit;
+};
+struct IsNonFinite {
+  double limit;
+};
 struct Exp {};
 struct Log {};
 struct Tanh {};
@@ -68,6 +73,9 @@ struct Random {
   bool normal;
   double offset;
   double spread;
+  /// A uniform value is held within these, so that rounding it cannot leave its range.
+  double lowest = 0;
+  double highest = 0;
 };
 
 template <std::size_t I, class Formula>

@@ -58,13 +58,15 @@ SHARDWISE_KERNEL V compute(op::Minimum /*op*/, V a, V b) {
 }
 
 template <class V>
-SHARDWISE_KERNEL V compute(op::IsZero /*op*/, V x) {
-  return size_bits(x) == 0 ? splat<V>(1) : V{};
+SHARDWISE_KERNEL V compute(op::IsZero test, V x) {
+  return size_bits(x) <= size_bits(splat_variable<V>(test.limit)) ? splat<V>(1) : V{};
 }
 
 template <class V>
-SHARDWISE_KERNEL V compute(op::IsNonFinite /*op*/, V x) {
-  return size_bits(x) >= Anatomy<V>::infinity ? splat<V>(1) : V{};
+SHARDWISE_KERNEL V compute(op::IsNonFinite test, V x) {
+  // Infinity is not converted, since fast-math assumes that it never occurs.
+  const V limit = is_finite(test.limit) ? splat_variable<V>(test.limit) : infinite<V>();
+  return size_bits(x) >= size_bits(limit) ? splat<V>(1) : V{};
 }
 
 /// x - n ln 2, with ln 2 in two parts, the first of which multiplies exactly.

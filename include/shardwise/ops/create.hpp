@@ -44,6 +44,17 @@ concept WhollyDefined = (!detail::has_kind<typename std::remove_cvref_t<X>::layo
 
 namespace detail {
 
+/// The smallest `T` that is at least `bound`, or else the largest that is below it.
+template <class T>
+double nearest_beyond(const double& bound, bool upwards) {
+  const auto value_of = [](BitsOf<T> bits) { return bit_cast<double>(widen_bits<T>(bits)); };
+  const BitsOf<T> bits = narrow_bits<T>(bits_of(bound));
+  const double nearest = value_of(bits);
+  if (upwards ? nearest >= bound : nearest < bound) return nearest;
+  if (is_zero(nearest)) return upwards ? value_of(1) : -value_of(1);
+  return value_of(static_cast<BitsOf<T>>(upwards != is_negative(nearest) ? bits + 1 : bits - 1));
+}
+
 template <class X>
 void fill_random(X&& target, std::uint64_t seed, const Random& random) {
   static_assert(WhollyDefined<X>,
@@ -69,14 +80,28 @@ void fill_random(X&& target, std::uint64_t seed, const Random& random) {
 
 }  // namespace detail
 
-/// Each element depends only on the seed and its index, so any layout gives the same whole tensor.
+/// Fills a tensor with values in [low, high). Each element depends only on the seed and its index, so any layout gives
+/// the same whole tensor. Throws `Error` if the element type has no value in that range.
 template <class X>
-void fill_uniform(X&& target, std::uint64_t seed, double low = 0, double high = 1) {
-  detail::fill_random(std::forward<X>(target), seed, {false, low, high - low});
+void fill_uniform(X&& target, std::uint64_t seed, const double& low = 0, const double& high = 1) {
+  using T = detail::Number<dtype_of<typename std::remove_cvref_t<X>::element_type>>;
+  const detail::Random random{
+      false, low, high - low, detail::nearest_beyond<T>(low, true),
+      low == high ? detail::nearest_beyond<T>(low, true) : detail::nearest_beyond<T>(high, false)};
+  if (!detail::is_finite(low) || !detail::is_finite(high) || !detail::is_finite(random.spread) || low > high ||
+      !detail::is_finite(random.lowest) || random.lowest > random.highest) {
+    detail::fail({"fill_uniform needs a finite range that holds an ", name_of(dtype_of<T>), " value, but got [", low,
+                  ", ", high, ")"});
+  }
+  detail::fill_random(std::forward<X>(target), seed, random);
 }
 
+/// The same with normal values. Throws `Error` unless both numbers are finite and the deviation is 0 or more.
 template <class X>
-void fill_normal(X&& target, std::uint64_t seed, double mean = 0, double deviation = 1) {
+void fill_normal(X&& target, std::uint64_t seed, const double& mean = 0, const double& deviation = 1) {
+  if (!detail::is_finite(mean) || !detail::is_finite(deviation) || detail::is_negative(deviation))
+    detail::fail(
+        {"fill_normal needs a finite mean and a finite deviation of 0 or more, but got ", mean, " and ", deviation});
   detail::fill_random(std::forward<X>(target), seed, {true, mean, deviation});
 }
 

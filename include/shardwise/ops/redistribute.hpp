@@ -25,6 +25,9 @@ concept OnlyShards =
     (detail::Spec::of<LayoutOn<Topology<MeshAxes>, max_dims, P...>>().axes_with(detail::PlacementKind::shard) != 0 &&
      ((detail::PlacementTraits<P>::template info<MeshAxes>.kind <= detail::PlacementKind::replicate) && ...));
 
+template <class X>
+concept HasPendingReduction = (detail::Spec::of<typename std::remove_cvref_t<X>::layout>().partial_axes() != 0);
+
 /// `Ragged` axes stay as they are.
 template <class From, class To>
 concept KeepsRagged = (detail::Spec::of<From>().axes_with(detail::PlacementKind::ragged) ==
@@ -78,6 +81,9 @@ using SettledLayout = LayoutFrom<typename X::layout::axes, Settled<typename X::l
 
 template <class X, class To, class M, class Range>
 std::span<const Move> settle_list(const M& mesh, const char* operation, Range& tensors) {
+  static_assert(HasPendingReduction<X>,
+                "shardwise: this tensor has no Partial placement, so nothing would be summed; describe each rank's "
+                "own values as sw::view<sw::Partial<axis>>(mesh, ...).");
   return reduce_in_place(journey_to<X, To>(mesh), operation, [&](Array<Move>& list) {
     for (const X& tensor : tensors) list.push_back({&data_of(tensor), nullptr});
   });
@@ -152,7 +158,7 @@ auto all_reduce(const Mesh<MeshAxes, B...>& mesh, G&& tensors) {
 }
 
 /// The same, but each rank gets only its part under the shards `P`, which nest inside the tensor's own.
-/// The view is of that part of the same memory. The rest still holds this rank's unreduced values.
+/// The view is of that part of the same memory. The rest is set to zero, so that the buffer can accumulate again.
 template <class... P, class MeshAxes, class... B, class G>
 auto reduce_scatter(const Mesh<MeshAxes, B...>& mesh, G&& tensors) {
   static_assert(

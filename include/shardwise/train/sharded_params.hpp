@@ -57,6 +57,13 @@ struct Parameter {
 template <class Set, class X>
 concept StoredBy = std::is_same_v<typename detail::ExpressionOf<X>::device, typename Set::storage_device>;
 
+/// Ranks along the axis hold terms of a sum, or different shards, and not copies.
+template <class X, class Axis>
+concept SplitAlong = (detail::Spec::of<typename X::layout>().on(X::layout::axes::template index_of<Axis>).kind ==
+                          detail::PlacementKind::partial ||
+                      detail::Spec::of<typename X::layout>().on(X::layout::axes::template index_of<Axis>).kind ==
+                          detail::PlacementKind::shard);
+
 /// Shards each parameter's first dimension over `Axis`, inside its other shards. It owns the shards.
 template <class M, class Axis, class Policy>
 class ShardedParams {
@@ -156,24 +163,25 @@ class ShardedParams {
     using Real = typename Stored::element_type;
     static_assert(std::is_same_v<typename X::device, compute_device>,
                   "shardwise: this gradient is not on the computing device; pass the one that the backward pass made.");
-    if constexpr (!copies && std::is_same_v<std::remove_const_t<typename X::element_type>, Real>) {
-      if (!accumulate) return redistribute_into(mesh_, parameter.grad, gradient);
+    static_assert(
+        SplitAlong<X, Axis>,
+        "shardwise: this gradient is not Partial along the set's axis, so nothing would be summed; describe each "
+        "rank's own gradient as sw::view<sw::Partial<axis>>(mesh, ...).");
+    if constexpr (!copies) {
+      if (!accumulate) return sum_into(parameter.grad, gradient);
     }
-    using Piece =
-        Tensor<std::remove_const_t<typename X::element_type>, Stored::dims, compute_device, typename Stored::layout>;
-    detail::ViewData frame = data_of(parameter.grad);
-    frame.retype(dtype_of<typename X::element_type>);
-    auto piece = detail::allocate<Piece>(std::move(frame), stream_);
-    redistribute_into(mesh_, piece, gradient);
+    auto piece = detail::allocate<Tensor<Real, Stored::dims, compute_device, typename Stored::layout>>(
+        data_of(parameter.grad), stream_);
+    sum_into(piece.view(), gradient);
     if constexpr (copies) {
       // The earlier gradient comes up behind its own way down, and behind any clip of it.
       if (accumulate) Compute::order(stream_, download());
-      auto total = accumulate ? cast<Real>(piece + uploaded(parameter.grad, download())) : cast<Real>(piece);
+      if (accumulate) piece += uploaded(parameter.grad, download());
       Compute::order(stream_, download());
-      Compute::enqueue_copy(parameter.grad.data(), total.data(), total.local_size() * sizeof(Real), download());
-      release_on(total, download());
+      Compute::enqueue_copy(parameter.grad.data(), piece.data(), piece.local_size() * sizeof(Real), download());
+      release_on(piece, download());
     } else {
-      accumulate ? assign(parameter.grad, parameter.grad + piece) : assign(parameter.grad, piece);
+      parameter.grad += piece;
     }
   }
 
@@ -204,6 +212,27 @@ class ShardedParams {
   template <class T, class Stored, class Gathered>
   static void rewrite_copy(const Parameter<T, Stored, Gathered>& parameter) {
     if constexpr (sizeof(T) == 2) assign(parameter.working, parameter.value);
+  }
+
+  /// Reduces into a dense target, and rounds the sums only to the target's type.
+  template <class Target, class X>
+  void sum_into(const Target& target, const X& gradient) {
+    using Real = typename Target::element_type;
+    using T = detail::Number<dtype_of<typename X::element_type>>;
+    constexpr detail::Route route = detail::Route::between(detail::Spec::of<typename X::layout>(),
+                                                           detail::Spec::of<typename Target::layout>(), M::axes::count);
+    if constexpr (std::is_same_v<T, Real>) {
+      redistribute_into(mesh_, target, gradient);
+    } else if constexpr (route.reduced == 0 || route.replicated != 0 || sizeof(T) > sizeof(Real)) {
+      redistribute_into(mesh_, target, cast<Real>(gradient));
+    } else if constexpr (detail::require_on_mesh<M, X>() &&
+                         detail::require_route<typename X::layout, typename Target::layout>()) {
+      static_assert(X::dims == Target::dims,
+                    "shardwise: a gradient has its parameter's dimensions; make its view with that shape.");
+      detail::Journey journey = detail::journey_to<X, typename Target::layout>(mesh_);
+      journey.kernels = detail::MoveKernels::of<compute_device, T, Real>();
+      detail::redistribute_data(journey, data_of(gradient), data_of(target));
+    }
   }
 
   /// An earlier gather may still be reading the host's shards.

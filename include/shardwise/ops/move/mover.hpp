@@ -108,21 +108,43 @@ class Mover {
   }
 
   void clear(const ViewData& view) {
-    if (view.count == 0) return;
-    const Strides strides = view.local.in_memory_order();
-    if (strides.dense()) return kernels_.zero(view.memory.data, view.count * kernels_.size, venue_.stream);
-    constexpr std::int64_t length = 1 << 14;
-    std::byte* zeros = scratch_.reserve(length * kernels_.size, kernels_, venue_.stream);
-    kernels_.zero(zeros, length * kernels_.size, venue_.stream);
-    for (std::int64_t first = 0; first < view.count; first += length) {
-      kernels_.transfer(Direction::unpack, view.memory.data, strides, kernels_.size, first,
-                        smaller(length, view.count - first), zeros, venue_.stream);
+    if (view.count > 0) clear(view.memory.data, view.local);
+  }
+
+  /// Zeroes the elements of `whole` that lie outside `part`, which is a block of it.
+  void clear_around(const ViewData& whole, const ViewData& part) {
+    if (part.count == whole.count) return;
+    if (part.count == 0) return clear(whole);
+    Box left = whole.block_at(whole.grid.coord);
+    const auto clear_slab = [&](int dim, std::int64_t begin, std::int64_t end) {
+      Box slab = left;
+      slab.offset[dim] = begin;
+      slab.extent[dim] = end - begin;
+      if (const Spot spot(whole, slab); begin < end) clear(spot.data, spot.strides);
+    };
+    for (int dim = 0; dim < left.dims; ++dim) {
+      clear_slab(dim, left.offset[dim], part.offset[dim]);
+      clear_slab(dim, part.offset[dim] + part.local.extent[dim], left.offset[dim] + left.extent[dim]);
+      left.offset[dim] = part.offset[dim];
+      left.extent[dim] = part.local.extent[dim];
     }
   }
 
  private:
   /// Rounds are multiples of this many elements, and so of 16 bytes. NCCL copies a misaligned buffer byte by byte.
   static constexpr std::int64_t aligned_length = 8;
+
+  void clear(void* data, const Strides& block) {
+    const Strides strides = block.in_memory_order();
+    const std::int64_t count = strides.count();
+    if (strides.dense()) return kernels_.zero(data, count * kernels_.size, venue_.stream);
+    constexpr std::int64_t length = 1 << 14;
+    std::byte* zeros = scratch_.reserve(length * kernels_.size, kernels_, venue_.stream);
+    kernels_.zero(zeros, length * kernels_.size, venue_.stream);
+    for (std::int64_t first = 0; first < count; first += length)
+      kernels_.transfer(Direction::unpack, data, strides, kernels_.size, first, smaller(length, count - first), zeros,
+                        venue_.stream);
+  }
 
   // The first rank along each axis has the largest block.
   [[nodiscard]] std::int64_t longest_message(const Move& move) const {
@@ -279,7 +301,8 @@ class Mover {
       return kernels_.combine(job, venue_);
     }
     const Spot target(*arrival.move.to, parcel.box);
-    job.out = target.dense() ? dense_place(target, parcel) : spare();
+    // The sums may be wider than the terms, and are then dense.
+    job.out = target.dense() ? target.data + parcel.first * size_of(arrival.move.to->memory.type) : spare();
     kernels_.combine(job, venue_);
     if (!target.dense()) copy(Direction::unpack, target, parcel, spare());
   }

@@ -126,7 +126,10 @@ std::span<const Move> reduce_in_place(const Journey& journey, const char* operat
         if (!elsewhere && !call.repeats(i)) scratch.moves.push_back(result);
       }
     });
-    travel(journey, {scratch.moves.begin(), scratch.moves.end()});
+    with_mover(journey, scratch.moves, [&](Mover& mover) {
+      follow(journey.route, mover, {scratch.moves.begin(), scratch.moves.end()});
+      for (const Move& result : scratch.results) mover.clear_around(*result.from, *result.to);
+    });
     return scratch.results;
   });
 }

@@ -91,6 +91,8 @@ struct MeshState {
   Cores cores;
   std::size_t scratch_limit = std::size_t{64} << 20;
   std::string why_ended;
+  /// A call within this rank's stage has thrown since the last call over all stages. The other stages did not see it.
+  bool stage_failed = false;
   /// Streams that bring gradients to the host beside the mesh's own, and how to make that one wait for them.
   Array<CudaStream> offload_streams;
   void (*order_streams)(CudaStream leader, CudaStream follower) = nullptr;

@@ -153,6 +153,12 @@ struct ViewData {
     }
   }
 
+  [[nodiscard]] bool is_tied() const {
+    bool tied = false;
+    for (const PlacementInfo& placement : placements) tied |= placement.kind == PlacementKind::tied;
+    return tied;
+  }
+
   [[nodiscard]] std::span<const std::int64_t> global_shape() const { return {shape.data(), shape.data() + local.dims}; }
   [[nodiscard]] std::span<const std::int64_t> local_shape() const { return {local.extent, local.extent + local.dims}; }
 
@@ -187,8 +193,7 @@ struct ViewData {
   }
 
   void set_stages(const std::vector<int>& listed) {
-    bool tied = false;
-    for (const PlacementInfo& placement : placements) tied |= placement.kind == PlacementKind::tied;
+    const bool tied = is_tied();
     if (tied && listed.empty()) refuse({"is Tied, so it needs its stages, as in {.stages = {0, 2}}"});
     if (!tied && !listed.empty()) refuse({"lists stages, but it is not Tied"});
     if (!tied) stages.insert(grid.stage);

@@ -7,6 +7,9 @@
 
 namespace shardwise::detail {
 
+/// Why a call fails on all ranks. Where several apply, the first of them is reported.
+enum class Fault : std::uint8_t { none, calls_differ, bad_input, lists_differ, false_replicas };
+
 /// What ranks must agree on before anything is written or any bulk data moves. Records fold by `add`.
 struct Agreement {
   enum Flag : std::uint8_t {
@@ -24,7 +27,13 @@ struct Agreement {
 
   [[nodiscard]] SHARDWISE_HD bool has(Flag flag) const { return (flags & flag) != 0; }
   SHARDWISE_HD void set(Flag flag, bool on = true) { flags |= on ? flag : 0; }
-  [[nodiscard]] SHARDWISE_HD bool holds() const { return lists == 0 && !has(local_problem) && !has(calls_differ); }
+
+  /// Of the folded record. False replicas are found only later, from its measurement.
+  [[nodiscard]] SHARDWISE_HD Fault fault() const {
+    if (has(calls_differ)) return Fault::calls_differ;
+    if (has(local_problem)) return Fault::bad_input;
+    return lists != 0 ? Fault::lists_differ : Fault::none;
+  }
 
   SHARDWISE_HD void add(const Agreement& other) {
     set(calls_differ, call != other.call);
@@ -36,7 +45,8 @@ struct Agreement {
 /// Options that live in device memory, so that a graph's replays see their changes.
 struct LiveOptions {
   double loss_scale;
-  std::uint64_t hash;  // of all those that ranks must agree on
+  std::uint64_t hash;   // of all those that ranks must agree on
+  std::uint64_t lists;  // what the groups' options add to `Agreement::lists`
   bool invalid;
 };
 
@@ -50,6 +60,7 @@ struct Proposal {
     if (live == nullptr) return agreement;
     Agreement current = agreement;
     current.call = mix(current.call, live->hash);
+    current.lists += live->lists;
     current.set(Agreement::local_problem, live->invalid);
     return current;
   }
@@ -59,11 +70,6 @@ struct Proposal {
 struct Record {
   Agreement agreement;
   Measurement measurement;  // other operations keep their few numbers in its sketch
-
-  SHARDWISE_HD void add(const Record& other, double p) {
-    agreement.add(other.agreement);
-    measurement.add(other.measurement, p);
-  }
 };
 
 }  // namespace shardwise::detail

@@ -22,6 +22,12 @@ struct CrossEntropy {
   /// For the gradient: each row's largest logit, and its sum of exp(logit - largest).
   Rows peak;
   Rows sum;
+  /// Over the whole batch: how many rows are not ignored, and their mean loss, which is NaN if there are none.
+  std::int64_t kept_rows = 0;
+  double mean_loss = 0;
+  /// For the gradient: the options and a hash of the targets that this came from.
+  CrossEntropyOptions options{};
+  std::uint64_t targets_hash = 0;
 };
 
 namespace detail {
@@ -103,12 +109,30 @@ template <AnyMesh M, detail::Placed X, TokenRange R>
         return CrossEntropy<decltype(loss)>{std::move(loss), eval(peaks), eval(sums)};
       });
     };
-    return detail::over_ranks(
-        mesh, "cross_entropy", [&] { tokens.emplace(detail::targets_for(logits, targets, options)); }, body, logits);
+    std::int64_t kept_here = 0;
+    std::uint64_t hash = 0;
+    const auto check = [&](detail::Collective* call) {
+      kept_here = tokens.emplace(detail::targets_for(logits, targets, options)).kept();
+      hash = tokens->hash();
+      call->share("targets", hash, detail::axes_splitting_rows(data), data.grid);
+    };
+    auto result = detail::over_ranks(
+        mesh, "cross_entropy",
+        {{"ignores an index", options.ignore_index.has_value()}, {"ignore_index", options.ignore_index.value_or(0)}},
+        check, body, logits);
+    const detail::Total total =
+        detail::reduce_whole<detail::op::Add>(mesh, "cross_entropy", result.loss, {.count = kept_here});
+    result.kept_rows = static_cast<std::int64_t>(total.count);
+    result.mean_loss = total.value / total.count;
+    result.options = options;
+    result.targets_hash = hash;
+    return result;
   }
 }
 
-/// The gradient of `scale` times the sum of the losses, in the logits' layout. It does not communicate.
+/// The gradient of `scale` times the sum of the losses, in the logits' layout. It ignores the rows that
+/// `forward` did, so `options` need not be repeated. It does not communicate, and throws `Error` if the targets or the
+/// options are not those of `forward`.
 template <detail::Placed X, TokenRange R, class Rows>
 [[nodiscard]] auto cross_entropy_backward(const X& logits, const R& targets, const CrossEntropy<Rows>& forward,
                                           double scale, const CrossEntropyOptions& options = {}) {
@@ -117,9 +141,11 @@ template <detail::Placed X, TokenRange R, class Rows>
     using Mark = detail::MarkTargets<detail::Number<dtype_of<T>>, detail::RealOf<X>>;
     using Sheet = decltype(Mark::logits);
     const detail::ViewData& data = data_of(logits);
-    const auto tokens = detail::targets_for(logits, targets, options);
-    if (forward.sum.local_shape()[0] != data.local.extent[0])
-      detail::fail({"this forward result is not that of ", detail::label_of(data)});
+    if (options.ignore_index && options.ignore_index != forward.options.ignore_index)
+      detail::fail({"cross_entropy_backward: this ignore_index is not the forward call's; leave it out"});
+    const auto tokens = detail::targets_for(logits, targets, forward.options);
+    if (forward.sum.local_shape()[0] != data.local.extent[0] || forward.targets_hash != tokens.hash())
+      detail::fail({"this forward result is not that of ", detail::label_of(data), " and these targets"});
     const auto factors = eval(scale / forward.sum);
     auto gradient = cast<T>(exp(logits - unsqueeze<1>(forward.peak)) * unsqueeze<1>(factors));
     const Mark mark{Sheet(data),         Sheet(data_of(gradient)), tokens.data(),

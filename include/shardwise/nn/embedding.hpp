@@ -111,18 +111,20 @@ template <class... P, AnyMesh M, detail::Placed X, TokenRange R>
     using Sheet = decltype(Copy::table);
     const detail::ViewData& data = data_of(table);
     std::optional<Result> result;
-    const auto look_up = [&] {
+    const auto look_up = [&](detail::Collective* call) {
       const detail::ViewData& out = data_of(result.emplace(detail::allocate<Result>(
           {data.grid, Result::layout::placements, shape(count, data.shape[1]), data.memory.type, detail::no_options},
           data.memory.stream)));
       const detail::Tokens<Device> checked(tokens, out.local.extent[0], data.shape[0], data.memory.stream);
+      call->share("token indices", checked.hash(), detail::axes_splitting_rows(out), out.grid);
       const std::int64_t parts = detail::ceil_div(out.local.extent[1], detail::columns_at_once<Device>);
       detail::Local<Device>::for_each(
           out.local.extent[0] * parts, 8 * detail::smaller(out.local.extent[1], detail::columns_at_once<Device>),
           Copy{Sheet(data), Sheet(out), checked.data(), parts}, {data.grid.cores, data.memory.stream});
     };
     return detail::over_ranks(
-        mesh, "embedding", look_up, [&](auto /*settled*/) { return std::move(*result); },
+        mesh, "embedding", {{"count", count}, {"result layout", detail::code_of(Result::layout::placements)}}, look_up,
+        [&](auto /*settled*/) { return std::move(*result); },
         table);  // NOLINT(bugprone-unchecked-optional-access)
   }
 }

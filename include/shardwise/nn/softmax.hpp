@@ -13,9 +13,11 @@ namespace detail {
 /// Stands for the mesh where no rank is needed.
 struct NoRanks {};
 
-/// Runs `body(settled)` once the ranks agree on the operands. `settled(tensor)` takes a new tensor's pending reduction.
+/// Runs `body(settled)` once the ranks agree on the values and the operands. `check(Collective*)` runs before that, and
+/// gets null where no rank is needed. `settled(tensor)` takes a new tensor's pending reduction.
 template <class M, class Check, class Body, class... X>
-auto over_ranks(const M& mesh, const char* operation, Check check, Body body, const X&... operands) {
+auto over_ranks(const M& mesh, const char* operation, std::initializer_list<NamedValue> values, Check check, Body body,
+                const X&... operands) {
   const auto settle_with = [](auto reduce) {
     return [reduce]<class T>(T& tensor) {
       RetypedView<T, SettledLayout<T>> view(retyped(data_of(tensor), SettledLayout<T>::placements));
@@ -24,15 +26,15 @@ auto over_ranks(const M& mesh, const char* operation, Check check, Body body, co
     };
   };
   if constexpr (std::is_same_v<M, NoRanks>) {
-    check();
+    check(nullptr);
     return body(settle_with([](const auto& /*tensor*/, const auto& /*view*/) {}));
   } else {
     return collectively(mesh, operation, [&](Collective& call) {
-      call.agree({}, [&] {
+      call.agree(values, [&] {
         int argument = 0;
         ((require_present(data_of(operands), call.grid), call.add(data_of(operands), argument++)), ...);
         call.check();
-        check();
+        check(&call);
       });
       return body(settle_with([&mesh]<class T, class V>(T& tensor, V& view) {
         require_on_mesh<M, T>();
@@ -67,7 +69,7 @@ auto softmax(const M& mesh, const X& x) {
       return cast<std::remove_const_t<typename X::element_type>>(exp(x - unsqueeze<Dim>(peaks)) * unsqueeze<Dim>(sums));
     });
   };
-  return over_ranks(mesh, "softmax", [] {}, body, x);
+  return over_ranks(mesh, "softmax", {{"dimension", Dim}}, [](Collective* /*call*/) {}, body, x);
 }
 
 template <int Dim, class M, class Y, class D>
@@ -76,7 +78,9 @@ auto softmax_backward(const M& mesh, const Y& y, const D& d_y) {
     auto local_dots = reduce_along<Dim, op::Add, RealOf<Y>, RealOf<Y>>(y * d_y);
     return cast<std::remove_const_t<typename D::element_type>>(y * (d_y - unsqueeze<Dim>(settled(local_dots))));
   };
-  return over_ranks(mesh, "softmax_backward", [&] { require_same_shape(data_of(y), data_of(d_y)); }, body, y, d_y);
+  return over_ranks(
+      mesh, "softmax_backward", {{"dimension", Dim}},
+      [&](Collective* /*call*/) { require_same_shape(data_of(y), data_of(d_y)); }, body, y, d_y);
 }
 
 }  // namespace detail

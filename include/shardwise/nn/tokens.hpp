@@ -37,6 +37,8 @@ class Tokens {
       if (index != ignored && (index < 0 || index >= vocabulary)) {
         fail({"token ", host_.size(), " is ", index, ", but the vocabulary has the indices 0 to ", vocabulary - 1});
       }
+      hash_ += hash_of(host_.size(), index == ignored ? none : index);
+      kept_ += index == ignored ? 0 : 1;
       host_.push_back(index == ignored ? none : index);
     }
     if constexpr (!std::is_same_v<Device, Cpu>) {
@@ -51,10 +53,24 @@ class Tokens {
     return device_ ? static_cast<const std::int64_t*>(device_.get()) : host_.data();
   }
 
+  [[nodiscard]] std::uint64_t hash() const { return hash_; }
+  /// How many are not ignored.
+  [[nodiscard]] std::int64_t kept() const { return kept_; }
+
  private:
+  std::uint64_t hash_ = 0;
+  std::int64_t kept_ = 0;
   Array<std::int64_t> host_;
   Storage device_;
 };
+
+/// The axes along which ranks have rows of their own in a matrix, and so their own tokens.
+inline AxisMask axes_splitting_rows(const ViewData& matrix) {
+  AxisMask axes = matrix.ragged;
+  for (const PlacementInfo& placement : matrix.placements)
+    axes |= placement.kind == PlacementKind::shard && placement.dim == 0 ? 1U << placement.axis : 0;
+  return axes;
+}
 
 /// This rank's block of a matrix, for kernels that index it by the whole matrix's columns or rows.
 template <class T>

@@ -54,8 +54,59 @@ double reduce_locally(const Binding<E>& bound, const ViewData& frame, const Venu
   return total;
 }
 
+struct TotalOptions {
+  /// What this rank's block counts as, if not its number of elements.
+  std::int64_t count = -1;
+  /// It counts elements that are not finite, so one copy that has any is enough.
+  bool counts_non_finite = false;
+  int correction = 0;  // only for the ranks to agree on
+};
+
+/// Every copy of a block is reduced. The first counts towards the total, and the others are compared with it.
+template <class Op>
+struct CopyTotals {
+  enum Number : std::uint8_t { total, count, difference, largest, of_later_copies };
+
+  static void fill(double* numbers, const double& part, double counted, const RankGroup& copies, bool is_empty,
+                   const TotalOptions& options) {
+    const bool first = copies.index() == 0;
+    numbers[total] = first ? part : scalar::identity_of<double>(Op{});
+    numbers[count] = first ? counted : 0;
+    if (copies.size() == 1 || is_empty) return;
+    if (options.counts_non_finite || !is_finite(part)) numbers[of_later_copies] = first ? 0 : part;
+    if (options.counts_non_finite) return;
+    // The factors of a block's copies sum to zero.
+    const auto weight = [&](int copy) {
+      return copy < 0 || copy + 1 >= copies.size() ? 0
+                                                   : 1 + static_cast<double>(hash_of(copies.id(), copy) % 1024) / 1024;
+    };
+    numbers[difference] = part * (weight(copies.index()) - weight(copies.index() - 1));
+    numbers[largest] = __builtin_fabs(part);
+  }
+
+  static void add(double* all, const double* next) {
+    all[total] = opaque(scalar::compute(Op{}, all[total], next[total]));
+    all[count] += next[count];
+    all[difference] = opaque(all[difference] + next[difference]);
+    all[largest] = scalar::compute(op::Maximum{}, all[largest], next[largest]);
+    // As integers, NaN sorts above infinity.
+    if (magnitude_bits(next[of_later_copies]) > magnitude_bits(all[of_later_copies]))
+      all[of_later_copies] = next[of_later_copies];
+  }
+
+  static Total conclude(const double* all, const char* operation) {
+    if (is_finite(all[difference]) && __builtin_fabs(all[difference]) > global_tolerance * all[largest]) {
+      fail({operation,
+            ": replicated tensors differ between ranks; say what they are with a Shard, Ragged or Partial view"});
+    }
+    const double& later = all[of_later_copies];
+    if (!is_finite(later)) return {scalar::compute(Op{}, all[total], later), all[count]};
+    return {later > 0 && later > all[total] ? later : all[total], all[count]};
+  }
+};
+
 template <class Op, class C = void, class M, class X>
-Total reduce_whole(const M& mesh, const char* operation, X&& x) {
+Total reduce_whole(const M& mesh, const char* operation, X&& x, const TotalOptions& options = {}) {
   const auto expression = as_expression(std::forward<X>(x));
   using E = std::remove_const_t<decltype(expression)>;
   using L = LayoutFrom<typename E::layout::axes, Broadcast<E>>;
@@ -75,20 +126,20 @@ Total reduce_whole(const M& mesh, const char* operation, X&& x) {
       const std::int64_t count = std::exchange(frame.count, 0);  // it has no memory to check
       call.add_copy(frame, static_cast<int>(bound.operands.size()));
       call.check();
-      const AxisMask copies = grid.within_stage() & ~(frame.sharded | frame.ragged | frame.partial);
-      call.numbers()[0] = scalar::identity_of<double>(Op{});
-      if (!call.sound() || index_along(grid, copies, grid.coord) != 0) return;
+      if (!call.sound()) return;
+      call.share("operations or numbers in its expression", hash_of_formula(expression.formula),
+                 frame.ragged | frame.partial, grid);
       const double terms = ranks_along(grid, frame.partial);
       const double part = reduce_locally<Op, std::conditional_t<std::is_void_v<C>, AccumulatorOf<Op, E>, C>>(
           bound, frame, {call.state.cores, outline.venue().stream}, call.state);
-      call.numbers()[0] = frame.pending_op == Reduction::avg ? part / terms : part;
-      call.numbers()[1] = index_along(grid, frame.partial, grid.coord) == 0 ? static_cast<double>(count) : 0;
+      const std::int64_t counted =
+          index_along(grid, frame.partial, grid.coord) != 0 ? 0 : (options.count < 0 ? count : options.count);
+      CopyTotals<Op>::fill(
+          call.numbers(), frame.pending_op == Reduction::avg ? part / terms : part, static_cast<double>(counted),
+          call.ranks_with_same(frame.sharded | frame.ragged | frame.partial, grid), count == 0, options);
     };
-    call.agree({}, prepare, [](double* total, const double* next) {
-      total[0] = opaque(scalar::compute(Op{}, total[0], next[0]));
-      total[1] += next[1];
-    });
-    return Total{call.numbers()[0], call.numbers()[1]};
+    call.agree({{"correction", options.correction}}, prepare, CopyTotals<Op>::add);
+    return CopyTotals<Op>::conclude(call.numbers(), operation);
   });
 }
 
@@ -97,6 +148,20 @@ auto extreme(const M& mesh, const char* operation, X&& x) {
   const Total total = reduce_whole<Op>(mesh, operation, std::forward<X>(x));
   if (total.count == 0) fail({operation, ": the tensor has no elements"});
   return static_cast<NumberFor<Real, X>>(total.value);
+}
+
+// An expression of 16-bit elements is computed in float, but its value is what `eval` would round that to.
+
+template <class X>
+auto mark_zeros(X& x) {
+  constexpr double half_of_smallest[] = {0, 0x1p-134, 0x1p-25, 0};
+  return combine(op::IsZero{half_of_smallest[static_cast<int>(dtype_of<typename ExpressionOf<X&>::element_type>)]}, x);
+}
+
+template <class X>
+auto mark_non_finite(X& x) {
+  constexpr double overflows[] = {inf, 0x1.ffp127, 65520, inf};
+  return combine(op::IsNonFinite{overflows[static_cast<int>(dtype_of<typename ExpressionOf<X&>::element_type>)]}, x);
 }
 
 template <class X>
@@ -139,7 +204,8 @@ template <class Real = void, AnyMesh M, detail::Reducible A, detail::Reducible B
 /// Divides by n - correction. It takes two passes, so a large mean costs no accuracy.
 template <class Real = void, AnyMesh M, detail::Reducible X>
 [[nodiscard]] auto variance(const M& mesh, X&& x, int correction = 1) {
-  const detail::Total total = detail::reduce_whole<detail::op::Add>(mesh, "variance", x);
+  const detail::Total total = detail::reduce_whole<detail::op::Add>(mesh, "variance", x, {.correction = correction});
+  if (correction < 0) detail::fail({"variance: the correction must be 0 or more, but is ", correction});
   const auto deviations = square(detail::combine(detail::op::Subtract{}, x, total.value / total.count));
   const double squares = detail::reduce_whole<detail::op::Add>(mesh, "variance", deviations).value;
   return static_cast<detail::NumberFor<Real, X&>>(squares / detail::larger(0.0, total.count - correction));
@@ -149,15 +215,16 @@ template <AnyMesh M, detail::Reducible X>
 [[nodiscard]] std::int64_t count_zeros(const M& mesh, X&& x) {
   using C = detail::NumberFor<void, X&>;
   return static_cast<std::int64_t>(
-      detail::reduce_whole<detail::op::Add, C>(mesh, "count_zeros", detail::combine(detail::op::IsZero{}, x)).value);
+      detail::reduce_whole<detail::op::Add, C>(mesh, "count_zeros", detail::mark_zeros(x)).value);
 }
 
 template <AnyMesh M, detail::Reducible X>
 [[nodiscard]] std::int64_t count_non_finite(const M& mesh, X&& x) {
   using C = detail::NumberFor<void, X&>;
-  return static_cast<std::int64_t>(
-      detail::reduce_whole<detail::op::Add, C>(mesh, "count_non_finite", detail::combine(detail::op::IsNonFinite{}, x))
-          .value);
+  return static_cast<std::int64_t>(detail::reduce_whole<detail::op::Add, C>(mesh, "count_non_finite",
+                                                                            detail::mark_non_finite(x),
+                                                                            {.counts_non_finite = true})
+                                       .value);
 }
 
 /// The p-norm of one tensor, as exact as `grad_norm`, but within a stage and with replicas unchecked.

@@ -70,6 +70,16 @@ auto reduce_along(X&& x, int correction = -1, double root = 1) {
   }
 }
 
+/// Sums along a dimension compute in double, in which an expression might not overflow or vanish as it does in `eval`.
+template <class X>
+decltype(auto) evaluated(X& x) {
+  if constexpr (Placed<X>) {
+    return (x);
+  } else {
+    return eval(x);
+  }
+}
+
 }  // namespace detail
 
 template <int Dim, TensorLike X>
@@ -103,12 +113,14 @@ template <int Dim, class A, class B>
 /// Counts are f64.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto count_zeros(X&& x) {
-  return detail::reduce_along<Dim, detail::op::Add, double>(detail::combine(detail::op::IsZero{}, x));
+  const auto& value = detail::evaluated(x);
+  return detail::reduce_along<Dim, detail::op::Add, double>(detail::mark_zeros(value));
 }
 
 template <int Dim, TensorLike X>
 [[nodiscard]] auto count_non_finite(X&& x) {
-  return detail::reduce_along<Dim, detail::op::Add, double>(detail::combine(detail::op::IsNonFinite{}, x));
+  const auto& value = detail::evaluated(x);
+  return detail::reduce_along<Dim, detail::op::Add, double>(detail::mark_non_finite(value));
 }
 
 /// Not linear, so the dimension must not be sharded.

@@ -40,6 +40,7 @@ namespace detail {
 struct ClipGroup {
   std::unique_ptr<SetState> gradients;
   double max_norm = 0;
+  Array<int> group_of_gradient{};
 };
 
 /// An optimizer's part on the device, which exists once it has stepped asynchronously. See step_async.cuh.
@@ -92,6 +93,7 @@ class OptimizerCore {
   std::shared_ptr<DeviceSteps> on_device;
 
   virtual void check_groups(Problems& found) const = 0;
+  virtual void hash_groups(Array<std::uint64_t>& hashes) const = 0;
   [[nodiscard]] virtual UpdateSettings settings_of(int group, double step) const = 0;
 
   int add_clip_group(const double& max_norm) {
@@ -104,6 +106,7 @@ class OptimizerCore {
 
   /// Views are in the order of `UpdateStreams`.
   void add(std::span<const ViewData* const> views, int group, int clip_group, const UpdateKernels& kernels) {
+    clip_groups[clip_group].group_of_gradient.push_back(group);
     CudaStream stream = views[0]->memory.stream;
     UpdateBatch* batch = nullptr;
     for (UpdateBatch& known : batches) batch = known.takes(group, clip_group, kernels, stream) ? &known : batch;
@@ -143,16 +146,36 @@ class OptimizerCore {
     check_one_loss_scale(options.norm, found);
   }
 
-  /// One clip group's norm. It refers to this object, and holds until the next such call.
-  Call norm_call(int clip_group, const StepOptions& options, const NormOptions& norm) {
+  /// One clip group's norm. It refers to this object, and holds until the next such call. An asynchronous step
+  /// leaves out the progress, which its kernels compare.
+  Call norm_call(int clip_group, const StepOptions& options, const NormOptions& norm, bool with_progress) {
     Call call = clip_call<Use::read>(clip_group == 0 ? options.max_norm : clip_groups[clip_group].max_norm, norm);
     call.operation = "step";
-    agreed_ = {options.skip_above, clip_groups.size(), progress.steps};
-    call.more_hash = hash_of(bits_of(options.skip_above), clip_groups.size());
-    call.more_text = Agreed::text_of;
-    call.more_context = &agreed_;
+    agreed_.clear();
+    agreed_.push_back({"skip_above", options.skip_above});
+    agreed_.push_back({"clip groups", clip_groups.size()});
+    if (with_progress) agreed_.push_back({"steps taken", progress.steps});
+    if (with_progress && owns_loss_scale) agreed_.push_back({"hash of the loss scaler", progress.hash()});
+    call.more = agreed_;
     if (clip_group > 0) call.options.statistics = nullptr;
     return call;
+  }
+
+  /// Ranks that share a parameter must give it the same options. The result holds until the next such call.
+  std::span<const SharedValue> shared_options(int clip_group) {
+    const GradTable& table = clip_groups[clip_group].gradients->current();
+    shared_.clear();
+    if (grid.size == 1 || !table.problems.empty() || !problems.empty()) return shared_;
+    hash_groups(group_hashes_);
+    for (const Listing& listing : table.sharings.listings)
+      shared_.push_back({{listing.ranks}, "options for its parameter groups"});
+    for (int i = 0; i < table.fates.size(); ++i) {
+      const Standing standing = table.fates[i].standing;
+      if (standing.sharing < 0) continue;
+      shared_[table.sharings.kinds[standing.sharing].listing].listing.hash +=
+          hash_of(standing.ordinal, group_hashes_[clip_groups[clip_group].group_of_gradient[i]]);
+    }
+    return shared_;
   }
 
   StepResult step(const StepOptions& options, StreamState* stream) {
@@ -205,32 +228,21 @@ class OptimizerCore {
     if (!checked_) found = all.problems;
   }
 
-  struct Agreed {
-    double skip_above = 0;
-    std::size_t clip_groups = 0;
-    double steps = 0;
-
-    static std::string text_of(const void* self) {
-      const auto& agreed = *static_cast<const Agreed*>(self);
-      return text({", skip_above = ", agreed.skip_above, ", clip groups = ", agreed.clip_groups,
-                   ", steps taken = ", agreed.steps});
-    }
-  };
-
   StepResult measure(const StepOptions& options, StreamState* stream) {
     NormOptions norm = stream != nullptr ? stream->options : options.norm;
     if (owns_loss_scale) norm.loss_scale = progress.scaler.scale;
     bool finite = true;
     bool skipped = false;
     for (int i = 0; i < static_cast<int>(clip_groups.size()); ++i) {
-      Call call = norm_call(i, options, norm);
-      call.more_hash = mix(call.more_hash, owns_loss_scale ? progress.hash() : bits_of(progress.steps));
+      Call call = norm_call(i, options, norm, true);
+      const std::span<const SharedValue> shared = shared_options(i);
       GradTable* table = &clip_groups[i].gradients->current();
       table->host.prepare(table->on_host.list(), cores());
       if (stream != nullptr) table = &streamed_table(*stream, *table, call);
       const ProfilerRange range(table->device.get(), call.operation);
       await_offloads(*mesh, *table);
-      const Decision decision = take_norm({call, *table, &channel_for_sets(*mesh), mesh.get(), &step_problems_});
+      const Decision decision =
+          take_norm({call, *table, &channel_for_sets(*mesh), mesh.get(), &step_problems_, shared});
       results[i] = result_of<float>(decision);
       finite &= decision.finite;
       skipped |= calls_for_skip(decision, options.skip_above);
@@ -277,7 +289,9 @@ class OptimizerCore {
 
   GradList written_;
   Problems step_problems_;
-  Agreed agreed_;
+  Array<NamedValue> agreed_;
+  Array<std::uint64_t> group_hashes_;
+  Array<SharedValue> shared_;
   bool checked_ = false;
 };
 
@@ -300,6 +314,11 @@ class CoreWith final : public OptimizerCore {
           found.add({"group ", group, " has no state for momentum; set it before adding parameters"});
       }
     }
+  }
+
+  void hash_groups(Array<std::uint64_t>& hashes) const override {
+    hashes.clear();
+    for (const Options& options : groups) hashes.push_back(hash_of_options(options));
   }
 
   [[nodiscard]] UpdateSettings settings_of(int group, double step) const override {

@@ -59,6 +59,14 @@ inline void check_options(Problems& problems, const SgdOptions& options) {
     problems.add({"nesterov needs momentum and no dampening"});
 }
 
+inline std::uint64_t hash_of_options(const AdamWOptions& o) {
+  return hash_of(bits_of(o.lr), bits_of(o.beta1), bits_of(o.beta2), bits_of(o.eps), bits_of(o.weight_decay));
+}
+
+inline std::uint64_t hash_of_options(const SgdOptions& o) {
+  return hash_of(bits_of(o.lr), bits_of(o.momentum), bits_of(o.dampening), bits_of(o.weight_decay), o.nesterov, 0);
+}
+
 /// Rounded by itself, where a compiler might fuse it with a sum.
 SHARDWISE_HD inline double rounded_product(double a, double b) {
 #if defined(__CUDA_ARCH__)

@@ -183,6 +183,7 @@ class AsyncSteps final : public DeviceSteps {
                                        nullptr,
                                        0,
                                        {}};
+    for (int i = 0; i < clip_groups_; ++i) job.lists += balance_of(core_.shared_options(i));
     outside_graphs([&](cudaStream_t stream) {
       for (int first = 0; first < group_count_; first += job.most_groups) {
         job.groups = groups_.get() + first;
@@ -208,7 +209,7 @@ class AsyncSteps final : public DeviceSteps {
 
   void enqueue_norm(int clip_group, const StepOptions& options, AsyncNorm::Target target, Problems problems,
                     AsyncResult& result) {
-    Call call = core_.norm_call(clip_group, options, options.norm);
+    Call call = core_.norm_call(clip_group, options, options.norm, false);
     call.operation = "step_async";
     call.options.loss_scale = 1;  // the live one replaces it
     target.verdict = verdicts_.get() + clip_group;

@@ -36,6 +36,7 @@ struct PublishArguments {
   Options* groups;
   int group_count;
   Options values[most_groups];
+  std::uint64_t lists = 0;
 };
 
 template <class Options>
@@ -44,6 +45,7 @@ __global__ void publish_kernel(const __grid_constant__ PublishArguments<Options>
   if (thread_number() != 0) return;
   if (job.sets_progress) job.state->progress = job.progress;
   if (job.sets_loss_scale) job.state->progress.scaler.scale = job.progress.scaler.scale;
+  job.state->live.lists = job.lists;
   job.state->live.invalid = job.invalid;
   job.state->derive(job.copy_for_host);
 }
@@ -78,12 +80,12 @@ __global__ void __launch_bounds__(block_threads) plan_kernel(const __grid_consta
 #pragma unroll 1
   for (int i = 0; i < job.clip_groups; ++i) {
     const Verdict& next = job.verdicts[i];
-    if (verdict.status == Status::fine && next.status != Status::fine) verdict = next;
+    if (verdict.fault == Fault::none && next.fault != Fault::none) verdict = next;
     verdict.decision.finite &= next.decision.finite;
     skipped |= calls_for_skip(next.decision, job.skip_above);
     if (thread_number() == 0) job.decisions_for_host[i] = next.decision;
   }
-  const bool failed = verdict.status != Status::fine;
+  const bool failed = verdict.fault != Fault::none;
 #pragma unroll 1
   for (int i = thread_number(); i < job.batch_count; i += block_threads) {
     BatchPlan& batch = job.batches[i];

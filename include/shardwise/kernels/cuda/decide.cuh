@@ -20,12 +20,10 @@ struct DeviceClip {
 
 namespace detail::gpu {
 
-enum class Status : std::uint8_t { fine, bad_input, calls_differ, lists_differ, false_replicas };
-
 /// What the ranks' records come to. The same on all ranks.
 struct Verdict {
   Decision decision;
-  Status status = Status::fine;
+  Fault fault = Fault::none;
   int culprit = 0;
 };
 
@@ -55,8 +53,8 @@ struct ResultSlots {
     host->verdict.decision = decision;
     host->skipped = skipped;
     host->written = true;
-    if (verdict.status == Status::fine || host->verdict.status != Status::fine) return;
-    host->verdict.status = verdict.status;
+    if (verdict.fault == Fault::none || host->verdict.fault != Fault::none) return;
+    host->verdict.fault = verdict.fault;
     host->verdict.culprit = verdict.culprit;
   }
 };
@@ -90,22 +88,18 @@ __device__ inline Decision decision_for(const DecideArguments& job, const ExactS
 
 __device__ inline Verdict first_verdict(const DecideArguments& job) {
   const Agreement& agreement = job.total->agreement;
-  Verdict verdict{{.finite = false}};
-  if (agreement.has(Agreement::calls_differ)) {
-    verdict.status = Status::calls_differ;
-    while (verdict.culprit + 1 < job.ranks && job.records[verdict.culprit].agreement.call == agreement.call)
-      ++verdict.culprit;
-  } else if (agreement.has(Agreement::local_problem)) {
-    verdict.status = Status::bad_input;
-    while (!job.records[verdict.culprit].agreement.has(Agreement::local_problem)) ++verdict.culprit;
-  } else if (agreement.lists != 0) {
-    verdict.status = Status::lists_differ;
-  } else if (const Decision decision = decision_for(job, nullptr);
-             decision.finite && job.ranks > 1 && pool_is_false(job.total->measurement)) {
-    verdict.status = Status::false_replicas;
-  } else {
-    verdict.decision = decision;
+  Verdict verdict{{.finite = false}, agreement.fault()};
+  const auto is_innocent = [&](const Agreement& of_rank) {
+    return verdict.fault == Fault::calls_differ ? of_rank.call == agreement.call
+                                                : !of_rank.has(Agreement::local_problem);
+  };
+  if (verdict.fault != Fault::none) {
+    while (verdict.culprit + 1 < job.ranks && is_innocent(job.records[verdict.culprit].agreement)) ++verdict.culprit;
+    return verdict;
   }
+  const Decision decision = decision_for(job, nullptr);
+  if (decision.finite && job.ranks > 1 && pool_is_false(job.total->measurement)) verdict.fault = Fault::false_replicas;
+  if (verdict.fault == Fault::none) verdict.decision = decision;
   return verdict;
 }
 

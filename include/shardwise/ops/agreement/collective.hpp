@@ -3,20 +3,14 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <span>
 
-#include "../../comm/fold.hpp"
 #include "../../comm/mesh.hpp"
-#include "disagreement.hpp"
+#include "agree.hpp"
 #include "workspace.hpp"
 
 namespace shardwise::detail {
-
-/// A number that must be the same on all ranks.
-struct Setting {
-  const char* name;
-  std::int64_t value;
-};
 
 class Collective {
  public:
@@ -43,23 +37,36 @@ class Collective {
   [[nodiscard]] bool sound() const { return operands_.problems.empty(); }
   [[nodiscard]] bool repeats(int index) const { return operands_.original_of(index) != index; }
 
+  /// The ranks of this stage that have this rank's coordinates on the axes `own` of a grid.
+  [[nodiscard]] static RankGroup ranks_with_same(AxisMask own, const Grid& on) {
+    StageSet stage;
+    stage.insert(on.stage);
+    return {on, own, stage};
+  }
+
+  /// Those ranks must all have the same hash.
+  void share(const char* what, std::uint64_t hash, AxisMask own, const Grid& on) {
+    shared_ = SharedValue{{ranks_with_same(own, on), hash}, what};
+  }
+
   /// Runs `prepare`, which adds and checks operands and may throw. Then all ranks go on, or all throw.
   /// `add(double* total, const double* next)` folds whatever `prepare` left in `numbers`.
   template <class Prepare, class Add>
-  void agree(std::initializer_list<Setting> settings, Prepare prepare, Add add) {
+  void agree(std::initializer_list<NamedValue> values, Prepare prepare, Add add) {
     record_ = {};
     operands_.refill(prepare);
-    propose(settings);
-    fold(&channel(), record_, [&add](Record& total, const Record& next) {
-      total.agreement.add(next.agreement);
-      add(total.measurement.sketch, next.measurement.sketch);
-    });
-    if (!record_.agreement.holds()) fail_to_agree(settings);
+    Signature signature(operation_);
+    signature.add(values);
+    signature.add({"scratch limit", state.scratch_limit});
+    const Claims claims{signature, operands_, operands_.problems, {shared_ ? &*shared_ : nullptr, shared_ ? 1U : 0U}};
+    record_.agreement = agreement_for(claims);
+    agree_on(claims, &channel(), record_,
+             [&add](Measurement& total, const Measurement& next) { add(total.sketch, next.sketch); });
   }
 
   template <class Prepare>
-  void agree(std::initializer_list<Setting> settings, Prepare prepare) {
-    agree(settings, prepare, [](double* /*total*/, const double* /*next*/) {});
+  void agree(std::initializer_list<NamedValue> values, Prepare prepare) {
+    agree(values, prepare, [](double* /*total*/, const double* /*next*/) {});
   }
 
   [[nodiscard]] double* numbers() { return record_.measurement.sketch; }
@@ -69,23 +76,9 @@ class Collective {
   const Grid& grid;
 
  private:
-  [[gnu::noinline]] void propose(std::initializer_list<Setting> settings) {
-    Agreement& agreement = record_.agreement;
-    agreement.call = mix(hash_of_text(operation_), state.scratch_limit);
-    for (const Setting& setting : settings) agreement.call = mix(agreement.call, setting.value);
-    agreement.lists = sound() ? operands_.sharings.balance() : 0;
-    agreement.set(Agreement::local_problem, !sound());
-  }
-
-  [[noreturn]] SHARDWISE_COLD void fail_to_agree(std::initializer_list<Setting> settings) const {
-    std::string call = text({operation_, "("});
-    for (const Setting& setting : settings) append(call, {setting.name, " = ", setting.value, ", "});
-    append(call, {"scratch limit = ", state.scratch_limit, ")"});
-    fail_disagreement(&channel(), record_.agreement, operation_, call, operands_.problems, operands_);
-  }
-
   const char* operation_;
   CheckedList& operands_;
+  std::optional<SharedValue> shared_;
   Record record_;
 };
 
@@ -94,7 +87,12 @@ template <class Body>
 auto collectively(MeshState& state, const Grid& grid, const char* operation, Body body) {
   return state.run(operation, [&] {
     Collective collective(state, grid, operation);
-    return body(collective);
+    try {
+      return body(collective);
+    } catch (const Error&) {
+      state.stage_failed = grid.stages > 1;
+      throw;
+    }
   });
 }
 

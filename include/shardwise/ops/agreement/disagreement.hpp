@@ -8,8 +8,17 @@
 #include "../../comm/report.hpp"
 #include "../../kernels/record.hpp"
 #include "checked_list.hpp"
+#include "signature.hpp"
 
 namespace shardwise::detail {
+
+/// All that one rank says about a call, for the others to agree with.
+struct Claims {
+  const Signature& signature;
+  const CheckedList& tensors;
+  const Problems& problems;
+  std::span<const SharedValue> shared{};
+};
 
 /// Two neighbours in one group whose listings differ.
 struct ListQuarrel {
@@ -18,18 +27,18 @@ struct ListQuarrel {
   int neighbour = -1;
 };
 
-SHARDWISE_COLD inline ListQuarrel find_quarrel(Channel& channel, const Sharings& sharings) {
+SHARDWISE_COLD inline ListQuarrel find_quarrel(Channel& channel, std::span<const Listing> listings) {
   struct Claim {
     std::uint64_t group;
     std::uint64_t hash;
     std::int64_t neighbour;  // -1 in an unused slot
   };
   std::size_t slots = 1;
-  for (const std::uint64_t count : channel.all_gather<std::uint64_t>(sharings.listings.size())) {
+  for (const std::uint64_t count : channel.all_gather<std::uint64_t>(listings.size())) {
     slots = larger<std::size_t>(slots, count);
   }
   Array<Claim> mine;
-  for (const Listing& listing : sharings.listings) {
+  for (const Listing& listing : listings) {
     mine.push_back({listing.ranks.id(), listing.hash, channel.member(listing.ranks.rank_of(listing.next_member()))});
   }
   while (static_cast<std::size_t>(mine.size()) < slots) mine.push_back({0, 0, -1});
@@ -82,24 +91,42 @@ SHARDWISE_COLD inline std::string first_difference(Channel& channel, const Check
   throw Error(message);
 }
 
-/// Collective. `call` is this rank's operation with its options.
-[[noreturn]] SHARDWISE_COLD inline void fail_disagreement(Channel* channel, const Agreement& agreement,
-                                                          std::string_view operation, const std::string& call,
-                                                          const Problems& problems, const CheckedList& table) {
-  if (channel == nullptr) fail_alone(operation, problems);
-  if (agreement.has(Agreement::calls_differ)) {
-    fail_with_differences(*channel, "ranks must make the same call with the same options:", call);
+/// Collective, once the ranks' lists of tensors have been found to agree.
+[[noreturn]] SHARDWISE_COLD inline void fail_on_shared_values(Channel& channel, const Claims& claims) {
+  Array<Listing> listings;
+  for (const SharedValue& value : claims.shared) listings.push_back(value.listing);
+  const ListQuarrel quarrel = find_quarrel(channel, listings);
+  std::string mine;
+  for (const SharedValue& value : claims.shared) {
+    if (channel.rank() == quarrel.rank && value.listing.ranks.id() == quarrel.group)
+      mine = text({"has other ", value.what, " than rank ", channel.mesh_rank(quarrel.neighbour)});
   }
-  if (agreement.has(Agreement::local_problem)) {
-    fail_together(*channel, text({operation, ": bad input, so nothing was changed:"}), problems.lines());
+  fail_together(
+      channel,
+      text({claims.signature.operation(), ": ranks that share a tensor must treat it alike, so nothing was changed:"}),
+      mine);
+}
+
+/// Collective.
+[[noreturn]] SHARDWISE_COLD inline void fail_disagreement(Channel* channel, Fault fault, const Claims& claims) {
+  const char* operation = claims.signature.operation();
+  const CheckedList& table = claims.tensors;
+  if (channel == nullptr) fail_alone(operation, claims.problems);
+  if (fault == Fault::calls_differ) {
+    fail_with_differences(*channel,
+                          "ranks must make the same call with the same options:", claims.signature.description());
   }
-  const ListQuarrel quarrel = find_quarrel(*channel, table.sharings);
+  if (fault == Fault::bad_input) {
+    fail_together(*channel, text({operation, ": bad input, so nothing was changed:"}), claims.problems.lines());
+  }
+  const ListQuarrel quarrel = find_quarrel(*channel, table.sharings.listings);
+  if (quarrel.rank < 0) fail_on_shared_values(*channel, claims);
   std::string mine;
   if (channel->rank() == quarrel.rank) mine = first_difference(*channel, table, quarrel.group, quarrel.neighbour);
   if (channel->rank() == quarrel.neighbour) mine = first_difference(*channel, table, quarrel.group, quarrel.rank);
   fail_together(*channel,
                 text({operation,
-                      ": ranks that share tensors must list the same ones in the same order "
+                      ": ranks that share tensors must list the same ones in the same order, under the same names "
                       "(what is one rank's own is Ragged):"}),
                 mine);
 }

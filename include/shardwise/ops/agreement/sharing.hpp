@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "../../comm/report.hpp"
 #include "list.hpp"
 
 namespace shardwise::detail {
@@ -20,6 +21,18 @@ struct Listing {
     return hash_of(ranks.id(), hash, ranks.index()) - hash_of(ranks.id(), hash, next_member());
   }
 };
+
+/// Something other than tensors that the ranks of one group must pass alike, such as token indices.
+struct SharedValue {
+  Listing listing;
+  const char* what;
+};
+
+inline std::uint64_t balance_of(std::span<const SharedValue> values) {
+  std::uint64_t sum = 0;
+  for (const SharedValue& value : values) sum += value.listing.balance();
+  return sum;
+}
 
 /// One way of spreading a tensor over the ranks. A call has few of these, however many tensors it has.
 struct Sharing {
@@ -43,6 +56,14 @@ inline std::uint64_t signature_of(const Entry& entry) {
     return hash_of(entry.memory.type, entry.view != nullptr ? entry.view->sharded | entry.view->partial << max_axes : 0,
                    0);
   return entry.view != nullptr ? entry.view->signature : hash_of(entry.memory.size) + hash_of(entry.memory.type);
+}
+
+/// Names tell tensors of one shape apart. Stages may have their own names for a tensor that is tied between them.
+inline std::uint64_t hash_of_names(const Entry& entry) {
+  const ViewData* view = entry.view;
+  if (view != nullptr && view->is_tied()) return 0;
+  const std::uint64_t in_set = entry.position.name != nullptr ? hash_of_text(entry.position.name) : 0;
+  return view == nullptr || view->name.empty() || entry.found_anew ? in_set : mix(in_set, hash_of_text(view->name));
 }
 
 class Sharings {
@@ -69,7 +90,8 @@ class Sharings {
       return {};
     }
     // The tensor math moves bulk data over its device's back end, so there ranks must agree on the device too.
-    const std::uint64_t signature = signature_of(entry) + (within_stage_ && entry.memory.on_cuda ? 1 : 0);
+    const std::uint64_t signature =
+        signature_of(entry) + hash_of_names(entry) + (within_stage_ && entry.memory.on_cuda ? 1 : 0);
     if (view == nullptr || view->grid.axes == 0) {
       if (plain_ < 0) plain_ = find(mesh_, 0, 0, own_stage_);
       return list(plain_, signature);

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "../../comm/report.hpp"
 #include "frame.hpp"
 
 namespace shardwise {
@@ -201,6 +202,20 @@ auto combine(Op op, X&&... operands) {
                 require_aligned<LineUp<X...>>()) {
     return join_expressions(op, as_expression(std::forward<X>(operands))...);
   }
+}
+
+template <class T>
+std::uint64_t hash_of_formula(Input<T> /*input*/) {
+  return 0;
+}
+
+inline std::uint64_t hash_of_formula(const Constant& constant) { return bits_of(constant.value); }
+
+/// Compilers spell the type of a user's function differently, so it is left out.
+template <class Op, std::size_t... I, class... A>
+std::uint64_t hash_of_formula(const Applied<Op, std::index_sequence<I...>, A...>& node) {
+  constexpr std::uint64_t of_op = requires(Op op) { op.function; } ? 0 : hash_of_text(short_name<Op>());
+  return hash_of(of_op, hash_of_formula(static_cast<const Argument<I, A>&>(node).formula)...);
 }
 
 /// An expression's operands, lined up with a frame.

@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "../../comm/report.hpp"
 #include "../../kernels/decision.hpp"
+#include "../agreement/signature.hpp"
 
 namespace shardwise {
 
@@ -69,26 +69,21 @@ struct Call {
   bool takes_partials = true;
   /// Has measured the gradients already.
   Observer* stream = nullptr;
-  /// More that must be the same on all ranks, and in words.
-  std::uint64_t more_hash = 0;
-  std::string (*more_text)(const void* context) = nullptr;
-  const void* more_context = nullptr;
+  /// More that must be the same on all ranks.
+  std::span<const NamedValue> more{};
 
-  [[nodiscard]] std::uint64_t hash() const {
-    return hash_of(hash_of_text(operation), bits_of(options.p), bits_of(options.eps), bits_of(options.loss_scale),
-                   (options.check_replicas ? 1 : 0) + (rounds_to_float ? 2 : 0) +
-                       (options.statistics != nullptr ? 4 : 0) + more_hash,
-                   limit_bits);
-  }
-
-  [[nodiscard]] SHARDWISE_COLD std::string description() const {
-    std::string out = text({operation, rounds_to_float ? "(" : "<double>("});
-    if (*limit_name != '\0') append(out, {limit_name, " = ", bit_cast<double>(limit_bits), ", "});
-    append(out, {"p = ", options.p, ", eps = ", options.eps, ", loss_scale = ", options.loss_scale,
-                 options.check_replicas ? "" : ", replicas unchecked",
-                 options.statistics != nullptr ? ", with statistics" : "",
-                 more_text != nullptr ? more_text(more_context) : "", ")"});
-    return out;
+  [[nodiscard]] Signature signature() const {
+    Signature all(operation);
+    if (*limit_name != '\0') all.add({limit_name, bit_cast<double>(limit_bits)});
+    const NamedValue of_options[] = {{"p", options.p},
+                                     {"eps", options.eps},
+                                     {"loss_scale", options.loss_scale},
+                                     {"check_replicas", options.check_replicas},
+                                     {"statistics", options.statistics != nullptr},
+                                     {"double result", !rounds_to_float}};
+    all.add(of_options);
+    all.add(more);
+    return all;
   }
 
   void check(Problems& problems) const {

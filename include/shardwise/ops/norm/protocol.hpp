@@ -1,8 +1,7 @@
 // The steps of each call on a checked table: measure, fold the ranks' records, decide, and only then write.
 #pragma once
 
-#include "../../comm/fold.hpp"
-#include "../agreement/disagreement.hpp"
+#include "../agreement/agree.hpp"
 #include "call.hpp"
 #include "copies.hpp"
 
@@ -15,12 +14,19 @@ struct Job {
   Channel* channel;  // null without a mesh
   MeshState* mesh = nullptr;
   const Problems* more_problems = nullptr;
+  std::span<const SharedValue> shared{};
 };
 
 /// The rules that types enforce, for entries whose types did not say.
 SHARDWISE_COLD inline void check_uses(const Call& call, const GradTable& table, Problems& problems) {
+  const bool unscales = call.writes && call.options.loss_scale > 1;
   for (const Entry& entry : table.list.entries) {
     if (entry.memory.read_only && call.writes) problems.add({entry.label(), " is read-only, so it cannot be clipped"});
+    if (unscales && entry.memory.type == DType::f16) {
+      problems.add({entry.label(),
+                    " is f16, in which small gradients would vanish without their loss scale; take clip_scale "
+                    "and apply it in your optimizer, or use the fused step"});
+    }
     if (entry.view != nullptr && entry.view->partial != 0 &&
         (!call.takes_partials || call.options.statistics != nullptr)) {
       problems.add({entry.label(), " is Partial, which this call cannot take; reduce it first"});
@@ -28,13 +34,22 @@ SHARDWISE_COLD inline void check_uses(const Call& call, const GradTable& table, 
   }
 }
 
-/// This rank's side of the agreement. `problems` gets all that is wrong with its call.
-inline Agreement propose(const Call& call, const GradTable& table, Problems& problems) {
+/// Adds all that is wrong with this rank's call.
+inline void check_call(const Call& call, const GradTable& table, Problems& problems) {
   if (!table.problems.empty()) problems = table.problems;
   call.check(problems);
-  if (table.lists_partials || table.any_read_only) check_uses(call, table, problems);
-  Agreement agreement{.call = call.hash(), .lists = table.sharings.balance()};
-  agreement.set(Agreement::local_problem, !problems.empty());
+  if (table.lists_partials || table.any_read_only || (call.writes && call.options.loss_scale > 1))
+    check_uses(call, table, problems);
+}
+
+/// A call over all stages is the first to learn whether one of them alone has failed, and perhaps skipped a batch.
+inline void add_stage_failure(Signature& signature, MeshState& mesh) {
+  if (std::exchange(mesh.stage_failed, false)) signature.add({"an earlier call failed on this stage", true});
+}
+
+/// This rank's side of the agreement.
+inline Agreement propose(const Claims& claims, const GradTable& table) {
+  Agreement agreement = agreement_for(claims);
   agreement.set(Agreement::counts_f64, table.counts_f64 || table.has_partials);
   agreement.set(Agreement::has_partials, table.has_partials);
   agreement.set(Agreement::has_float_sums, table.uses_cuda());
@@ -45,19 +60,18 @@ inline Agreement propose(const Call& call, const GradTable& table, Problems& pro
 [[gnu::noinline]] inline Record agree(const Job& job, const MeasureTask* task) {
   Problems problems;
   if (job.more_problems != nullptr && !job.more_problems->empty()) problems = *job.more_problems;
-  Record record{.agreement = propose(job.call, job.table, problems), .measurement = {}};
+  check_call(job.call, job.table, problems);
+  Signature signature = job.call.signature();
+  if (job.mesh != nullptr && job.channel != job.mesh->stage.get()) add_stage_failure(signature, *job.mesh);
+  const Claims claims{signature, job.table, problems, job.shared};
+  Record record{.agreement = propose(claims, job.table), .measurement = {}};
   if (task != nullptr && problems.empty()) {
     Observer* observer = job.call.options.statistics != nullptr ? job.call.options.statistics : job.call.stream;
     record.measurement = observer != nullptr ? observer->measure(job, *task) : job.table.measure(*task);
     record.agreement.set(Agreement::compare_each_tensor, task->sketch && !job.table.list.unverified.empty());
   }
-  if (job.channel == nullptr)
-    record.agreement.lists = 0;  // a set's table knows of ranks that this call does not involve
   const double p = task != nullptr ? task->p : 2;
-  fold(job.channel, record, [p](Record& total, const Record& next) { total.add(next, p); });
-  if (!record.agreement.holds()) {
-    fail_disagreement(job.channel, record.agreement, job.call.operation, job.call.description(), problems, job.table);
-  }
+  agree_on(claims, job.channel, record, [p](Measurement& total, const Measurement& next) { total.add(next, p); });
   return record;
 }
 

@@ -69,7 +69,11 @@ class AsyncNorm {
     if (target_.verdict == nullptr) target_.verdict = scratch_.verdict.get();
     if (target.capturing && !table_.on_host.pieces.empty()) refuse_host_tensors(problems);
     if (call_.options.statistics != nullptr) problems.add({"statistics need a blocking call"});
-    const Proposal proposal{propose(call_, table_, problems), target.live};
+    check_call(call_, table_, problems);
+    Signature signature = call_.signature();
+    // A graph would repeat the report at each replay, so it is left to the next call outside one.
+    if (mesh_ != nullptr && !target.capturing) add_stage_failure(signature, *mesh_);
+    const Proposal proposal{propose({signature, table_, problems}, table_), target.live};
     if (problems.empty() && !table_.on_host.pieces.empty()) prepare_host_work();
     passes_.begin(target.stream, target.capturing);
     measure_and_decide(proposal);

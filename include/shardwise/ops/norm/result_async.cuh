@@ -12,13 +12,14 @@ namespace shardwise {
 namespace detail {
 
 SHARDWISE_COLD inline std::string explain(const gpu::Verdict& verdict) {
-  if (verdict.status == gpu::Status::bad_input) return text({"rank ", verdict.culprit, " had bad input"});
-  if (verdict.status == gpu::Status::calls_differ) {
+  if (verdict.fault == Fault::bad_input) return text({"rank ", verdict.culprit, " had bad input"});
+  if (verdict.fault == Fault::calls_differ) {
     return text({"rank ", verdict.culprit, " made another call, or passed other options, than rank 0"});
   }
-  return text({verdict.status == gpu::Status::lists_differ ? "ranks that share tensors listed different ones"
-                                                           : "replicated tensors differ between ranks",
-               " (a blocking grad_norm on the same gradients names them)"});
+  return text({verdict.fault == Fault::lists_differ
+                   ? "ranks that share tensors listed different ones, or gave them different options"
+                   : "replicated tensors differ between ranks",
+               " (a blocking call says which)"});
 }
 
 /// What to wait for: the norm and the decision, or the whole call and its stream.
@@ -86,8 +87,8 @@ class AsyncResult {
   /// After a wait. Throws the first error since the last time, with any `more` reasons that this rank knows.
   const gpu::ResultOnHost& checked(const Problems& more = {}) {
     const gpu::Verdict verdict = on_host_->verdict;
-    if (verdict.status == gpu::Status::fine) return *on_host_;
-    on_host_->verdict.status = gpu::Status::fine;
+    if (verdict.fault == Fault::none) return *on_host_;
+    on_host_->verdict.fault = Fault::none;
     std::string message = text({operation_, ": nothing was changed, since ", explain(verdict)});
     append_indented(message, "here: ", std::exchange(problems_, {}).lines() + more.lines());
     append_indented(message, "here, in a graph: ", problems_of_graph_.lines());

@@ -1,7 +1,9 @@
 // Statistics of each gradient, found in the norm's own pass.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <numeric>
 #include <span>
 #include <string>
 #include <string_view>
@@ -32,9 +34,9 @@ class GradStats final : public detail::Observer {
 
   /// Throws `Error` if there is none of this name.
   [[nodiscard]] const TensorStats& operator[](std::string_view name) const {
-    for (const TensorStats& tensor : tensors_) {
-      if (tensor.name == name) return tensor;
-    }
+    const auto found =
+        std::ranges::lower_bound(by_name_, name, {}, [this](int i) { return std::string_view(tensors_[i].name); });
+    if (found != by_name_.end() && tensors_[*found].name == name) return tensors_[*found];
     detail::fail({"there are no statistics for \"", name, "\""});
   }
 
@@ -121,6 +123,12 @@ class GradStats final : public detail::Observer {
           first_in_stage ? census : Census{{}, census.peak >= detail::infinity_bits ? census.peak : 0});
     }
     tensors_.resize(groups_.size());
+    if (names != indexed_names_ || by_name_.size() != tensors_.size()) {
+      by_name_.resize(tensors_.size());
+      std::iota(by_name_.begin(), by_name_.end(), 0);
+      std::ranges::stable_sort(by_name_, {}, [this](int i) { return std::string_view(tensors_[i].name); });
+      indexed_names_ = names;
+    }
     return names;
   }
 
@@ -165,6 +173,8 @@ class GradStats final : public detail::Observer {
   }
 
   std::vector<TensorStats> tensors_;
+  std::vector<int> by_name_;  // indices into `tensors_`
+  std::uint64_t indexed_names_ = 0;
   detail::Array<Census> on_host_;
   detail::Array<Census> on_cuda_;
   detail::Array<Census> groups_;

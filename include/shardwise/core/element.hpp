@@ -15,6 +15,10 @@ namespace detail {
 
 inline constexpr int dtype_count = 4;
 
+/// Internal types that are part of public ones live here, where there are no functions. Argument-dependent lookup on a
+/// view or an expression would otherwise find all of `detail`, and might prefer it to the user's own functions.
+namespace exposed {
+
 /// An IEEE-style binary format narrower than double.
 template <int ExponentBits, int FractionBits>
 struct Format {
@@ -74,6 +78,10 @@ struct Float16 {
 
   SHARDWISE_HD static constexpr Float16 from_bits(std::uint16_t pattern) { return bit_cast<Float16>(pattern); }
 };
+
+}  // namespace exposed
+
+using exposed::Float16, exposed::FloatFormat, exposed::Format;
 
 }  // namespace detail
 

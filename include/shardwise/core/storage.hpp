@@ -9,6 +9,7 @@
 #include <new>
 
 #include "device.hpp"
+#include "lifetime.hpp"
 
 namespace shardwise::detail {
 
@@ -16,6 +17,7 @@ struct Release {
   void (*function)(void* memory, const Release& self) = nullptr;
   CudaStream stream = nullptr;
   void* start = nullptr;  // of the allocation, where that differs
+  Lifetime lifetime{};    // for memory that views are made of
 
   void operator()(void* memory) const { function(memory, *this); }
 };

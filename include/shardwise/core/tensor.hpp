@@ -9,7 +9,8 @@
 
 namespace shardwise {
 
-/// Dense and row-major. It can be moved but not copied, and a const tensor is read-only.
+/// Dense and row-major. It can be moved but not copied, and a const tensor is read-only. Its views follow a move.
+/// Once it is destroyed or assigned another tensor, any call that uses one of them throws.
 template <class T, int Dims, class Device, class L>
 class Tensor : public detail::Distributed<T, Dims, Device, L> {
  public:

@@ -90,6 +90,8 @@ constexpr bool require_buffer() {
   return false;
 }
 
+namespace exposed {
+
 /// What views and owning tensors have in common.
 template <class T, int Dims, class Device, class L>
 class Distributed {
@@ -135,6 +137,10 @@ class Distributed {
 
   ViewData data_;
 };
+
+}  // namespace exposed
+
+using exposed::Distributed;
 
 }  // namespace detail
 

@@ -11,6 +11,7 @@
 #include "device.hpp"
 #include "element.hpp"
 #include "error.hpp"
+#include "lifetime.hpp"
 #include "placement.hpp"
 #include "rank_group.hpp"
 #include "strides.hpp"
@@ -88,6 +89,9 @@ struct ViewData {
   std::array<std::int64_t, max_dims> offset{};  // of the local block in the whole tensor
   Strides local;
   std::string name;
+  OwnerWatch owner;
+  /// Master weights whose 16-bit copy a `ShardedParams` gathers.
+  bool has_working_copy = false;
 
   /// Works out this rank's block. `bind` then gives it memory.
   ViewData(const Grid& on, std::span<const PlacementInfo> layout, std::span<const std::int64_t> extents, DType type,
@@ -143,14 +147,23 @@ struct ViewData {
     memory.type = type;
   }
 
-  /// Points at elements that are known to be there, with these strides.
-  void adopt(const Memory& from, const std::int64_t* strides) {
-    memory = from;
+  /// Points at some of another view's elements, starting at `first` and with these strides.
+  void adopt(const ViewData& from, void* first, const std::int64_t* strides) {
+    memory = from.memory;
+    memory.data = first;
+    owner = from.owner;
+    has_working_copy = from.has_working_copy;
     if (count == 0) return;
     for (int dim = 0; dim < local.dims; ++dim) {
       strided |= local.extent[dim] > 1 && local.stride[dim] != strides[dim];
       local.stride[dim] = strides[dim];
     }
+  }
+
+  /// Why the view cannot be used, or null.
+  [[nodiscard]] const char* defect() const {
+    if (owner.expired()) return owner_is_gone;
+    return problem.empty() ? nullptr : problem.c_str();
   }
 
   [[nodiscard]] bool is_tied() const {
@@ -225,7 +238,7 @@ struct ViewData {
       refuse({"has ", local.dims, " dimensions, but the strides ", strides});
     }
     if (count == 0) return 0;
-    adopt(memory, strides.data());
+    adopt(*this, memory.data, strides.data());
     const std::int64_t reach = local.in_memory_order().reach();
     if (reach < 0) {
       refuse({"has the strides ", strides, " for its local block ", local_shape(),

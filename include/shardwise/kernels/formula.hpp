@@ -57,6 +57,8 @@ struct InverseFactorial {
   SHARDWISE_HD static constexpr double at(int n) { return n < 2 ? 1 : at(n - 1) / n; }
 };
 
+namespace exposed {
+
 template <class T>
 struct Input {
   static constexpr int inputs = 1;
@@ -91,6 +93,10 @@ struct Applied<Op, std::index_sequence<I...>, A...> : Argument<I, A>... {
   static constexpr int inputs = (0 + ... + A::inputs);
   Op op;
 };
+
+}  // namespace exposed
+
+using exposed::Applied, exposed::Argument, exposed::Constant, exposed::Input, exposed::Random;
 
 template <class Op, class... A>
 Applied<Op, std::index_sequence_for<A...>, A...> applied(Op op, A... arguments) {

@@ -41,6 +41,7 @@ struct SetState {
   Grid grid;
   GradList fixed;
   std::vector<std::unique_ptr<Member>> members;
+  Array<int> left_out;  // ascending places in `fixed`
   bool finds_anew = false;
   bool stale = true;
   bool unverified = true;
@@ -54,19 +55,30 @@ struct SetState {
   template <class G>
   void add(std::string_view name, G& gradient) {
     const Member& member = enrol(std::make_unique<Member>(name));
-    Collector{.list = fixed, .position = {member.name.c_str()}, .keeps_views = true}.add(gradient);
+    Collector{.list = fixed, .position = {member.name.c_str()}, .keeps_views = true, .remembers = true}.add(gradient);
   }
 
   void add_to(GradList& list) {
+    const int first = list.entries.size();
     list.add_all_of(fixed);
+    if (!left_out.empty()) leave_out(list.entries, first);
     if (unverified) list.unverified.push_back(&unverified);
     if (!finds_anew) return;
     for (const auto& member : members) member->find(list);
   }
 
+  SHARDWISE_COLD void leave_out(Array<Entry>& entries, int first) const {
+    int kept = first;
+    for (int i = first, next = 0; i < entries.size(); ++i) {
+      const bool out = next < left_out.size() && left_out[next] == i - first;
+      out ? static_cast<void>(++next) : static_cast<void>(entries[kept++] = entries[i]);
+    }
+    entries.resize(kept);
+  }
+
   /// The table is rebuilt only if it may have changed.
   GradTable& current() {
-    if (stale || finds_anew || !table.problems.empty()) {
+    if (stale || finds_anew || !table.problems.empty() || table.list.any_expired()) {
       table.build({mesh ? &grid : nullptr, mesh.get()}, [this](GradList& list) { add_to(list); });
       stale = false;
     } else {

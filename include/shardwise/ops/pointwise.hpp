@@ -131,14 +131,14 @@ auto zero(Target&& target) {
 /// It must be pure. On CUDA it must be a device function.
 template <class Function, PointwiseOperand... X>
 [[nodiscard]] auto map(Function function, X&&... operands) {
-  return detail::combine(detail::op::User<Function>{function}, std::forward<X>(operands)...);
+  return detail::make_expression(detail::op::User<Function>{function}, std::forward<X>(operands)...);
 }
 
-#define SHARDWISE_BINARY(name, Op)                                                    \
-  template <class A, class B>                                                         \
-    requires detail::OperandPair<A, B>                                                \
-  [[nodiscard]] auto name(A&& a, B&& b) {                                             \
-    return detail::combine(detail::op::Op{}, std::forward<A>(a), std::forward<B>(b)); \
+#define SHARDWISE_BINARY(name, Op)                                                            \
+  template <class A, class B>                                                                 \
+    requires detail::OperandPair<A, B>                                                        \
+  [[nodiscard]] auto name(A&& a, B&& b) {                                                     \
+    return detail::make_expression(detail::op::Op{}, std::forward<A>(a), std::forward<B>(b)); \
   }
 
 #define SHARDWISE_IN_PLACE(name, Op)                                                        \
@@ -147,10 +147,10 @@ template <class Function, PointwiseOperand... X>
     assign(std::forward<Target>(target), detail::combine(detail::op::Op{}, target, value)); \
   }
 
-#define SHARDWISE_UNARY(name, Op)                                 \
-  template <TensorLike X>                                         \
-  [[nodiscard]] auto name(X&& x) {                                \
-    return detail::combine(detail::op::Op{}, std::forward<X>(x)); \
+#define SHARDWISE_UNARY(name, Op)                                         \
+  template <TensorLike X>                                                 \
+  [[nodiscard]] auto name(X&& x) {                                        \
+    return detail::make_expression(detail::op::Op{}, std::forward<X>(x)); \
   }
 
 SHARDWISE_BINARY(operator+, Add)

@@ -77,9 +77,8 @@ struct Geometry {
   view.name = from.name;
   if (!from.problem.empty()) view.refuse({"comes from ", label_of(from), ", which ", from.problem});
   if (geometry.objection != nullptr) view.refuse({"cannot be made from ", label_of(from), ": ", geometry.objection});
-  Memory memory = from.memory;
-  if (view.count > 0) memory.data = static_cast<std::byte*>(memory.data) + geometry.start * size_of(memory.type);
-  view.adopt(memory, geometry.stride.data());
+  const std::int64_t offset = view.count > 0 ? geometry.start * size_of(from.memory.type) : 0;
+  view.adopt(from, static_cast<std::byte*>(from.memory.data) + offset, geometry.stride.data());
   return view;
 }
 

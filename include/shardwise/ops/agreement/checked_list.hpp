@@ -92,8 +92,14 @@ struct CheckedList {
   void check(const Entry& entry, const Grid* mesh) {
     const ViewData* view = entry.view;
     const bool missing = entry.found_anew && entry.memory.size == 0;
-    if (view == nullptr) {
+    if (entry.will_move) {
+      problems.add({entry.label(),
+                    " was an empty vector when it was added, so its elements would be missed; add a "
+                    "callable that returns it, or a std::span if it stays empty"});
+    } else if (view == nullptr) {
       if (const char* defect = defect_of(entry.memory)) problems.add({entry.label(), " ", defect});
+    } else if (view->owner.expired()) {
+      problems.add({entry.label(), " ", owner_is_gone});
     } else if (!view->problem.empty() && !(missing && view->only_wrong_length)) {
       problems.add({entry.label(), " ", view->problem});
     } else if (mesh != nullptr && view->grid.axes > 0 && !view->grid.has_ranks_of(*mesh)) {

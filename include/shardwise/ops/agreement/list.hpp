@@ -27,6 +27,7 @@ struct Entry {
   const ViewData* view = nullptr;  // null for a plain buffer
   Position position;
   bool found_anew = false;  // by a callable, so it may be missing on some ranks
+  bool will_move = false;   // a container that was empty when its address was taken
 
   [[nodiscard]] std::int64_t count() const { return view != nullptr ? view->count : memory.size; }
 
@@ -75,7 +76,16 @@ class GradList {
     unverified.clear();
   }
 
+  /// Whether an entry's owner has gone since it was added.
+  [[nodiscard]] bool any_expired() const {
+    bool any = false;
+    for (int i = 0; watches_owners_ && i < entries.size(); ++i)
+      any |= entries[i].view != nullptr && entries[i].view->owner.expired();
+    return any;
+  }
+
   void clear() {
+    watches_owners_ = false;
     entries.clear();
     unverified.clear();
     kept_in_use_ = 0;
@@ -90,11 +100,13 @@ class GradList {
   void add(const Entry& entry) {
     if (entries.size() == max_tensors) refuse_length();
     entries.push_back(entry);
+    watches_owners_ |= entry.view != nullptr && entry.view->owner.watches();
   }
 
   void add_all_of(const GradList& other, int first = 0) {
     expect(other.entries.size() - first);
     for (int i = first; i < other.entries.size(); ++i) entries.push_back(other.entries[i]);
+    watches_owners_ |= other.watches_owners_;
     for (int type = 0; type < dtype_count; ++type) {
       if (other.kernels[type] != nullptr) kernels[type] = other.kernels[type];
       if (other.device_kernels[type] != nullptr) device_kernels[type] = other.device_kernels[type];
@@ -121,6 +133,7 @@ class GradList {
 
   std::vector<std::unique_ptr<ViewData>> kept_;
   std::size_t kept_in_use_ = 0;
+  bool watches_owners_ = false;
 };
 
 }  // namespace shardwise::detail

@@ -12,6 +12,16 @@
 namespace shardwise {
 namespace detail {
 
+namespace exposed {
+
+/// A named operand of an expression that may outlive its statement.
+struct CopiedLeaf {
+  ViewData view;
+  friend const ViewData& data_of(const CopiedLeaf& leaf) { return leaf.view; }
+};
+
+}  // namespace exposed
+
 template <class Leaf>
 const ViewData* leaf_data(const Leaf& leaf) {
   if constexpr (std::is_pointer_v<Leaf>) {
@@ -21,9 +31,19 @@ const ViewData* leaf_data(const Leaf& leaf) {
   }
 }
 
+/// Turns a leaf that points at a named operand into one that has its own view of it.
+template <class Leaf>
+decltype(auto) lasting(Leaf& leaf) {
+  if constexpr (std::is_pointer_v<Leaf>) {
+    return exposed::CopiedLeaf{*leaf};
+  } else {
+    return std::move(leaf);
+  }
+}
+
 }  // namespace detail
 
-/// A pointwise computation that has not been run. It refers to its named operands and owns its temporary ones.
+/// A pointwise computation that has not been run. It holds views of its named operands, and owns its temporary ones.
 /// `eval`, `assign` and the reductions run it in one pass.
 template <class Formula, class T, int Dims, class Device, class L, class... Leaves>
 struct Expression {
@@ -201,6 +221,21 @@ auto combine(Op op, X&&... operands) {
   if constexpr (require_together<X...>() && require_linear<LinearInPartials<Op, X...>>() &&
                 require_aligned<LineUp<X...>>()) {
     return join_expressions(op, as_expression(std::forward<X>(operands))...);
+  }
+}
+
+/// The same for an expression that is returned to the user. `combine` only points at named operands.
+template <class Op, class... X>
+auto make_expression(Op op, X&&... operands) {
+  if constexpr (!std::is_void_v<decltype(combine(op, std::forward<X>(operands)...))>) {
+    auto joined = combine(op, std::forward<X>(operands)...);
+    using E = decltype(joined);
+    const auto keep = [&](auto&... leaf) {
+      return Expression<typename E::formula_type, typename E::element_type, E::dims, typename E::device,
+                        typename E::layout, std::remove_cvref_t<decltype(lasting(leaf))>...>{joined.formula,
+                                                                                             {lasting(leaf)...}};
+    };
+    return std::apply(keep, joined.leaves);
   }
 }
 

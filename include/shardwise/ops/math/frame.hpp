@@ -30,7 +30,7 @@ SHARDWISE_COLD inline std::string label_of(const ViewData& view) {
 }
 
 inline void require_sound(const ViewData& view) {
-  if (!view.problem.empty()) fail({"the tensor ", label_of(view), " ", view.problem});
+  if (const char* defect = view.defect()) fail({"the tensor ", label_of(view), " ", defect});
   if (view.absent) fail({"the tensor ", label_of(view), " is tied between other stages than this one"});
 }
 
@@ -126,6 +126,8 @@ inline Footprint footprint_of(const ViewData& view) {
   if (!frame.problem.empty()) fail({"the tensor ", label_of(frame), " ", frame.problem});
   Storage storage = allocate(static_cast<std::size_t>(frame.count) * size_of(frame.memory.type), stream);
   frame.memory = {storage.get(), frame.count, stream, frame.memory.type, on_cuda};
+  frame.owner = (storage.get_deleter().lifetime = Lifetime::begin()).watch();
+  frame.has_working_copy = false;
   return storage;
 }
 

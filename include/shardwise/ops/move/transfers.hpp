@@ -59,9 +59,7 @@ inline ViewData frame_like(const ViewData& source, std::span<const PlacementInfo
 inline ViewData retyped(const ViewData& source, std::span<const PlacementInfo> placements) {
   ViewData view = frame_like(source, placements);
   view.name = source.name;
-  Memory memory = source.memory;
-  if (view.count > 0) memory.data = align(source, shifted(0), view).data;
-  view.adopt(memory, source.local.stride);
+  view.adopt(source, view.count > 0 ? align(source, shifted(0), view).data : source.memory.data, source.local.stride);
   return view;
 }
 

@@ -198,12 +198,20 @@ void enable(GradList& list) {
   }
 }
 
+/// A vector that has no elements yet will have them at another address.
+template <class G>
+bool is_empty_container(const G& gradient) {
+  if constexpr (requires(G& container) { container.resize(1); }) return gradient.empty();
+  return false;
+}
+
 /// Walks arguments into a list.
 struct Collector {
   GradList& list;
   Position position{};
   bool keeps_views = false;
   bool found_anew = false;
+  bool remembers = false;  // the addresses are kept for later calls
 
   template <class... G>
   void add_arguments(G&... arguments) {
@@ -224,7 +232,7 @@ struct Collector {
       add_leaf(view.memory, keeps_views ? list.keep(view) : &view);
     } else if constexpr (NumberBuffer<G&>) {
       enable<ElementOf<G>, DeviceOf<G>, false>(list);
-      add_leaf(memory_of(gradient), nullptr);
+      add_leaf(memory_of(gradient), nullptr, remembers && is_empty_container(gradient));
     } else if constexpr (std::ranges::input_range<G&>) {
       position.item = larger(position.item, 0);
       if constexpr (std::ranges::sized_range<G&>) list.expect(std::ranges::size(gradient));
@@ -239,8 +247,8 @@ struct Collector {
   }
 
  private:
-  void add_leaf(const Memory& memory, const ViewData* view) {
-    list.add({memory, view, position, found_anew});
+  void add_leaf(const Memory& memory, const ViewData* view, bool will_move = false) {
+    list.add({memory, view, position, found_anew, will_move});
     if (position.item >= 0) ++position.item;
   }
 };

@@ -114,6 +114,6 @@ TEST_CASE("the manual's offload") {
     sw::StateDict saved = sw::gather_state(mesh, optimizer.state());
     sw::load_state(mesh, optimizer.state(), saved);
     // [/offload]
-    CHECK(saved.size() == 4);
+    CHECK(saved.size() == 5);
   });
 }

@@ -85,5 +85,14 @@ void misuse(Flat& mesh, [[maybe_unused]] GpuOnly& gpu_only, [[maybe_unused]] OnG
   sw::GradSet{mesh}.add("set", set);
 #elif CASE == 37  // names only the shards that it makes
   sw::reduce_scatter<sw::Ragged<dp>>(mesh, pending);
+#elif CASE == 38  // nothing would be summed
+  sw::all_reduce(mesh, whole);
+#elif CASE == 39  // nothing would be summed
+  sw::reduce_scatter<sw::Shard<0, dp>>(mesh, ragged);
+#elif CASE == 40  // nothing would be summed
+  sw::ShardedParams<Flat, dp, sw::Resident<sw::Cpu>> params(mesh);
+  params.reduce_grad(params.add<float>("w", shape), whole);
+#elif CASE == 41  // needs the CUDA kernels
+  sw::Sgd(mesh).publish_options();
 #endif
 }

@@ -309,3 +309,28 @@ TEST_CASE("the manual's captured step") {
     cudaGraphDestroy(graph);
   });
 }
+
+TEST_CASE("an asynchronous step keeps each parameter's own count, and its list cannot change") {
+  on_gpus(2, [](GpuRank& rank) {
+    Adam blocking(rank.mesh, rank.stream, {}, {});
+    Adam tested(rank.mesh, rank.stream, {}, {});
+    sw::DeviceStepResult out;
+    for (Adam* model : {&blocking, &tested}) {
+      model->backward(0, 1);
+      model->optimizer.sit_out("b");
+      if (model == &tested) check_error([&] { model->optimizer.step_async(out); }, {"cannot sit out"});
+      model->optimizer.step();
+    }
+    blocking.optimizer.step();
+    tested.optimizer.step_async(out);
+    check_same(tested, blocking);
+    check_error([&] { tested.optimizer.freeze("b"); }, {"after step_async"});
+
+    tested.db.write(Floats(5, rank.mesh.rank() == 0 ? 1e-12F : -1e-12F));
+    tested.optimizer.step_async(out);
+    CHECK_FALSE(out.get().skipped);
+    tested.optimizer.group(1).lr = rank.mesh.rank();
+    tested.optimizer.step_async(out);
+    check_error([&] { std::ignore = out.get(); }, {"gave them different options"});
+  });
+}

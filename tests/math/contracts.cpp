@@ -106,7 +106,7 @@ TEST_CASE("a rank receives only what it lacks, in messages within the limit") {
     CHECK(received([&] { sw::all_reduce(mesh, pending); }) == 6 * 1024);
     CHECK(received([&] { std::ignore = sw::redistribute<Rows>(mesh, sw::zeros<float>(mesh, sw::shape(8))); }) == 0);
     CHECK(received([&] { std::ignore = sw::cross_entropy(mesh, sw::transpose(rows), std::vector<int>(64)); }) ==
-          3 * 6 * 16);
+          3 * 6 * 16 + 3 * sizeof(sw::detail::Record) / sizeof(float));  // and a record for the mean loss
 
     std::vector<decltype(pending)> bucket;
     bucket.reserve(100);

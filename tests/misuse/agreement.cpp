@@ -55,7 +55,7 @@ TEST_CASE("ranks that share a parameter must give it the same options, and stage
          {&Options::lr, &Options::beta1, &Options::beta2, &Options::eps, &Options::weight_decay}) {
       adam.group() = {};
       if (mesh.rank() == 1) adam.group().*option = 0.125;
-      check_error([&] { adam.step(); }, {"other options for its parameter groups than rank"});
+      check_error([&] { adam.step(); }, {"other options for its parameter groups"});
     }
     sw::Sgd sgd(mesh);
     const int other = sgd.add_group({.lr = 0.5});

@@ -95,3 +95,23 @@ TEST_CASE("a uniform fill stays within its range after rounding, and an impossib
     check_error([&] { sw::fill_normal(x, 1, 0, std::nan("")); }, {"deviation"});
   });
 }
+
+TEST_CASE("on average, 16-bit weights and state follow f32 ones through steps too small to round to") {
+  on_line(1, [](const Line& mesh) {
+    const auto train = [&]<class T>(T start, const sw::AdamWOptions& options) {
+      std::vector<T> w(1024, start), g(1024, T{1});
+      sw::AdamW optimizer(mesh, options);
+      optimizer.add("w", w, g);
+      for (int step = 0; step < 1000; ++step) optimizer.step();
+      using State = std::conditional_t<std::is_same_v<T, sw::bf16>, T, float>;
+      const std::span second(static_cast<const State*>(optimizer.state().find("w.exp_avg_sq")->data()), w.size());
+      return std::pair(sw::mean(mesh, w), sw::mean(mesh, second));
+    };
+    const auto [weight, second] = train(sw::bf16{1}, {});
+    CHECK((std::fabs(weight + 0.005) < 0.005 && std::fabs(second - 0.632) < 0.005));
+    CHECK(train(sw::bf16{1}, {.rounding_seed = 1}).first != weight);
+    CHECK(train(sw::bf16{1}, {.stochastic_rounding = false}).first == 1);
+    CHECK(std::fabs(train(sw::f16{1}, {.lr = 1e-4, .weight_decay = 0}).first - 0.9) < 1e-3);
+    CHECK(std::fabs(train(sw::f16{0}, {.lr = 1e-8, .weight_decay = 0}).first + 1e-5) < 1e-7);
+  });
+}

@@ -182,7 +182,11 @@ TEST_CASE("any mesh, layout, type, alignment and thread count gives the oracle's
       const sw::NormOptions options = of_order(p, loss_scale);
       CHECK(bits_of(sw::grad_norm(mesh, options, grads)) == norm.bits(loss_scale));
       std::ignore = backend.take_traffic();
-      const auto result = sw::clip_grad_norm(mesh, 0.75F, options, grads);
+      // f16 gradients are not unscaled by a clip, so with a loss scale they take its two halves.
+      const bool in_halves = loss_scale > 1 && std::ranges::count(wholes, DType::f16, &Whole::type) > 0;
+      const auto result =
+          in_halves ? sw::clip_scale(mesh, 0.75F, options, grads) : sw::clip_grad_norm(mesh, 0.75F, options, grads);
+      if (in_halves) sw::scale_grads(result.scale, grads);
       CHECK(backend.take_traffic().exchanges == 0);  // true copies raise no suspicion, whatever their strides
       CHECK(bits_of(result.norm) == norm.bits(loss_scale));
       for (const Block& block : blocks) block.check_scaled(result.scale);

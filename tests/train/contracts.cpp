@@ -55,7 +55,7 @@ TEST_CASE("a step takes a streamed norm, also on a rounding tie") {
     optimizer.add("b", b, db);
     sw::NormStream stream(mesh, {.p = 1, .eps = 0});
     stream.feed(db);
-    check_error([&] { optimizer.step({}, stream); }, {"fed 1 elements", "have 3"});
+    check_error([&] { optimizer.step({}, stream); }, {"fed other elements than the optimizer's gradients"});
     stream.feed(db);
     stream.feed(dw);
     CHECK(optimizer.step({.max_norm = 1}, stream).norm == 0x1p24);
@@ -63,6 +63,7 @@ TEST_CASE("a step takes a streamed norm, also on a rounding tie") {
     dw[0] = static_cast<float>(mesh.rank());
     stream.feed(dw);
     check_error([&] { stream.clip_grad_norm(1); }, {"replicated tensors differ"});
+    stream.feed(std::span<float>());
     CHECK(stream.grad_norm() == 0);
   });
 }
@@ -174,6 +175,7 @@ TEST_CASE("the offloaded step uses the rank's cores though OpenMP was told one, 
     CHECK(threads_now() >= before + more_threads);
 #endif
     std::ignore = before + more_threads;
+    sw::assign(w.grad, 1);
     const std::size_t allocations = allocation_count();
     optimizer.step({.norm = {.statistics = &stats}});
     const std::size_t after = allocation_count();

@@ -155,3 +155,27 @@ TEST_CASE("offloaded parameters gather, reduce and step as resident ones do") {
     train(sw::Resident<Device>{});
   });
 }
+
+TEST_CASE("16-bit weights learn without masters, and round alike under any layout and on any device") {
+  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, const Extent& /*extent*/) {
+    const Whole start = Whole::random({7, 45}, seed);
+    const auto train = [&]<class T>(T /*type*/) {
+      auto whole = sw::to_host(place<T, 2>(rig, start));
+      auto split = place<T, 2, Rows, Columns>(rig, start);
+      auto whole_gradient = sw::eval(whole);
+      auto split_gradient = sw::eval(split);
+      const auto alone = sw::make_mesh<dp>({1}, sw::Solo{});
+      sw::AdamW on_host(alone, {.lr = 1e-4});
+      sw::AdamW sharded(rig.mesh, {.lr = 1e-4});
+      on_host.add("w", whole.elements(), whole_gradient.elements());
+      sharded.add("w", split, split_gradient);
+      for (int step = 0; step < 8; ++step) on_host.step(), sharded.step();
+      const Whole expected(start.shape,
+                           [&](const Index& at) { return static_cast<float>(whole.data()[at[0] * 45 + at[1]]); });
+      CHECK(expected.values != start.values);
+      expect(rig, split, expected);
+    };
+    train(sw::bf16{});
+    train(sw::f16{});
+  });
+}

@@ -139,6 +139,8 @@ struct Decision {
   bool finite = true;
   /// Two floats remain possible, and the other members are provisional.
   bool needs_exact_sum = false;
+  /// Some rank has elements that are not f64.
+  bool has_narrow_elements = false;
 };
 
 /// PyTorch's formula, with the loss scale folded in and the result rounded to 24 bits.
@@ -165,7 +167,8 @@ SHARDWISE_HD inline double scale_for(Wide norm, const NormTask& task) {
 
   // The formula's norm has an unbounded exponent; the reported one may be subnormal.
   Rounding roundings[2] = {Rounding(norm, 24), Rounding(norm, 24, -149)};
-  Decision decision{.double_norm_bits = double_bits(norm)};
+  Decision decision{.double_norm_bits = double_bits(norm),
+                    .has_narrow_elements = record.agreement.has(Agreement::has_narrow_elements)};
   const bool promised_exact =
       task.rounds_to_float && order != Order::other && !record.agreement.has(Agreement::counts_f64);
   for (Rounding& rounding : roundings) {

@@ -12,13 +12,16 @@ enum class Fault : std::uint8_t { none, calls_differ, bad_input, lists_differ, f
 
 /// What ranks must agree on before anything is written or any bulk data moves. Records fold by `add`.
 struct Agreement {
-  enum Flag : std::uint8_t {
+  enum Flag : std::uint16_t {
     local_problem = 1,
     calls_differ = 2,
     counts_f64 = 4,
     compare_each_tensor = 8,
     has_partials = 16,
     has_float_sums = 32,
+    has_narrow_elements = 64,
+    has_new_parameters = 128,
+    has_loaded_state = 256,
   };
 
   std::uint64_t call = 0;   // a hash of the operation and its options

@@ -117,6 +117,7 @@ SHARDWISE_HD BitsOf<T> without_sign(BitsOf<T> bits) {
 
 using Floats = IeeeFloat;
 using Doubles = double;
+using Uints = std::uint32_t;
 using Ulongs = std::uint64_t;
 template <class V>
 using LaneOf = std::conditional_t<std::is_same_v<V, IeeeFloat>, float, V>;
@@ -154,6 +155,20 @@ SHARDWISE_HD V pinned(V value) {
   } else {
     return bit_cast<V>(static_cast<BitsOf<V>>(opaque(std::uint64_t{bit_cast<BitsOf<V>>(value)})));
   }
+}
+
+/// Never fused with a sum. ptxas would fuse across `pinned`, unless the instruction names its rounding.
+template <class V>
+SHARDWISE_HD V rounded_product(V a, V b) {
+#if defined(__CUDA_ARCH__)
+  if constexpr (std::is_same_v<V, double>) return __dmul_rn(a, b);
+#endif
+  return pinned(pinned(a) * b);
+}
+
+template <class V>
+SHARDWISE_HD V rounded_quotient(V a, V b) {
+  return pinned(a / b);
 }
 
 template <class V>

@@ -23,6 +23,8 @@ struct UpdateSettings {
   double second_correction = 1;
   double eps = 0;
   bool nesterov = false;
+  bool rounds_stochastically = true;
+  std::uint32_t rounding_key = 0;  // from the seed and the step
   bool zeroes_gradients = false;
   bool skips = false;  // only on a GPU, where the kernel is launched before that is known
 
@@ -50,6 +52,8 @@ struct UpdateKind {
 struct UpdateStreams {
   enum Index : std::uint8_t { param, grad, copy, first, second, count };
   void* at[count] = {};
+  /// For stochastic rounding: the parameter's key, plus the first element's index in the whole tensor.
+  std::uint32_t counter = 0;
 };
 
 struct UpdatePiece {
@@ -57,10 +61,14 @@ struct UpdatePiece {
   static constexpr int tile = 1024;
   static constexpr int may_be_strided = 3;  // the parameter, the gradient and the copy
 
+  /// Further strides give the elements' indices in the whole tensor, if 16-bit stores need them.
+  static constexpr int in_whole_tensor = may_be_strided;
+  static constexpr int stride_count = may_be_strided + 1;
+
   UpdateStreams streams;
   std::int64_t count = 0;
-  std::int64_t start = 0;                      // in tiles
-  int strides[may_be_strided] = {-1, -1, -1};  // indices of row-major strides; -1 if dense
+  std::int64_t start = 0;                        // in tiles
+  int strides[stride_count] = {-1, -1, -1, -1};  // indices of row-major strides; -1 if dense
 };
 
 struct UpdateList {

@@ -1,4 +1,37 @@
 // The optimizers' arithmetic, as in torch.optim. Written once for scalars and vectors.
+//
+// Replicas must stay bit-equal whatever runs them, so every operation is rounded by itself: none is fused, reordered or
+// approximated.
+
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL V rounded_sum(V a, V b) {
+  return pinned(a + b);
+}
+
+/// 32 random bits for each counter, from two rounds of multiplying and shifting.
+SHARDWISE_KERNEL Uints rounding_noise(Uints counters, std::uint32_t key) {
+  Uints x = counters * 0x9e3779b9U + key;
+  x = (x ^ (x >> 16)) * 0x85ebca6bU;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35U;
+  return x ^ (x >> 16);
+}
+
+/// One of the two values of the 16-bit type `T` around x, each with a chance that makes x their mean. `noise` has 16
+/// random bits.
+template <class T>
+[[gnu::always_inline]] SHARDWISE_KERNEL Floats rounded_at_random(Floats x, Uints noise) {
+  if constexpr (std::is_same_v<T, f16>) {
+    // f16's subnormal numbers lie as far apart as those just above 2^-14.
+    const Floats size = magnitude(x);
+    const Floats offset = size < splat<Floats>(0x1p-14) ? splat<Floats>(0x1p-14) : Floats{};
+    const auto shifted = as<Uints>(rounded_sum(size, offset));
+    const Floats rounded = pinned(as<Floats>((shifted + (noise >> 3)) & 0xffffe000) - offset);
+    return size_bits(x) >= Anatomy<Floats>::infinity ? x : as<Floats>(as<Uints>(rounded) | (as<Uints>(x) & 0x80000000));
+  } else {
+    // A GPU's NaN has all its lower bits set, so adding to it would carry into the sign.
+    return size_bits(x) >= Anatomy<Floats>::infinity ? x : as<Floats>((as<Uints>(x) + noise) & 0xffff0000);
+  }
+}
 
 template <class V>
 struct Moments {
@@ -12,6 +45,8 @@ template <class V>
 struct Updater {
   V scale[2], rate, decay, first_kept, first_added, second_kept, second_added, second_correction, eps;
   bool nesterov;
+  bool rounds_stochastically;
+  std::uint32_t rounding_key;
 
   SHARDWISE_KERNEL explicit Updater(const UpdateSettings& s)
       : scale{splat_variable<V>(s.scale[0]), splat_variable<V>(s.scale[1])},
@@ -23,19 +58,42 @@ struct Updater {
         second_added(splat_variable<V>(s.second_added)),
         second_correction(splat_variable<V>(s.second_correction)),
         eps(splat_variable<V>(s.eps)),
-        nesterov(s.nesterov) {}
+        nesterov(s.nesterov),
+        rounds_stochastically(s.rounds_stochastically),
+        rounding_key(s.rounding_key) {}
 
   /// The new values of one element, from its old ones and its gradient.
   template <UpdateRule Rule>
   [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Moments<V> next(const Moments<V>& old, V unscaled) const {
-    V grad = pinned(unscaled * scale[0]) * scale[1];
-    if constexpr (Rule != UpdateRule::adamw) grad += decay * old.param;
-    if constexpr (Rule == UpdateRule::sgd) return {old.param - rate * grad, V{}, V{}};
-    const V first = first_kept * old.first + first_added * grad;
-    if constexpr (Rule == UpdateRule::sgd_with_momentum)
-      return {old.param - rate * (nesterov ? grad + first_kept * first : first), first, V{}};
-    const V second = second_kept * old.second + second_added * grad * grad;
-    return {decay * old.param - rate * first / (square_root(second) * second_correction + eps), first, second};
+    V grad = rounded_product(rounded_product(unscaled, scale[0]), scale[1]);
+    if constexpr (Rule != UpdateRule::adamw) grad = rounded_sum(grad, rounded_product(decay, old.param));
+    if constexpr (Rule == UpdateRule::sgd) return {pinned(old.param - rounded_product(rate, grad)), V{}, V{}};
+    const V first = rounded_sum(rounded_product(first_kept, old.first), rounded_product(first_added, grad));
+    if constexpr (Rule == UpdateRule::sgd_with_momentum) {
+      const V direction = nesterov ? rounded_sum(grad, rounded_product(first_kept, first)) : first;
+      return {pinned(old.param - rounded_product(rate, direction)), first, V{}};
+    }
+    const V second = rounded_sum(rounded_product(second_kept, old.second),
+                                 rounded_product(rounded_product(second_added, grad), grad));
+    const V divisor = rounded_sum(rounded_product(square_root(second), second_correction), eps);
+    return {pinned(rounded_product(decay, old.param) - rounded_quotient(rounded_product(rate, first), divisor)), first,
+            second};
+  }
+
+  /// Rounds what is about to be stored in 16 bits, unless that is to be rounded to nearest. A step is often smaller
+  /// than half the gap between two such weights, and rounding to nearest would then never move them.
+  template <class Kind>
+  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Moments<V> rounded(Moments<V> values, Uints counters) const {
+    if constexpr (sizeof(typename Kind::Param) == 2) {
+      if (!rounds_stochastically) return values;
+      const Uints noise = rounding_noise(counters, rounding_key);
+      values.param = rounded_at_random<typename Kind::Param>(values.param, noise >> 16);
+      if constexpr (sizeof(typename Kind::State) == 2) {
+        if constexpr (Kind::states > 0) values.first = rounded_at_random<bf16>(values.first, noise & 0xffff);
+        if constexpr (Kind::states > 1) values.second = rounded_at_random<bf16>(values.second, (noise >> 8) & 0xffff);
+      }
+    }
+    return values;
   }
 
   /// The same for element `i` of the streams.

@@ -1,6 +1,7 @@
 // Loading one state dict into another, all or nothing, and collecting one whole.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <utility>
@@ -63,9 +64,14 @@ class StateLoader {
   void pair_by_name(const StateDict& targets, const StateDict& sources) {
     Problems& problems = call_.problems();
     problems.most_lines = INT64_MAX;
+    // State of version 1 has one count of steps for all parameters.
+    bool is_older = true;
+    for (const auto& [name, target] : targets)
+      is_older &= data_of(target).older_name == nullptr || sources.find(name) == nullptr;
     for (const auto& [name, target] : targets) {
       if (data_of(target).view.absent) continue;
-      const StateEntry* source = sources.find(name);
+      const char* older_name = data_of(target).older_name;
+      const StateEntry* source = sources.find(is_older && older_name != nullptr ? older_name : name);
       if (source != nullptr) pair(data_of(target), data_of(*source));
       if (source == nullptr)
         problems.add({"\"", name, "\" is missing; add it to the source, or erase it from the target dict"});
@@ -73,6 +79,7 @@ class StateLoader {
     for (const auto& [name, source] : sources) {
       if (targets.find(name) == nullptr) problems.add({"\"", name, "\" is unexpected; erase it from the source dict"});
     }
+    if (problems.empty()) refuse_overwritten_sources(problems);
   }
 
   void pair(const StateData& target, const StateData& source) {
@@ -94,10 +101,6 @@ class StateLoader {
   void load() {
     call_.state.await_cuda();  // offloaded tensors may be on their way
     for (const auto& [target, source] : pairs_) {
-      if (target.before_use) target.before_use();
-      if (source.before_use) source.before_use();
-    }
-    for (const auto& [target, source] : pairs_) {
       // The mover passes over a block that is already in place.
       copy_entry(call_.state, target,
                  target.view.memory.on_cuda == source.view.memory.on_cuda ? source : moved_like(source, target));
@@ -117,7 +120,17 @@ class StateLoader {
     const ViewData& to = target.view;
     ViewData& from = source.view;
     const std::string name = text({"\"", to.name, "\""});
-    if (!from.problem.empty()) return problems.add({name, " ", from.problem});
+    if (const char* defect = from.defect()) return problems.add({name, " ", defect});
+    if (to.owner.expired()) return problems.add({name, " ", owner_is_gone});
+    if (target.before_use) target.before_use();
+    if (source.before_use) source.before_use();
+    if (target.is_count && from.count == 1 && from.memory.type == DType::f64) {
+      double count = 0;
+      source.copy_with_host(&count, from.memory.data, sizeof count, from.memory.stream);
+      if (!is_finite(count) || count < 0 || count > 0x1p53 ||
+          count != static_cast<double>(static_cast<std::int64_t>(count)))
+        problems.add({name, " must be a whole number of steps, but is ", count});
+    }
     if (!target.writable) problems.add({name, " is const in the target dict"});
     if (from.memory.on_cuda != to.memory.on_cuda && !options_.move_between_devices) {
       problems.add({name, " is on ", device_name(from), ", but belongs on ", device_name(to), "; move it with sw::",
@@ -134,7 +147,35 @@ class StateLoader {
     if (from.absent) problems.add({name, " is tied between other stages than this one"});
     if (from.sharded != 0 && to.memory.on_cuda && !call_.state.cuda)
       problems.add({name, " is sharded on CUDA, which needs sw::Nccl in the mesh"});
-    if (!is_same_block(target, source) && overlap(from, to)) problems.add({name, " overlaps its target"});
+  }
+
+  /// Entries are copied one after another, so no source may lie where any of them is written.
+  void refuse_overwritten_sources(Problems& problems) const {
+    struct Extent {
+      std::uintptr_t begin, end;
+      const ViewData* view;
+      bool written;
+    };
+    std::vector<Extent> extents;
+    for (const auto& [target, source] : pairs_) {
+      const auto add = [&](const ViewData& view, bool written) {
+        if (view.count > 0) extents.push_back({footprint_of(view).begin, footprint_of(view).end(), &view, written});
+      };
+      if (!is_same_block(target, source)) add(target.view, true);
+      add(source.view, false);
+    }
+    std::ranges::sort(extents, {}, &Extent::begin);
+    std::vector<Extent> open[2];  // the sources, and the targets, that reach this far
+    for (const Extent& next : extents) {
+      std::vector<Extent>& others = open[next.written ? 0 : 1];
+      std::erase_if(others, [&](const Extent& other) { return other.end <= next.begin; });
+      for (const Extent& other : others) {
+        if (!overlap(*other.view, *next.view)) continue;
+        problems.add({"\"", (next.written ? other : next).view->name, "\" overlaps its target or another, \"",
+                      (next.written ? next : other).view->name, "\"; copy the source first, as sw::gather_state does"});
+      }
+      open[next.written ? 1 : 0].push_back(next);
+    }
   }
 
   /// A flat buffer may stand for a whole tensor with as many elements.
@@ -142,6 +183,7 @@ class StateLoader {
     ViewData shaped(flat.grid, {}, like.global_shape(), flat.memory.type, no_options);
     shaped.memory = flat.memory;
     shaped.name = flat.name;
+    shaped.owner = flat.owner;
     if (shaped.count == flat.count) flat = shaped;
   }
 
@@ -185,6 +227,8 @@ template <AnyMesh M>
         whole.storage = detail::furnish(whole.view, part.kernels.allocate, part.view.memory.stream, entry.on_cuda());
         whole.writable = true;
         whole.before_use = whole.after_load = nullptr;
+        whole.is_count = false;
+        whole.older_name = nullptr;
         loader.pair(whole, part);
         wholes.add(StateEntry(std::move(whole)));
       }

@@ -1,6 +1,7 @@
 // A norm that is taken bucket by bucket, while each is still in the cache.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <utility>
@@ -27,19 +28,60 @@ class StreamState final : public Observer {
         fill(fed_);
         list.add_all_of(fed_, first);
       });
-      measure_bucket();
+      bucket_ends_.push_back(fed_.entries.size());
+      measure_bucket(options);
     });
   }
 
   /// Ends the round, and returns the table of all that was fed.
   GradTable& finish() {
-    if (std::exchange(finished_, true)) start_over();
-    whole_.build({&grid_, mesh.get()}, [&](GradList& list) { list.add_all_of(fed_); });
+    const bool repeats = std::exchange(finished_, true) && !fed_.entries.empty();
+    whole_.build({&grid_, mesh.get()}, [&](GradList& list) {
+      if (repeats)
+        fail({"nothing has been fed to the NormStream since its round ended; each norm, clip or step ends one"});
+      list.add_all_of(fed_);
+    });
     whole_.list.add_unverified_of(fed_);
-    if (whole_.problems.empty() && !problems_.empty()) whole_.problems = problems_;
+    if (!whole_.problems.empty() || bucket_ends_.empty()) return whole_;
+    if (!problems_.empty()) whole_.problems = problems_;
+    if (problems_.empty() && elements_of(whole_) != elements_ && !reads_alike_again())
+      whole_.problems.add(
+          {"a buffer was fed to the NormStream twice, and changed in between; each bucket must stay in place and "
+           "unchanged until the round ends"});
     return whole_;
   }
 
+  /// A hash of which bytes a table has, however they are cut into pieces.
+  static std::uint64_t coverage_of(const GradTable& table, bool row_by_row) {
+    std::uint64_t sum = 0;
+    for (const Pieces* side : {&table.on_host, &table.on_cuda}) {
+      for (const Piece& piece : side->pieces) {
+        const auto address = [&](std::int64_t offset) {
+          return hash_of(reinterpret_cast<std::uintptr_t>(piece.data) + offset * size_of(piece.type), piece.type);
+        };
+        if (piece.strides < 0 || !row_by_row) {
+          sum += address(piece.count) - address(0) +
+                 (piece.strides < 0 ? 0 : hash_of(side->strides[piece.strides].reach()));
+          continue;
+        }
+        const Strides& strides = side->strides[piece.strides];
+        for (std::int64_t i = 0; i < piece.count; i += strides.run())
+          sum += address(strides.offset_of(i) + strides.run()) - address(strides.offset_of(i));
+      }
+    }
+    return sum;
+  }
+
+  Measurement measure(const Job& job, const MeasureTask& task) override {
+    const Measurement total = streamed();
+    // Elements that were fed twice must count once, and the options may have changed since a bucket was fed. Then the
+    // pass is made after all.
+    const bool usable =
+        elements_of(job.table) == elements_ && !mixed_tasks_ && task.p == task_.p && (task_.sketch || !task.sketch);
+    return usable ? total : job.table.measure(task);
+  }
+
+ private:
   static std::int64_t elements_of(const GradTable& table) {
     std::int64_t elements = 0;
     for (const Pieces* side : {&table.on_host, &table.on_cuda}) {
@@ -48,30 +90,55 @@ class StreamState final : public Observer {
     return elements;
   }
 
-  Measurement measure(const Job& job, const MeasureTask& task) override {
+  Measurement streamed() {
     Measurement total = on_host_;
-    if (used_cuda_) total.add(bucket_.device->finish_measuring(), task.p);
-    // Elements that were fed twice must count once, so then the pass is made after all.
-    return elements_of(job.table) == elements_ ? total : job.table.measure(task);
+    if (used_cuda_) total.add(bucket_.device->finish_measuring(), task_.p);
+    return total;
   }
 
- private:
+  /// Whether measuring each bucket once more gives the same sums.
+  SHARDWISE_COLD bool reads_alike_again() {
+    if (mixed_tasks_) return true;
+    const Measurement before = streamed();
+    const NormOptions as_fed = fed_options_;
+    clear_sums();
+    for (int i = 0; i < bucket_ends_.size(); ++i) {
+      bucket_.build({&grid_, mesh.get()}, [&](GradList& list) {
+        const int first = i > 0 ? bucket_ends_[i - 1] : 0;
+        list.add_all_of(fed_, first);
+        list.entries.resize(bucket_ends_[i] - first);
+      });
+      measure_bucket(as_fed);
+    }
+    using Bits = std::array<std::uint64_t, sizeof(Measurement) / 8>;
+    return bit_cast<Bits>(streamed()) == bit_cast<Bits>(before);
+  }
+
   void start_over() {
     fed_.clear();
+    bucket_ends_.clear();
     problems_.clear();
+    clear_sums();
+  }
+
+  void clear_sums() {
+    mixed_tasks_ = false;
     on_host_ = {};
     elements_ = 0;
     used_cuda_ = false;
     bucket_.sharings.salt = 0;
   }
 
-  void measure_bucket() {
-    const Call call{.operation = "", .options = options};
+  void measure_bucket(const NormOptions& chosen) {
+    const Call call{.operation = "", .options = chosen};
     if (!bucket_.problems.empty() && problems_.empty()) problems_ = bucket_.problems;
     if (problems_.empty()) call.check(problems_);
     if (!problems_.empty()) return;
     const IeeeMode ieee;
     const MeasureTask task = call.task(grid_.size > 1).measure;
+    mixed_tasks_ |= elements_ > 0 && (task.p != task_.p || task.sketch != task_.sketch);
+    task_ = task;
+    fed_options_ = chosen;
     if (bucket_.uses_cuda()) bucket_.device->measure_more(task, !std::exchange(used_cuda_, true));
     await_offloads(*mesh, bucket_);
     on_host_.add(bucket_.host.measure(bucket_.on_host.list(), task), task.p);
@@ -84,6 +151,10 @@ class StreamState final : public Observer {
   GradTable bucket_;
   GradTable whole_;
   Problems problems_;
+  Array<int> bucket_ends_;  // in `fed_`
+  NormOptions fed_options_;
+  MeasureTask task_;  // of the latest bucket
+  bool mixed_tasks_ = false;
   Measurement on_host_;
   std::int64_t elements_ = 0;
   bool used_cuda_ = false;
@@ -101,7 +172,7 @@ class NormStream {
   explicit NormStream(const M& mesh, const NormOptions& options = {})
       : state_(std::make_unique<detail::StreamState>(state_of(mesh), grid_of(mesh), options)) {}
 
-  /// Change these between rounds only; the loss scale may change at any time.
+  /// A change of `p` or `check_replicas` within a round makes its end read all gradients again.
   NormOptions& options() { return state_->options; }
 
   /// Measures gradients now. It does not communicate, and on CUDA only enqueues. Bad input is reported at the round's

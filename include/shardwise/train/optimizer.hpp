@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <memory>
 #include <optional>
@@ -49,24 +50,45 @@ template <class M, class Options>
 class Optimizer {
  public:
   explicit Optimizer(const M& mesh, const Options& options = {})
-      : core_(std::make_unique<detail::CoreWith<Options>>(state_of(mesh), grid_of(mesh), options)) {}
+      : core_(std::make_shared<detail::CoreWith<Options>>(state_of(mesh), grid_of(mesh), options)) {}
 
-  int add_group(const Options& options) {
+  Optimizer(Optimizer&&) noexcept = default;
+  Optimizer& operator=(Optimizer&&) noexcept = default;
+
+  /// Returns the index of a new group, which has the first group's present options but for those that are named.
+  int add_group(const GroupOptions<Options>& changes) { return add_group(changes.over(core_->groups[0])); }
+
+  /// The same with a whole set of options.
+  template <std::same_as<Options> Whole>
+  int add_group(const Whole& options) {
     core_->groups.push_back(options);
     return static_cast<int>(core_->groups.size()) - 1;
   }
 
-  /// Change these between steps, as a schedule does with `lr`.
-  Options& group(int index = 0) { return core_->groups.at(index); }
+  /// Change these between steps, as a schedule does with `lr`. Throws `Error` if there is no such group.
+  Options& group(int index = 0) {
+    if (std::cmp_greater_equal(static_cast<unsigned>(index), core_->groups.size()))
+      detail::fail({"the optimizer has no group ", index});
+    return core_->groups[index];
+  }
+
+  /// Leaves a parameter out of the next step, as PyTorch does one whose gradient is `None`: its gradient does not count
+  /// towards the norm, and it keeps its value, its state and its count of steps. Ranks that share it must all do so.
+  void sit_out(std::string_view name) { set(name, &detail::TrainedParameter::sits_out, true); }
+
+  /// The same for all steps until `unfreeze`.
+  void freeze(std::string_view name) { set(name, &detail::TrainedParameter::frozen, true); }
+  void unfreeze(std::string_view name) { set(name, &detail::TrainedParameter::frozen, false); }
 
   /// Its parameters are clipped by their own norm, at the cost of one more collective. All ranks add the same ones.
   int add_clip_group(const double& max_norm) { return core_->add_clip_group(max_norm); }
 
-  /// Before the first step. It does not communicate: bad input is reported on all ranks by the next step.
+  /// A parameter may join at any step, and counts its own steps from then on. It does not communicate: bad input is
+  /// reported on all ranks by the next step.
   template <detail::OneTensor P, detail::OneTensor G>
   auto add(std::string_view name, P&& parameter, G&& gradient, ParamOptions options = {}) {
-    if constexpr (accepts<P, G>())
-      enrol(name, detail::as_view(parameter), detail::as_view(gradient), nullptr, options, nullptr);
+    refuse_empty_containers(name, parameter, gradient);
+    if constexpr (accepts<P, G>()) enrol(name, detail::as_view(parameter), detail::as_view(gradient), nullptr, options);
   }
 
   /// With a 16-bit copy of f32 master weights, which each step and each load rewrites.
@@ -76,8 +98,9 @@ class Optimizer {
                              sizeof(typename detail::ViewOf<Copy>::element_type) == 2;
     static_assert(narrows,
                   "shardwise: a copy is a 16-bit one of f32 master weights; pass the master first and the copy last.");
+    refuse_empty_containers(name, master, gradient, copy);
     if constexpr (narrows && accepts<P, G>() && accepts<P, Copy>()) {
-      enrol(name, detail::as_view(master), detail::as_view(gradient), detail::as_view(copy), options, nullptr);
+      enrol(name, detail::as_view(master), detail::as_view(gradient), detail::as_view(copy), options);
     }
   }
 
@@ -122,7 +145,7 @@ class Optimizer {
   }
 
   /// Views of each parameter under its name, of its state under `name.exp_avg` and `name.exp_avg_sq` or
-  /// `name.momentum_buffer`, and of the count of steps under `step`.
+  /// `name.momentum_buffer`, and of its count of steps under `name.step`. The optimizer's own count is `step`.
   [[nodiscard]] const StateDict& state() const { return core_->state; }
 
   /// Lets the step use this rank's share of the host's cores, whatever OMP_NUM_THREADS says.
@@ -133,6 +156,21 @@ class Optimizer {
   friend class ShardedParams;
 
   using Allocate = detail::Storage (*)(std::size_t, CudaStream);
+
+  explicit Optimizer(std::shared_ptr<detail::CoreWith<Options>> core) : core_(std::move(core)) {}
+
+  void set(std::string_view name, bool detail::TrainedParameter::* reason, bool value) {
+    core_->require_no_device_part("a parameter cannot sit out, or be frozen or unfrozen,");
+    core_->parameters.set(core_->parameters.named(name), reason, value);
+  }
+
+  template <class... X>
+  void refuse_empty_containers(std::string_view name, const X&... tensors) {
+    if (!(detail::is_empty_container(tensors) || ...)) return;
+    core_->problems.add(
+        {"the parameter \"", name,
+         "\": an empty vector will have its elements at another address; size it first, or pass a std::span"});
+  }
 
   template <class P, class G>
   static constexpr bool accepts() {
@@ -150,23 +188,25 @@ class Optimizer {
 
   template <class P, class G, class Copy>
   void enrol(std::string_view name, const P& parameter, const G& gradient, const Copy& copy, ParamOptions options,
-             Allocate allocate) {
+             Allocate allocate = nullptr, const std::shared_ptr<detail::ManagedGradient>& managed = nullptr) {
     using detail::UpdateRule;
     try {
-      if (core_->progress.steps > 0) detail::fail({"it was added after the first step, or after state was loaded"});
-      if (core_->on_device) detail::fail({"it was added after step_async, publish_options or device_loss_scale"});
+      core_->require_no_device_part("it was added");
+      if (std::is_null_pointer_v<Copy> && data_of(parameter).has_working_copy)
+        detail::fail(
+            {"its 16-bit copy in a ShardedParams would go stale; call params.attach(optimizer), or pass .working too"});
       if (std::cmp_greater_equal(static_cast<unsigned>(options.group), core_->groups.size()))
         detail::fail({"there is no group ", options.group});
       if (std::cmp_greater_equal(static_cast<unsigned>(options.clip_group), core_->clip_groups.size()))
         detail::fail({"there is no clip group ", options.clip_group});
       if constexpr (std::is_same_v<Options, AdamWOptions>) {
-        enrol_as<UpdateRule::adamw>(name, parameter, gradient, copy, options, allocate);
+        enrol_as<UpdateRule::adamw>(name, parameter, gradient, copy, options, allocate, managed);
       } else if (core_->groups[options.group].momentum != 0) {
-        enrol_as<UpdateRule::sgd_with_momentum>(name, parameter, gradient, copy, options, allocate);
+        enrol_as<UpdateRule::sgd_with_momentum>(name, parameter, gradient, copy, options, allocate, managed);
       } else {
         if (std::ranges::count(core_->stateless_groups, options.group) == 0)
           core_->stateless_groups.push_back(options.group);
-        enrol_as<UpdateRule::sgd>(name, parameter, gradient, copy, options, allocate);
+        enrol_as<UpdateRule::sgd>(name, parameter, gradient, copy, options, allocate, managed);
       }
     } catch (const std::exception& error) {
       core_->problems.add({"the parameter \"", name, "\": ", detail::reason_of(error)});
@@ -184,13 +224,16 @@ class Optimizer {
 
   template <detail::UpdateRule Rule, class P, class G, class Copy>
   void enrol_as(std::string_view name, const P& parameter, const G& gradient, const Copy& copy, ParamOptions options,
-                Allocate allocate) {
+                Allocate allocate, const std::shared_ptr<detail::ManagedGradient>& managed) {
     using Device = typename P::device;
     using Kind =
         detail::UpdateKind<Rule, typename decltype(number_of<P>())::type, typename decltype(number_of<G>())::type,
                            typename decltype(number_of<Copy>())::type>;
     std::optional<detail::ViewData> views[detail::UpdateStreams::count] = {data_of(parameter), data_of(gradient)};
-    std::function<void()> refresh;
+    const auto note_load = [core = std::weak_ptr(core_)] {
+      if (const auto alive = core.lock()) alive->note_load();
+    };
+    std::function<void()> after_load = note_load;
     if constexpr (!std::is_null_pointer_v<Copy>) views[detail::UpdateStreams::copy] = data_of(copy);
     const detail::ViewData* streams[detail::UpdateStreams::count] = {};
     for (int s = 0; s < detail::UpdatePiece::may_be_strided; ++s) {
@@ -204,9 +247,13 @@ class Optimizer {
     if constexpr (!std::is_null_pointer_v<Copy>) {
       static_assert(Copy::dims == P::dims,
                     "shardwise: a copy has its master's dimensions; make both views with one shape.");
-      refresh = [parameter, copy] { assign(copy, parameter); };
+      after_load = [=] {
+        note_load();
+        assign(copy, parameter);
+      };
     }
-    core_->state.add(name, parameter, refresh);
+    core_->state.add(name, parameter, after_load);
+    core_->copies[0].add(name, parameter);
     for (int i = 0; i < Kind::states; ++i) {
       detail::ViewData& state = views[detail::UpdateStreams::first + i].emplace(data_of(parameter));
       state.make_dense();
@@ -214,15 +261,19 @@ class Optimizer {
       core_->storage.push_back(detail::furnish(state, allocate != nullptr ? allocate : detail::Local<Device>::allocate,
                                                state.memory.stream, state.memory.on_cuda));
       detail::Local<Device>::zero(state.memory.data, state.count * sizeof(typename Kind::State), state.memory.stream);
-      core_->state.add(detail::text({name, Kind::states == 1 ? ".momentum_buffer"
-                                           : i == 0          ? ".exp_avg"
-                                                             : ".exp_avg_sq"}),
-                       View<typename Kind::State, P::dims, Device, typename P::layout>(state));
+      const std::string state_name =
+          detail::text({name, Kind::states == 1 ? ".momentum_buffer" : (i == 0 ? ".exp_avg" : ".exp_avg_sq")});
+      const View<typename Kind::State, P::dims, Device, typename P::layout> view(state);
+      core_->state.add(state_name, view, note_load);
+      core_->copies[1].add(state_name, view);
       streams[detail::UpdateStreams::first + i] = &state;
     }
     if constexpr (std::is_same_v<Device, Cuda>) core_->order_streams = detail::Local<Device>::order;
     core_->clip_groups[options.clip_group].gradients->add(name, gradient);
-    core_->add(streams, options.group, options.clip_group, detail::UpdateKernels::of<Device, Kind>());
+    core_->add(name, streams,
+               {options.group, options.clip_group, detail::UpdateKernels::of<Device, Kind>(), streams[0]->memory.stream,
+                managed != nullptr},
+               managed);
   }
 
   void require_loss_scale(const char* operation) const {
@@ -240,7 +291,7 @@ class Optimizer {
     return core_->mesh->run(operation, [&] { return use(detail::AsyncSteps<Options>::of(*core_)); });
   }
 
-  std::unique_ptr<detail::CoreWith<Options>> core_;
+  std::shared_ptr<detail::CoreWith<Options>> core_;  // a `ShardedParams` watches it
 };
 
 template <class M>

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -10,37 +11,17 @@
 #include <vector>
 
 #include "loss_scaler.hpp"
+#include "managed_gradients.hpp"
 #include "norm_stream.hpp"
 #include "rules.hpp"
 #include "state_dict.hpp"
-#include "update_batch.hpp"
+#include "step_options.hpp"
 
-namespace shardwise {
-
-struct StepOptions {
-  /// For clip group 0. Infinity does not clip.
-  double max_norm = inf;
-  /// With a `NormStream`, the stream's own options apply instead.
-  NormOptions norm{};
-  /// Skip the step if any clip group's norm is above this.
-  double skip_above = inf;
-  /// Zero the gradients in the same pass. A skipped step zeroes them too, or its NaN would stay.
-  bool zero_grads = false;
-};
-
-struct StepResult : ClipResult {
-  /// No parameter and no optimizer state was changed.
-  bool skipped = false;
-  /// Each clip group's result, the first being this one's own. It lasts until the next step.
-  std::span<const ClipResult> clip_groups;
-};
-
-namespace detail {
+namespace shardwise::detail {
 
 struct ClipGroup {
   std::unique_ptr<SetState> gradients;
   double max_norm = 0;
-  Array<int> group_of_gradient{};
 };
 
 /// An optimizer's part on the device, which exists once it has stepped asynchronously. See step_async.cuh.
@@ -62,10 +43,8 @@ class OptimizerCore {
  public:
   OptimizerCore(std::shared_ptr<MeshState> mesh_state, const Grid& ranks) : mesh(std::move(mesh_state)), grid(ranks) {
     add_clip_group(0);
-    StateData count("step", as_view(std::span(&progress.steps, 1)));
-    count.before_use = [this] { pull(); };
-    count.after_load = [this] { push(); };
-    state.add(StateEntry(std::move(count)));
+    for (SetState* set : {&copies[0], &copies[1]}) attach(*set);
+    add_count("step", progress.steps, [this] { pull(); }, [this] { push(); });
   }
 
   OptimizerCore(const OptimizerCore&) = delete;
@@ -78,8 +57,10 @@ class OptimizerCore {
   Grid grid;
   std::vector<ClipGroup> clip_groups;
   std::vector<ClipResult> results;  // one for each of those
-  std::vector<UpdateBatch> batches;
+  ParameterList parameters;
   std::vector<Storage> storage;
+  /// The parameters, and their state, whose copies on other ranks must be equal.
+  SetState copies[2];
   StateDict state;
   StepProgress progress;
   /// Whether `progress` has the loss scale, and not each step's options.
@@ -94,28 +75,46 @@ class OptimizerCore {
 
   virtual void check_groups(Problems& found) const = 0;
   virtual void hash_groups(Array<std::uint64_t>& hashes) const = 0;
+  [[nodiscard]] virtual SkipRule skip_rule(const double& skip_above, const double& p) const = 0;
   [[nodiscard]] virtual UpdateSettings settings_of(int group, double step) const = 0;
 
   int add_clip_group(const double& max_norm) {
-    ClipGroup& group = clip_groups.emplace_back(ClipGroup{std::make_unique<SetState>(), max_norm});
-    group.gradients->mesh = mesh;
-    group.gradients->grid = grid;
+    attach(*clip_groups.emplace_back(ClipGroup{std::make_unique<SetState>(), max_norm}).gradients);
     results.resize(clip_groups.size());
     return static_cast<int>(clip_groups.size()) - 1;
   }
 
-  /// Views are in the order of `UpdateStreams`.
-  void add(std::span<const ViewData* const> views, int group, int clip_group, const UpdateKernels& kernels) {
-    clip_groups[clip_group].group_of_gradient.push_back(group);
-    CudaStream stream = views[0]->memory.stream;
-    UpdateBatch* batch = nullptr;
-    for (UpdateBatch& known : batches) batch = known.takes(group, clip_group, kernels, stream) ? &known : batch;
-    (batch != nullptr ? *batch : batches.emplace_back(group, clip_group, kernels, stream)).add(views);
+  /// Views are in the order of `UpdateStreams`. The gradient has just been added to its clip group.
+  void add(std::string_view name, std::span<const ViewData* const> views, const BatchKey& key,
+           std::shared_ptr<ManagedGradient> managed) {
+    // Stages may have their own names for a tied parameter, and must still round it alike.
+    const ParameterPiece piece(views, views[0]->is_tied() ? 0 : hash_of_text(name));
+    const int place = clip_groups[key.clip_group].gradients->fixed.entries.size() - 1;
+    TrainedParameter& parameter = parameters.add(name, {piece, key, place, std::move(managed)});
+    if (parameter.managed) managed_.add(parameter);
+    const auto bring_up_to_date = [this, &parameter] {
+      pull();
+      if (parameter.batched) parameter.steps = progress.steps - parameter.key.missed_steps;
+    };
+    const auto take_count = [this, &parameter] {
+      parameters.take_count(parameter, progress.steps);
+      if (parameters.changed()) push();  // so that a replay fails
+    };
+    if (!views[0]->absent) add_count(text({name, ".step"}), parameter.steps, bring_up_to_date, take_count, "step");
     for (int s = 0; s < UpdatePiece::may_be_strided; ++s) {
       if (views[s] != nullptr)
         written_.add({views[s]->memory, written_.keep(*views[s]), {.argument = s, .is_gradient = false}});
     }
     checked_ = false;
+    unequal_copies_possible_ |= Agreement::has_new_parameters;
+  }
+
+  /// Comes after each load into a parameter or its state.
+  void note_load() { unequal_copies_possible_ |= Agreement::has_new_parameters | Agreement::has_loaded_state; }
+
+  void require_no_device_part(const char* what) const {
+    if (on_device)
+      fail({what, " after step_async, publish_options or device_loss_scale, which fix the list of parameters"});
   }
 
   void pull() const {
@@ -134,9 +133,34 @@ class OptimizerCore {
     push();
   }
 
-  /// Checks the tensors' memory, if that has not been done since the last `add`.
+  /// Brings the batches up to date, and checks the tensors if they may have changed.
   void check_tensors(Problems& found) {
-    if (!checked_ && problems.empty()) check_memory(found);
+    check_list_is_fixed(found);
+    if (!problems.empty() || (on_device && parameters.changed())) return;
+    if (parameters.changed()) {
+      parameters.make_batches(progress.steps);
+      leave_out_gradients();
+      checked_ = false;
+    }
+    if (!checked_ || written_.any_expired()) check_memory(found);
+  }
+
+  void check_list_is_fixed(Problems& found) {
+    if (on_device && parameters.changed() && parameters.differs_from_batches())
+      found.add({"after step_async, all steps need the same parameters, each having missed as many steps as before"});
+  }
+
+  /// Comes before the part on the device is made, which keeps the batches as they then are.
+  void fix_list() {
+    if (parameters.any_sits_out()) fail({"a parameter cannot sit out an asynchronous step; use step"});
+    managed_.assume_all_used();
+    Problems found_again_by_each_step;
+    check_tensors(found_again_by_each_step);
+  }
+
+  void begin_async_step(Problems& found) {
+    managed_.begin_async_step(found);
+    check_tensors(found);
   }
 
   void check_step(const StepOptions& options, Problems& found) const {
@@ -165,15 +189,17 @@ class OptimizerCore {
   std::span<const SharedValue> shared_options(int clip_group) {
     const GradTable& table = clip_groups[clip_group].gradients->current();
     shared_.clear();
-    if (grid.size == 1 || !table.problems.empty() || !problems.empty()) return shared_;
+    if (grid.size == 1 || !table.problems.empty() || !problems.empty() || parameters.changed()) return shared_;
     hash_groups(group_hashes_);
     for (const Listing& listing : table.sharings.listings)
-      shared_.push_back({{listing.ranks}, "options for its parameter groups"});
-    for (int i = 0; i < table.fates.size(); ++i) {
-      const Standing standing = table.fates[i].standing;
+      shared_.push_back({{listing.ranks}, "options for its parameter groups, or counts of steps,"});
+    int entry = 0;
+    for (const TrainedParameter& parameter : parameters.all) {
+      if (parameter.key.clip_group != clip_group || !parameter.batched) continue;
+      const Standing standing = table.fates[entry++].standing;
       if (standing.sharing < 0) continue;
       shared_[table.sharings.kinds[standing.sharing].listing].listing.hash +=
-          hash_of(standing.ordinal, group_hashes_[clip_groups[clip_group].group_of_gradient[i]]);
+          hash_of(standing.ordinal, group_hashes_[parameter.key.group], bits_of(parameter.key.missed_steps));
     }
     return shared_;
   }
@@ -182,17 +208,19 @@ class OptimizerCore {
     return mesh->run("step", [&] {
       const IeeeMode ieee;
       pull();
+      managed_.find_unused(*mesh, grid);
       step_problems_.clear();
       check_step(options, step_problems_);
-      if (stream != nullptr) check_one_loss_scale(stream->options, step_problems_);
+      check_tensors(step_problems_);
       check_groups(step_problems_);
       check_scaler(step_problems_, progress.scaler);
-      check_tensors(step_problems_);
       const StepResult result = measure(options, stream);
       if (!result.skipped) update(options);
       for (const ClipGroup& group : clip_groups) {
         if (result.skipped && options.zero_grads) group.gradients->table.edit({Edit::Kind::zero, 0});
       }
+      managed_.end_step(result.skipped);
+      parameters.end_step();
       progress.advance(result.finite, result.skipped);
       push();
       return result;
@@ -202,6 +230,44 @@ class OptimizerCore {
  private:
   [[nodiscard]] Cores cores() const {
     return uses_all_cores && mesh->cores.chosen == 0 ? Cores{mesh->cores.share, mesh->cores.share} : mesh->cores;
+  }
+
+  void attach(SetState& set) const {
+    set.mesh = mesh;
+    set.grid = grid;
+  }
+
+  void add_count(std::string_view name, double& count, std::function<void()> before_use,
+                 std::function<void()> after_load, const char* older_name = nullptr) {
+    StateData entry(name, as_view(std::span(&count, 1)));
+    entry.view.owner = lifetime_of_counts_.watch();
+    entry.before_use = std::move(before_use);
+    entry.after_load = std::move(after_load);
+    entry.is_count = true;
+    entry.older_name = older_name;
+    state.add(StateEntry(std::move(entry)));
+  }
+
+  SHARDWISE_COLD void leave_out_gradients() {
+    for (const ClipGroup& group : clip_groups) {
+      group.gradients->left_out.clear();
+      group.gradients->stale = true;
+    }
+    for (const TrainedParameter& parameter : parameters.all) {
+      if (!parameter.batched)
+        clip_groups[parameter.key.clip_group].gradients->left_out.push_back(parameter.place_in_clip_group);
+    }
+  }
+
+  /// Collective. `flags` are those of all ranks.
+  void compare_copies(std::uint64_t flags) {
+    for (const int i : {0, 1}) {
+      if (grid.size == 1 || (flags & (i == 0 ? Agreement::has_new_parameters : Agreement::has_loaded_state)) == 0)
+        continue;
+      const Call call{.operation = "step, which needs equal copies of each parameter and its state"};
+      compare_copies_exactly({call, copies[i].current(), &channel_for_sets(*mesh), mesh.get()});
+    }
+    unequal_copies_possible_ = 0;
   }
 
   void check_one_loss_scale(const NormOptions& norm, Problems& found) const {
@@ -221,7 +287,7 @@ class OptimizerCore {
         all.problems.add({all.list.entries[all.original_of(i)].label(), " and ", all.list.entries[i].label(),
                           " are the same elements; add each parameter once"});
       }
-      for (UpdateBatch& batch : batches) batch.prepare();
+      for (UpdateBatch& batch : parameters.batches) batch.prepare();
     });
     checked_ = all.problems.empty();
     streams = std::move(all.streams);
@@ -229,24 +295,38 @@ class OptimizerCore {
   }
 
   StepResult measure(const StepOptions& options, StreamState* stream) {
-    NormOptions norm = stream != nullptr ? stream->options : options.norm;
+    NormOptions norm = stream != nullptr ? merged_options(options.norm, stream->options, step_problems_) : options.norm;
+    if (stream != nullptr) check_one_loss_scale(stream->options, step_problems_);
     if (owns_loss_scale) norm.loss_scale = progress.scaler.scale;
     bool finite = true;
     bool skipped = false;
-    for (int i = 0; i < static_cast<int>(clip_groups.size()); ++i) {
+    const int count = static_cast<int>(clip_groups.size());
+    records_.assign(count, {{.flags = unequal_copies_possible_}, {}});
+    GradTable* fed = nullptr;
+    PowerSum largest_squares;
+    for (int i = 0; i < count; ++i) {
       Call call = norm_call(i, options, norm, true);
       const std::span<const SharedValue> shared = shared_options(i);
       GradTable* table = &clip_groups[i].gradients->current();
       table->host.prepare(table->on_host.list(), cores());
-      if (stream != nullptr) table = &streamed_table(*stream, *table, call);
+      if (stream != nullptr) table = fed = &streamed_table(*stream, *table, call);
       const ProfilerRange range(table->device.get(), call.operation);
       await_offloads(*mesh, *table);
       const Decision decision =
-          take_norm({call, *table, &channel_for_sets(*mesh), mesh.get(), &step_problems_, shared});
+          take_norm({call, *table, &channel_for_sets(*mesh), mesh.get(), &step_problems_, shared, &records_[i]});
       results[i] = result_of<float>(decision);
       finite &= decision.finite;
-      skipped |= calls_for_skip(decision, options.skip_above);
+      skipped |= skip_rule(options.skip_above, norm.p).applies(decision, norm.loss_scale);
+      const PowerSum& squares = records_[i].measurement.counted.squares;
+      if (i == 0 || two_norm(largest_squares) < two_norm(squares)) largest_squares = squares;
     }
+    // Noise in a small clip group is judged beside the largest one.
+    const Call call{.operation = "step", .options = norm};
+    for (int i = 0; finite && i < count; ++i) {
+      GradTable& table = fed != nullptr ? *fed : clip_groups[i].gradients->table;
+      check_copies({call, table, &channel_for_sets(*mesh), mesh.get()}, records_[i], largest_squares);
+    }
+    compare_copies(records_[0].agreement.flags);
     return {{results[0].norm, results[0].scale, finite}, skipped, results};
   }
 
@@ -257,37 +337,42 @@ class OptimizerCore {
     if (!own.problems.empty()) step_problems_ = own.problems;
     if (clip_groups.size() > 1)
       step_problems_.add({"a NormStream gives one norm, but the optimizer has ", clip_groups.size(), " clip groups"});
-    if (StreamState::elements_of(fed) != StreamState::elements_of(own)) {
-      step_problems_.add({"the NormStream was fed ", StreamState::elements_of(fed),
-                          " elements, but the optimizer's gradients have ", StreamState::elements_of(own)});
-    }
+    const auto differ = [&](bool row_by_row) {
+      return StreamState::coverage_of(fed, row_by_row) != StreamState::coverage_of(own, row_by_row);
+    };
+    if (fed.problems.empty() && differ(false) && differ(true))
+      step_problems_.add({"the NormStream was fed other elements than the optimizer's gradients"});
     return fed;
   }
 
   void update(const StepOptions& options) {
     std::int64_t host_bytes = 0;
-    for (UpdateBatch& batch : batches) {
-      batch.settings = settings_of(batch.group, progress.steps + 1);
-      batch.settings.set_scale(results[batch.clip_group].scale);
-      batch.settings.zeroes_gradients = options.zero_grads;
+    for (UpdateBatch& batch : parameters.batches) {
+      batch.settings = settings_of(batch.key.group, progress.steps - batch.key.missed_steps + 1);
+      batch.settings.set_scale(results[batch.key.clip_group].scale);
+      batch.settings.zeroes_gradients = options.zero_grads || batch.key.clears_gradients;
       if (batch.on_host()) {
         host_bytes += batch.bytes();
         continue;
       }
-      for (CudaStream other : streams) order_streams(other, batch.stream());
-      batch.upload(batch.stream());
-      batch.enqueue(nullptr, batch.stream());
-      for (CudaStream other : streams) order_streams(batch.stream(), other);
+      for (CudaStream other : streams) order_streams(other, batch.key.stream);
+      batch.upload(batch.key.stream);
+      batch.enqueue(nullptr, batch.key.stream);
+      for (CudaStream other : streams) order_streams(batch.key.stream, other);
     }
     const int workers = workers_for(cores(), host_bytes);
     run_workers(workers, [&](int worker) {
-      for (const UpdateBatch& batch : batches) {
+      for (const UpdateBatch& batch : parameters.batches) {
         if (batch.on_host()) batch.run_share(worker, workers);
       }
     });
   }
 
+  Lifetime lifetime_of_counts_ = Lifetime::begin();
   GradList written_;
+  ManagedGradients managed_{parameters};
+  Array<Record> records_;                      // of each clip group
+  std::uint64_t unequal_copies_possible_ = 0;  // as flags of the record
   Problems step_problems_;
   Array<NamedValue> agreed_;
   Array<std::uint64_t> group_hashes_;
@@ -307,13 +392,17 @@ class CoreWith final : public OptimizerCore {
   Array<int> stateless_groups;
 
   void check_groups(Problems& found) const override {
-    for (const UpdateBatch& batch : batches) check_options(found, groups[batch.group]);
+    for (const UpdateBatch& batch : parameters.batches) check_options(found, groups[batch.key.group]);
     if constexpr (std::is_same_v<Options, SgdOptions>) {
       for (const int group : stateless_groups) {
         if (groups[group].momentum != 0)
           found.add({"group ", group, " has no state for momentum; set it before adding parameters"});
       }
     }
+  }
+
+  [[nodiscard]] SkipRule skip_rule(const double& skip_above, const double& p) const override {
+    return SkipRule::of<Options>(skip_above, p);
   }
 
   void hash_groups(Array<std::uint64_t>& hashes) const override {
@@ -326,5 +415,4 @@ class CoreWith final : public OptimizerCore {
   }
 };
 
-}  // namespace detail
-}  // namespace shardwise
+}  // namespace shardwise::detail

@@ -3,6 +3,8 @@
 
 #include <cmath>
 #include <cstdint>
+#include <optional>
+#include <type_traits>
 
 #include "../core/error.hpp"
 #include "../kernels/decision.hpp"
@@ -25,6 +27,10 @@ struct AdamWOptions {
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 1e-2;
+  /// For 16-bit parameters with no master weights, and their 16-bit state. The random bits depend only on the seed, the
+  /// step, the parameter's name and the element's index in the whole tensor.
+  bool stochastic_rounding = true;
+  std::uint64_t rounding_seed = 0;
 
   bool operator==(const AdamWOptions&) const = default;
 };
@@ -36,8 +42,49 @@ struct SgdOptions {
   double dampening = 0;
   double weight_decay = 0;
   bool nesterov = false;
+  /// As for AdamW.
+  bool stochastic_rounding = true;
+  std::uint64_t rounding_seed = 0;
 
   bool operator==(const SgdOptions&) const = default;
+};
+
+/// What a group changes of the optimizer's first group. Options that are not named are inherited.
+template <class Options>
+struct GroupOptions;
+
+template <>
+struct GroupOptions<AdamWOptions> {
+  std::optional<double> lr{}, beta1{}, beta2{}, eps{}, weight_decay{};
+  std::optional<bool> stochastic_rounding{};
+  std::optional<std::uint64_t> rounding_seed{};
+
+  [[nodiscard]] AdamWOptions over(const AdamWOptions& o) const {
+    return {lr.value_or(o.lr),
+            beta1.value_or(o.beta1),
+            beta2.value_or(o.beta2),
+            eps.value_or(o.eps),
+            weight_decay.value_or(o.weight_decay),
+            stochastic_rounding.value_or(o.stochastic_rounding),
+            rounding_seed.value_or(o.rounding_seed)};
+  }
+};
+
+template <>
+struct GroupOptions<SgdOptions> {
+  std::optional<double> lr{}, momentum{}, dampening{}, weight_decay{};
+  std::optional<bool> nesterov{}, stochastic_rounding{};
+  std::optional<std::uint64_t> rounding_seed{};
+
+  [[nodiscard]] SgdOptions over(const SgdOptions& o) const {
+    return {lr.value_or(o.lr),
+            momentum.value_or(o.momentum),
+            dampening.value_or(o.dampening),
+            weight_decay.value_or(o.weight_decay),
+            nesterov.value_or(o.nesterov),
+            stochastic_rounding.value_or(o.stochastic_rounding),
+            rounding_seed.value_or(o.rounding_seed)};
+  }
 };
 
 namespace detail {
@@ -60,21 +107,16 @@ inline void check_options(Problems& problems, const SgdOptions& options) {
 }
 
 inline std::uint64_t hash_of_options(const AdamWOptions& o) {
-  return hash_of(bits_of(o.lr), bits_of(o.beta1), bits_of(o.beta2), bits_of(o.eps), bits_of(o.weight_decay));
+  return hash_of(bits_of(o.lr), bits_of(o.beta1), bits_of(o.beta2), bits_of(o.eps), bits_of(o.weight_decay),
+                 o.stochastic_rounding, o.rounding_seed);
 }
 
 inline std::uint64_t hash_of_options(const SgdOptions& o) {
-  return hash_of(bits_of(o.lr), bits_of(o.momentum), bits_of(o.dampening), bits_of(o.weight_decay), o.nesterov, 0);
+  return hash_of(bits_of(o.lr), bits_of(o.momentum), bits_of(o.dampening), bits_of(o.weight_decay), o.nesterov,
+                 o.stochastic_rounding, o.rounding_seed, 0);
 }
 
-/// Rounded by itself, where a compiler might fuse it with a sum.
-SHARDWISE_HD inline double rounded_product(double a, double b) {
-#if defined(__CUDA_ARCH__)
-  return __dmul_rn(a, b);
-#else
-  return opaque(opaque(a) * b);
-#endif
-}
+using scalar::rounded_product;
 
 /// A number as the sum of two doubles.
 struct DoubleDouble {
@@ -115,7 +157,9 @@ SHARDWISE_HD inline UpdateSettings settings_for(const AdamWOptions& options, dou
           .second_kept = options.beta2,
           .second_added = 1 - options.beta2,
           .second_correction = 1 / opaque(std::sqrt(bias_correction(options.beta2, step))),
-          .eps = options.eps};
+          .eps = options.eps,
+          .rounds_stochastically = options.stochastic_rounding,
+          .rounding_key = static_cast<std::uint32_t>(hash_of(options.rounding_seed, bits_of(step)))};
 }
 
 SHARDWISE_HD inline UpdateSettings settings_for(const SgdOptions& options, double step) {
@@ -123,13 +167,30 @@ SHARDWISE_HD inline UpdateSettings settings_for(const SgdOptions& options, doubl
           .decay = options.weight_decay,
           .first_kept = options.momentum,
           .first_added = step == 1 || options.momentum == 0 ? 1 : 1 - options.dampening,
-          .nesterov = options.nesterov};
+          .nesterov = options.nesterov,
+          .rounds_stochastically = options.stochastic_rounding,
+          .rounding_key = static_cast<std::uint32_t>(hash_of(options.rounding_seed, bits_of(step)))};
 }
 
-/// Whether one clip group's norm makes all ranks skip the step.
-SHARDWISE_HD inline bool calls_for_skip(const Decision& decision, const double& skip_above) {
-  return !decision.finite || FloatFormat::widen(decision.float_norm_bits) > magnitude_bits(skip_above);
-}
+/// When all ranks skip a step.
+struct SkipRule {
+  double skip_above;
+  /// The largest gradient, after the clip, that the state has room for in floats. 0 if the norm does not bound them.
+  double largest_safe;
+
+  template <class Options>
+  static SkipRule of(const double& skip_above, const double& p) {
+    return {skip_above, p < 1 ? 0 : (std::is_same_v<Options, AdamWOptions> ? 0x1p63 : 0x1p120)};
+  }
+
+  /// Takes one clip group's decision.
+  [[nodiscard]] SHARDWISE_HD bool applies(const Decision& decision, double loss_scale) const {
+    if (!decision.finite || FloatFormat::widen(decision.float_norm_bits) > magnitude_bits(skip_above)) return true;
+    if (largest_safe == 0 || !decision.has_narrow_elements) return false;
+    const double norm = bit_cast<double>(smaller(decision.double_norm_bits, infinity_bits - 1));
+    return Wide::of(largest_safe) < Wide::of(norm) * Wide::of(decision.scale) * Wide::of(loss_scale);
+  }
+};
 
 }  // namespace detail
 }  // namespace shardwise

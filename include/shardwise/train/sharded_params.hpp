@@ -1,9 +1,10 @@
 // Fully sharded parameters, whose type says where they live.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
-#include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -99,13 +100,21 @@ class ShardedParams {
   Handle<T, Dims, P...> add(std::string_view name, const Shape<Dims>& shape, ParamOptions options = {}) {
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
     using Result = Handle<T, Dims, P...>;
-    const auto value = make<decltype(Result::value)>(name, shape);
+    if (members_.contains(name)) detail::fail({"the set already has a parameter named \"", name, "\""});
+    const auto value = make<decltype(Result::value)>(name, shape, sizeof(T) == 2);
     const auto grad = make<decltype(Result::value)>(name, shape);
     using Working = decltype(Result::working);
     const Result handle{value, grad, sizeof(T) == 2 ? make<Working>(name, shape) : Working(data_of(value))};
-    members_.push_back(
-        {[=, name = std::string(name)](Optimizer<M, AdamWOptions>& to) { enrol(to, name, handle, options); },
-         [=, name = std::string(name)](Optimizer<M, SgdOptions>& to) { enrol(to, name, handle, options); }});
+    const auto managed = std::make_shared<detail::ManagedGradient>(
+        detail::ManagedGradient{false, [grad] { return is_zero(grad); }, [grad] { zero(grad); }});
+    const auto enrolment = [=, name = std::string(name)](auto core) {
+      if (!core) return;
+      Optimizer<M, typename decltype(core->groups)::value_type> optimizer(std::move(core));
+      enrol(optimizer, name, handle, options, managed);
+    };
+    const Member& member = *order_.emplace_back(
+        &members_.emplace(name, Member{{enrolment, enrolment}, managed, grad.data()}).first->second);
+    std::apply([&](const auto&... attached) { (give(member, attached), ...); }, optimizers_);
     state_.add(name, value, [handle] { rewrite_copy(handle); });
     return handle;
   }
@@ -130,10 +139,13 @@ class ShardedParams {
     rewrite_copy(parameter);
   }
 
-  /// Gives all parameters so far to an optimizer, whose state then lives where they do.
+  /// Gives all parameters, and any that are added later, to an optimizer, whose state then lives where they do. Its
+  /// steps clear the gradients. A parameter sits a step out if no `reduce_grad` reached it and its gradient is zero.
   template <class Options>
   void attach(Optimizer<M, Options>& optimizer) const {
-    for (const Member& member : members_) std::get<std::function<void(Optimizer<M, Options>&)>>(member)(optimizer);
+    const Attached<Options> one{optimizer.core_};
+    for (const Member* member : order_) give(*member, one);
+    std::get<Attached<Options>>(optimizers_).push_back(one[0]);
     if constexpr (std::is_same_v<Policy, Offloaded>) optimizer.use_all_cores();
   }
 
@@ -167,12 +179,21 @@ class ShardedParams {
         SplitAlong<X, Axis>,
         "shardwise: this gradient is not Partial along the set's axis, so nothing would be summed; describe each "
         "rank's own gradient as sw::view<sw::Partial<axis>>(mesh, ...).");
+    const auto member = members_.find(data_of(parameter.grad).name);
+    if (member == members_.end() || member->second.gradient != parameter.grad.data())
+      detail::fail({"reduce_grad: ", detail::label_of(data_of(parameter.grad)), " belongs to another set"});
+    bool& reduced = member->second.managed->reduced;
     if constexpr (!copies) {
-      if (!accumulate) return sum_into(parameter.grad, gradient);
+      if (!accumulate) {
+        sum_into(parameter.grad, gradient);
+        reduced = true;
+        return;
+      }
     }
     auto piece = detail::allocate<Tensor<Real, Stored::dims, compute_device, typename Stored::layout>>(
         data_of(parameter.grad), stream_);
     sum_into(piece.view(), gradient);
+    reduced = true;
     if constexpr (copies) {
       // The earlier gradient comes up behind its own way down, and behind any clip of it.
       if (accumulate) Compute::order(stream_, download());
@@ -188,8 +209,35 @@ class ShardedParams {
  private:
   static constexpr bool copies = !std::is_same_v<storage_device, compute_device>;
   using Compute = detail::Local<compute_device>;
-  using Member =
-      std::tuple<std::function<void(Optimizer<M, AdamWOptions>&)>, std::function<void(Optimizer<M, SgdOptions>&)>>;
+  template <class Options>
+  using Enrolment = std::function<void(std::shared_ptr<detail::CoreWith<Options>>)>;
+  template <class Options>
+  using Attached = std::vector<std::weak_ptr<detail::CoreWith<Options>>>;
+
+  struct Member {
+    std::tuple<Enrolment<AdamWOptions>, Enrolment<SgdOptions>> enrolments;
+    std::shared_ptr<detail::ManagedGradient> managed;
+    const void* gradient;
+  };
+
+  template <class Options>
+  static void give(const Member& member, const std::vector<std::weak_ptr<detail::CoreWith<Options>>>& optimizers) {
+    for (const auto& optimizer : optimizers) std::get<Enrolment<Options>>(member.enrolments)(optimizer.lock());
+  }
+
+  template <class Stored>
+  static bool is_zero(const Stored& gradient) {
+    const detail::ViewData& data = data_of(gradient);
+    detail::require_sound(data);
+    if constexpr (std::is_same_v<storage_device, Cuda>) {
+      return detail::is_zero(grad_norm<double>({.p = inf}, cuda_span(gradient.data(), data.count, data.memory.stream)));
+    } else {
+      const auto is_zero = [](auto value) {
+        return (detail::bit_cast<detail::BitsOf<decltype(value)>>(value) << 1) == 0;
+      };
+      return std::all_of(gradient.data(), gradient.data() + data.count, is_zero);
+    }
+  }
 
   static constexpr auto allocator() {
     if constexpr (copies) {
@@ -201,11 +249,12 @@ class ShardedParams {
 
   template <class Options, class T, class Stored, class Gathered>
   static void enrol(Optimizer<M, Options>& optimizer, std::string_view name,
-                    const Parameter<T, Stored, Gathered>& parameter, ParamOptions options) {
+                    const Parameter<T, Stored, Gathered>& parameter, ParamOptions options,
+                    const std::shared_ptr<detail::ManagedGradient>& managed) {
     if constexpr (sizeof(T) == 2) {
-      optimizer.enrol(name, parameter.value, parameter.grad, parameter.working, options, allocator());
+      optimizer.enrol(name, parameter.value, parameter.grad, parameter.working, options, allocator(), managed);
     } else {
-      optimizer.enrol(name, parameter.value, parameter.grad, nullptr, options, allocator());
+      optimizer.enrol(name, parameter.value, parameter.grad, nullptr, options, allocator(), managed);
     }
   }
 
@@ -244,12 +293,13 @@ class ShardedParams {
   [[nodiscard]] CudaStream download() const { return static_cast<CudaStream>(download_.get()); }
 
   template <class V, std::size_t Dims>
-  V make(std::string_view name, const Shape<Dims>& shape) {
+  V make(std::string_view name, const Shape<Dims>& shape, bool has_working_copy = false) {
     detail::ViewData data(grid_of(mesh_), V::layout::placements, shape, dtype_of<typename V::element_type>,
                           {.name = std::string(name)});
     CudaStream stream = copies ? nullptr : stream_;
     storage_.push_back(detail::furnish(data, allocator(), stream, std::is_same_v<storage_device, Cuda>));
     detail::Local<storage_device>::zero(data.memory.data, data.count * sizeof(typename V::element_type), stream);
+    data.has_working_copy = has_working_copy;
     return V(std::move(data));
   }
 
@@ -269,7 +319,9 @@ class ShardedParams {
   detail::Storage upload_;
   detail::Storage download_;
   std::vector<detail::Storage> storage_;
-  std::vector<Member> members_;
+  std::map<std::string, Member, std::less<>> members_;
+  std::vector<const Member*> order_;
+  mutable std::tuple<Attached<AdamWOptions>, Attached<SgdOptions>> optimizers_;
   StateDict state_;
 };
 

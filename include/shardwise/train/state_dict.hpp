@@ -48,6 +48,9 @@ struct StateData {
   bool writable;
   std::function<void()> before_use;  // brings the elements up to date
   std::function<void()> after_load;
+  bool is_count = false;  // of steps, so only a whole number may be loaded into it
+  /// If a source lacks all entries that have this, they are loaded from the entry of this name.
+  const char* older_name = nullptr;
   std::shared_ptr<void> storage;  // if the dict owns the elements
 };
 
@@ -71,6 +74,7 @@ class StateEntry {
   }
   /// For an optimizer's count of steps, this waits for its asynchronous steps.
   [[nodiscard]] const void* data() const {
+    if (data_.view.owner.expired()) detail::fail({"\"", name(), "\" ", detail::owner_is_gone});
     if (data_.before_use) data_.before_use();
     return data_.view.memory.data;
   }

@@ -50,7 +50,10 @@ class AsyncSteps final : public DeviceSteps {
  public:
   /// Makes it on first use. From then on the optimizer takes no more parameters.
   static AsyncSteps& of(CoreWith<Options>& core) {
-    if (!core.on_device) core.on_device = std::make_shared<AsyncSteps>(core);
+    if (!core.on_device) {
+      core.fix_list();
+      core.on_device = std::make_shared<AsyncSteps>(core);
+    }
     return static_cast<AsyncSteps&>(*core.on_device);
   }
 
@@ -58,20 +61,19 @@ class AsyncSteps final : public DeviceSteps {
       : core_(core),
         group_count_(static_cast<int>(core.groups.size())),
         clip_groups_(static_cast<int>(core.clip_groups.size())),
-        batch_count_(static_cast<int>(core.batches.size())),
+        batch_count_(static_cast<int>(core.parameters.batches.size())),
         streams_(core.mesh->cuda.get()) {
-    core.check_tensors(tensor_problems_);
     for (int i = 0; i < batch_count_; ++i) {
-      staged_plans_.get()[i] = {core.batches[i].group, core.batches[i].clip_group, {}};
-      if (core.batches[i].on_host() && core.batches[i].bytes() > 0 && tensor_problems_.empty())
-        tensor_problems_.add(
-            {"some parameters are on the host, and step_async updates only those on the GPU; use step"});
+      const UpdateBatch& batch = core.parameters.batches[i];
+      staged_plans_.get()[i] = {
+          batch.key.group, batch.key.clip_group, batch.key.missed_steps, batch.key.clears_gradients, {}};
+      has_host_parameters_ |= batch.on_host() && batch.bytes() > 0;
     }
     streams_.set(core.streams);
     *progress_for_host_ = core.progress;
     outside_graphs([&](cudaStream_t stream) {
       copy_async(plans_.get(), staged_plans_.get(), batch_count_ * sizeof(gpu::BatchPlan), stream);
-      for (UpdateBatch& batch : core.batches) batch.upload(stream);
+      for (UpdateBatch& batch : core.parameters.batches) batch.upload(stream);
     });
     publish(true, true);
   }
@@ -83,8 +85,11 @@ class AsyncSteps final : public DeviceSteps {
     AsyncResult& result = *out.state_;
     result.begin("step_async", core_.mesh, gpu_, stream, capturing);
     out.steps_ = core_.on_device;
-    Problems problems = tensor_problems_;
+    Problems problems;
     core_.check_step(options, problems);
+    core_.begin_async_step(problems);
+    if (has_host_parameters_)
+      problems.add({"some parameters are on the host, and step_async updates only those on the GPU; use step"});
     if (core_.clip_groups.size() != static_cast<std::size_t>(clip_groups_))
       problems.add({"a clip group was added after the first asynchronous step"});
     publish_changes(options, capturing, problems);
@@ -95,10 +100,11 @@ class AsyncSteps final : public DeviceSteps {
     for (int i = 0; i < clip_groups_; ++i) enqueue_norm(i, options, {stream, capturing}, problems, result);
     gpu::launch(gpu::plan_kernel<Options>,
                 {state_.get(), progress_for_host_.get(), groups_.get(), verdicts_.get(), decisions_.get(), clip_groups_,
-                 plans_.get(), batch_count_, options.skip_above, options.zero_grads, result.slots()},
+                 plans_.get(), batch_count_, core_.skip_rule(options.skip_above, options.norm.p), options.zero_grads,
+                 result.slots(), core_.grid.size > 1 ? totals_.get() : nullptr},
                 1, stream);
     result.mark_decided();
-    for (int i = 0; i < batch_count_; ++i) core_.batches[i].enqueue(&plans_.get()[i].settings, stream);
+    for (int i = 0; i < batch_count_; ++i) core_.parameters.batches[i].enqueue(&plans_.get()[i].settings, stream);
     result.mark_finished();
     streams_.release(capturing);
   }
@@ -170,6 +176,7 @@ class AsyncSteps final : public DeviceSteps {
     if (sets_loss_scale) published_loss_scale_ = core_.progress.scaler.scale;
     Problems problems;
     core_.check_groups(problems);
+    core_.check_list_is_fixed(problems);
     Call{.operation = "", .options = {.loss_scale = published_loss_scale_}}.check(problems);
     check_scaler(problems, core_.progress.scaler);
     options_are_invalid_ = !problems.empty();
@@ -213,6 +220,7 @@ class AsyncSteps final : public DeviceSteps {
     call.operation = "step_async";
     call.options.loss_scale = 1;  // the live one replaces it
     target.verdict = verdicts_.get() + clip_group;
+    target.total = totals_.get() + clip_group;
     target.live = &state_->live;
     AsyncNorm norm(call, core_.clip_groups[clip_group].gradients->current(), core_.mesh.get(),
                    AsyncKernels::of<Options>());
@@ -227,7 +235,7 @@ class AsyncSteps final : public DeviceSteps {
   int group_count_;
   int clip_groups_;
   int batch_count_;
-  Problems tensor_problems_;
+  bool has_host_parameters_ = false;
   Problems option_problems_;  // of the latest options that were invalid
   bool options_are_invalid_ = false;
   std::vector<Options> published_groups_;
@@ -236,6 +244,7 @@ class AsyncSteps final : public DeviceSteps {
   DeviceMemory<gpu::StepState> state_ = allocate_on_gpu<gpu::StepState>();
   DeviceMemory<Options> groups_ = allocate_on_gpu<Options>(group_count_);
   DeviceMemory<gpu::Verdict> verdicts_ = allocate_on_gpu<gpu::Verdict>(clip_groups_);
+  DeviceMemory<Record> totals_ = allocate_on_gpu<Record>(clip_groups_);
   DeviceMemory<gpu::BatchPlan> plans_ = allocate_on_gpu<gpu::BatchPlan>(batch_count_ + 1);
   PinnedMemory<gpu::BatchPlan> staged_plans_ = allocate_pinned<gpu::BatchPlan>(batch_count_ + 1);
   PinnedMemory<StepProgress> progress_for_host_ = allocate_pinned<StepProgress>();

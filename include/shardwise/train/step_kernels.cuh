@@ -54,6 +54,8 @@ __global__ void publish_kernel(const __grid_constant__ PublishArguments<Options>
 struct BatchPlan {
   int group;
   int clip_group;
+  double missed_steps;
+  bool clears_gradients;
   UpdateSettings settings;
 };
 
@@ -67,10 +69,20 @@ struct PlanArguments {
   int clip_groups;
   BatchPlan* batches;
   int batch_count;
-  double skip_above;
+  SkipRule skip_rule;
   bool zeroes_gradients;
   ResultSlots result;
+  const Record* totals;  // one for each clip group; null on one rank
 };
+
+/// Noise in a small clip group is judged beside the largest one.
+__device__ inline bool has_false_replicas(const Record* totals, int clip_groups) {
+  Wide largest;
+  for (int i = 0; i < clip_groups; ++i) largest = larger(largest, two_norm(totals[i].measurement.counted.squares));
+  bool any = false;
+  for (int i = 0; i < clip_groups; ++i) any |= pool_is_false(totals[i].measurement, largest);
+  return any;
+}
 
 /// One block decides whether the step is taken, and writes the settings of its updates.
 template <class Options>
@@ -82,16 +94,20 @@ __global__ void __launch_bounds__(block_threads) plan_kernel(const __grid_consta
     const Verdict& next = job.verdicts[i];
     if (verdict.fault == Fault::none && next.fault != Fault::none) verdict = next;
     verdict.decision.finite &= next.decision.finite;
-    skipped |= calls_for_skip(next.decision, job.skip_above);
+    skipped |= job.skip_rule.applies(next.decision, job.state->live.loss_scale);
     if (thread_number() == 0) job.decisions_for_host[i] = next.decision;
+  }
+  if (verdict.decision.finite && job.totals != nullptr && has_false_replicas(job.totals, job.clip_groups)) {
+    verdict = {{.finite = false}, Fault::false_replicas};
+    skipped = true;
   }
   const bool failed = verdict.fault != Fault::none;
 #pragma unroll 1
   for (int i = thread_number(); i < job.batch_count; i += block_threads) {
     BatchPlan& batch = job.batches[i];
-    UpdateSettings settings = settings_for(job.groups[batch.group], job.state->progress.steps + 1);
+    UpdateSettings settings = settings_for(job.groups[batch.group], job.state->progress.steps - batch.missed_steps + 1);
     settings.set_scale(job.verdicts[batch.clip_group].decision.scale);
-    settings.zeroes_gradients = job.zeroes_gradients && !failed;
+    settings.zeroes_gradients = (job.zeroes_gradients || batch.clears_gradients) && !failed;
     settings.skips = skipped;
     batch.settings = settings;
   }

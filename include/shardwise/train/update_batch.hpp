@@ -16,7 +16,7 @@ namespace shardwise::detail {
 /// Checks that a view has the parameter's elements, and names it. Plain tensors may also be flat.
 inline ViewData& match(ViewData& view, const ViewData& parameter, std::string name) {
   view.name = std::move(name);
-  if (!view.problem.empty()) fail({label_of(view), " ", view.problem});
+  if (const char* defect = view.defect()) fail({label_of(view), " ", defect});
   const bool flat =
       view.placements.empty() && (view.local.dims == 1 || parameter.local.dims == 1) && view.count == parameter.count;
   const bool same = view.shape == parameter.shape && view.offset == parameter.offset && view.count == parameter.count &&
@@ -52,92 +52,119 @@ struct UpdateKernels {
     }
     return kernels;
   }
+
+  bool operator==(const UpdateKernels&) const = default;
+};
+
+/// One parameter's streams, before it has a place in a batch.
+struct ParameterPiece {
+  UpdatePiece piece;
+  Strides strides[UpdatePiece::stride_count];
+
+  /// One view for each stream, null where it is not used.
+  ParameterPiece(std::span<const ViewData* const> views, std::uint64_t rounding_key) {
+    const ViewData& parameter = *views[0];
+    piece.count = parameter.count;
+    for (std::size_t s = 0; s < views.size(); ++s) {
+      if (views[s] == nullptr) continue;
+      piece.streams.at[s] = views[s]->memory.data;
+      if (s < UpdatePiece::may_be_strided && views[s]->strided) set(static_cast<int>(s), views[s]->local.merged());
+    }
+    Strides in_whole = parameter.local;
+    std::int64_t stride = 1;
+    for (int dim = in_whole.dims - 1; dim >= 0; stride *= parameter.shape[dim--]) {
+      in_whole.stride[dim] = stride;
+      rounding_key += parameter.offset[dim] * stride;
+    }
+    piece.streams.counter = static_cast<std::uint32_t>(rounding_key);
+    if (piece.count > 0 && size_of(parameter.memory.type) == 2 && !in_whole.merged().dense())
+      set(UpdatePiece::in_whole_tensor, in_whole.merged());
+  }
+
+ private:
+  void set(int index, const Strides& value) {
+    piece.strides[index] = index;
+    strides[index] = value;
+  }
+};
+
+/// What the parameters of one batch have in common.
+struct BatchKey {
+  int group;
+  int clip_group;
+  UpdateKernels kernels;
+  CudaStream stream;
+  bool clears_gradients;    // whatever the step's options say
+  double missed_steps = 0;  // of the optimizer's
+
+  bool operator==(const BatchKey&) const = default;
 };
 
 class UpdateBatch {
  public:
-  UpdateBatch(int of_group, int of_clip_group, const UpdateKernels& kernels, CudaStream stream)
-      : group(of_group), clip_group(of_clip_group), kernels_(kernels), stream_(stream) {}
+  explicit UpdateBatch(const BatchKey& of_all) : key(of_all) {}
 
-  int group;
-  int clip_group;
+  BatchKey key;
   UpdateSettings settings;
 
-  [[nodiscard]] bool takes(int of_group, int of_clip_group, const UpdateKernels& kernels, CudaStream stream) const {
-    return group == of_group && clip_group == of_clip_group && kernels_.on_host == kernels.on_host &&
-           kernels_.on_cuda == kernels.on_cuda && stream_ == stream;
-  }
+  [[nodiscard]] bool on_host() const { return key.kernels.on_host != nullptr; }
 
-  [[nodiscard]] bool on_host() const { return kernels_.on_host != nullptr; }
-  [[nodiscard]] CudaStream stream() const { return stream_; }
-
-  /// One view for each stream, null where it is not used.
-  void add(std::span<const ViewData* const> views) {
-    UpdatePiece piece{.streams = {}, .count = views[0]->count, .start = tiles_};
-    if (piece.count == 0) return;
-    for (std::size_t s = 0; s < views.size(); ++s) {
-      if (views[s] == nullptr) continue;
-      piece.streams.at[s] = views[s]->memory.data;
-      if (s >= UpdatePiece::may_be_strided || !views[s]->strided) continue;
-      piece.strides[s] = strides_.size();
-      strides_.push_back(views[s]->local.merged());
+  void add(const ParameterPiece& parameter) {
+    if (parameter.piece.count == 0) return;
+    UpdatePiece& piece = pieces_.push_back(parameter.piece);
+    piece.start = tiles_;
+    for (int& index : piece.strides) {
+      if (index >= 0) strides_.push_back(parameter.strides[std::exchange(index, strides_.size())]);
     }
-    pieces_.push_back(piece);
     tiles_ += ceil_div(piece.count, UpdatePiece::tile);
-    resident_.reset();
   }
 
   /// Does all that can fail before a step writes anything. It does not wait for the GPU.
   void prepare() {
     if (on_host() || resident_ || pieces_.empty()) return;
-    staged_ = kernels_.allocate_pinned(list_bytes(), nullptr);
+    staged_ = key.kernels.allocate_pinned(list_bytes(), nullptr);
     auto* pieces = static_cast<UpdatePiece*>(staged_.get());
     std::memcpy(pieces, pieces_.data(), pieces_.size() * sizeof(UpdatePiece));
     if (!strides_.empty())
       std::memcpy(static_cast<void*>(pieces + pieces_.size()), strides_.data(), strides_.size() * sizeof(Strides));
-    blocks_ = kernels_.count_blocks();
-    resident_ = kernels_.allocate_on_gpu(list_bytes());
-    uploaded_ = false;
+    blocks_ = key.kernels.count_blocks();
+    resident_ = key.kernels.allocate_on_gpu(list_bytes());
   }
 
   /// Copies a prepared list to the GPU, unless it is there. The stream is not being captured.
   void upload(CudaStream stream) {
     if (resident_ && !std::exchange(uploaded_, true))
-      kernels_.enqueue_copy(resident_.get(), staged_.get(), list_bytes(), stream);
+      key.kernels.enqueue_copy(resident_.get(), staged_.get(), list_bytes(), stream);
   }
 
   /// `live` is in device memory, and replaces `settings` unless it is null.
   void enqueue(const UpdateSettings* live, CudaStream stream) const {
     if (!resident_) return;
     const auto* pieces = static_cast<const UpdatePiece*>(resident_.get());
-    kernels_.on_cuda({pieces, reinterpret_cast<const Strides*>(pieces + pieces_.size()), pieces_.size(), tiles_},
-                     settings, live, blocks_, stream);
+    key.kernels.on_cuda({pieces, reinterpret_cast<const Strides*>(pieces + pieces_.size()), pieces_.size(), tiles_},
+                        settings, live, blocks_, stream);
   }
 
   /// About how many bytes the pass touches.
   [[nodiscard]] std::int64_t bytes() const {
-    return tiles_ * UpdatePiece::tile * (kernels_.sizes[0] + kernels_.sizes[1] + kernels_.sizes[3]);
+    return tiles_ * UpdatePiece::tile * (key.kernels.sizes[0] + key.kernels.sizes[1] + key.kernels.sizes[3]);
   }
 
   /// One worker's equal share of the host pass.
   void run_share(int worker, int workers) const {
     std::int64_t tile = tiles_ * worker / workers;
     const std::int64_t last = tiles_ * (worker + 1) / workers;
-    const std::int64_t step = SHARDWISE_DISPATCH(formula_step);
     for (int index = index_at(pieces_.data(), pieces_.size(), tile); tile < last; ++index) {
       const UpdatePiece& piece = pieces_[index];
-      std::int64_t begin = (tile - piece.start) * UpdatePiece::tile;
       const std::int64_t end = smaller(piece.count, (last - piece.start) * UpdatePiece::tile);
-      if (piece.strides[0] < 0 && piece.strides[1] < 0 && piece.strides[2] < 0) {
-        const std::int64_t whole_steps = (end - begin) & -step;
-        UpdateStreams streams;
-        for (int s = 0; s < UpdateStreams::count; ++s)
-          streams.at[s] = static_cast<std::byte*>(piece.streams.at[s]) + begin * kernels_.sizes[s];
-        kernels_.on_host(settings, streams, whole_steps);
-        begin += whole_steps;
+      // Rounding goes by an element's index in the whole tensor, so a run ends where those indices jump.
+      const int in_whole = piece.strides[UpdatePiece::in_whole_tensor];
+      const std::int64_t run = in_whole >= 0 ? strides_[in_whole].run() : piece.count;
+      for (std::int64_t begin = (tile - piece.start) * UpdatePiece::tile, next = 0; begin < end; begin = next) {
+        next = smaller(end, begin - begin % run + run);
+        run_range(piece, begin, next,
+                  piece.streams.counter + (in_whole >= 0 ? strides_[in_whole].offset_of(begin) : begin));
       }
-      for (; begin < end; begin += UpdatePiece::tile)
-        run_buffered(piece, begin, smaller<std::int64_t>(UpdatePiece::tile, end - begin), step);
       tile = piece.start + ceil_div(piece.count, UpdatePiece::tile);
     }
   }
@@ -147,35 +174,49 @@ class UpdateBatch {
     return pieces_.size() * sizeof(UpdatePiece) + strides_.size() * sizeof(Strides);
   }
 
+  void run_range(const UpdatePiece& piece, std::int64_t begin, std::int64_t end, std::int64_t counter) const {
+    const std::int64_t step = SHARDWISE_DISPATCH(formula_step);
+    counter -= begin;
+    if (piece.strides[0] < 0 && piece.strides[1] < 0 && piece.strides[2] < 0) {
+      const std::int64_t whole_steps = (end - begin) & -step;
+      UpdateStreams streams{.counter = static_cast<std::uint32_t>(counter + begin)};
+      for (int s = 0; s < UpdateStreams::count; ++s)
+        streams.at[s] = static_cast<std::byte*>(piece.streams.at[s]) + begin * key.kernels.sizes[s];
+      key.kernels.on_host(settings, streams, whole_steps);
+      begin += whole_steps;
+    }
+    for (; begin < end; begin += UpdatePiece::tile)
+      run_buffered(piece, begin, smaller<std::int64_t>(UpdatePiece::tile, end - begin), step, counter + begin);
+  }
+
   /// Strided elements and ragged ends pass through buffers, so that every element meets the same vector code.
   [[gnu::noinline]] void run_buffered(const UpdatePiece& piece, std::int64_t first, std::int64_t count,
-                                      std::int64_t step) const {
+                                      std::int64_t step, std::int64_t counter) const {
     alignas(64) std::byte buffers[UpdateStreams::count][UpdatePiece::tile * sizeof(double)];
     const std::int64_t padded = ceil_div(count, step) * step;
-    UpdateStreams streams;
+    UpdateStreams streams{.counter = static_cast<std::uint32_t>(counter)};
     const auto move = [&](Direction direction, int s) {
       const bool strided = s < UpdatePiece::may_be_strided && piece.strides[s] >= 0;
-      std::byte* dense = static_cast<std::byte*>(piece.streams.at[s]) + (strided ? 0 : first * kernels_.sizes[s]);
+      std::byte* dense = static_cast<std::byte*>(piece.streams.at[s]) + (strided ? 0 : first * key.kernels.sizes[s]);
       if (strided)
-        return transfer(direction, piece.streams.at[s], strides_[piece.strides[s]], kernels_.sizes[s], first, count,
+        return transfer(direction, piece.streams.at[s], strides_[piece.strides[s]], key.kernels.sizes[s], first, count,
                         buffers[s]);
       const bool packs = direction == Direction::pack;
-      std::memcpy(packs ? buffers[s] : dense, packs ? dense : buffers[s], count * kernels_.sizes[s]);
+      std::memcpy(packs ? buffers[s] : dense, packs ? dense : buffers[s], count * key.kernels.sizes[s]);
     };
     for (int s = 0; s < UpdateStreams::count; ++s) {
-      if (kernels_.sizes[s] == 0) continue;
+      if (key.kernels.sizes[s] == 0) continue;
       move(Direction::pack, s);
-      std::memset(buffers[s] + count * kernels_.sizes[s], 0, (padded - count) * kernels_.sizes[s]);
+      std::memset(buffers[s] + count * key.kernels.sizes[s], 0, (padded - count) * key.kernels.sizes[s]);
       streams.at[s] = buffers[s];
     }
-    kernels_.on_host(settings, streams, padded);
+    key.kernels.on_host(settings, streams, padded);
     for (int s = 0; s < UpdateStreams::count; ++s) {
-      if (kernels_.sizes[s] != 0 && (s != UpdateStreams::grad || settings.zeroes_gradients)) move(Direction::unpack, s);
+      if (key.kernels.sizes[s] != 0 && (s != UpdateStreams::grad || settings.zeroes_gradients))
+        move(Direction::unpack, s);
     }
   }
 
-  UpdateKernels kernels_;
-  CudaStream stream_;
   Array<UpdatePiece> pieces_;
   Array<Strides> strides_;
   std::int64_t tiles_ = 0;

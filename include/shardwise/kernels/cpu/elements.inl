@@ -36,6 +36,16 @@ SHARDWISE_KERNEL void store_doubles(T* to, Doubles first, Doubles second) {
   }
 }
 
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL V rounded_product(V a, V b) {
+  return pinned(a * b);
+}
+
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL V rounded_quotient(V a, V b) {
+  return pinned(a / b);
+}
+
 template <class V, class T>
 SHARDWISE_KERNEL V load_as(const T* from) {
   if constexpr (std::is_same_v<V, Floats>) {

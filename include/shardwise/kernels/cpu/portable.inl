@@ -2,6 +2,19 @@
 
 SHARDWISE_KERNEL Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return a * b + c; }
 
+#if defined(__x86_64__)
+// Under fast-math, compilers would replace these two with an estimate of the reciprocal.
+SHARDWISE_KERNEL Floats rounded_quotient(Floats a, Floats b) {
+  asm("divps {%1, %0|%0, %1}" : "+x"(a) : "x"(b));
+  return a;
+}
+
+SHARDWISE_KERNEL Floats square_root(Floats values) {
+  asm("sqrtps %0, %0" : "+x"(values));
+  return values;
+}
+#endif
+
 template <class V>
 SHARDWISE_KERNEL V square_root(V values) {
   for (std::size_t lane = 0; lane < sizeof(V) / sizeof(LaneOf<V>); ++lane)

@@ -16,6 +16,13 @@ struct StoreMoments {
   }
 };
 
+/// 0, 1, 2 and so on.
+SHARDWISE_KERNEL Uints lane_numbers() {
+  Uints numbers{};
+  for (int lane = 0; lane < float_lanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
 /// The even or the odd ones of bf16 elements, read in pairs, which takes no shuffle.
 template <bool Odd>
 struct OfPair {
@@ -46,9 +53,13 @@ SHARDWISE_KERNEL void update_bf16_run(const UpdateSettings& settings, const Upda
   const UpdateStreams streams = shared;
   const bool zeroes = settings.zeroes_gradients;
   auto* grad = static_cast<std::uint32_t*>(streams.at[UpdateStreams::grad]);
-  for (std::int64_t i = 0; i < count / 2; i += float_lanes) {
+  using Kind = UpdateKind<Rule, bf16, bf16, void>;
+  Uints counters = 2 * lane_numbers() + streams.counter;
+  for (std::int64_t i = 0; i < count / 2; i += float_lanes, counters += 2 * float_lanes) {
     prefetch_ahead<1>(grad + i, 1024);
-    store_moments<Even, Floats>(streams, i, StorePairs{updater.next<Even>(streams, i), updater.next<Odd>(streams, i)});
+    store_moments<Even, Floats>(streams, i,
+                                StorePairs{updater.rounded<Kind>(updater.next<Even>(streams, i), counters),
+                                           updater.rounded<Kind>(updater.next<Odd>(streams, i), counters + 1)});
     if (zeroes) store(grad + i, Uints{});
   }
 }
@@ -63,10 +74,11 @@ SHARDWISE_KERNEL void update_run(const UpdateSettings& settings, const UpdateStr
   const UpdateStreams streams = shared;
   const bool zeroes = settings.zeroes_gradients;
   auto* grad = static_cast<typename Kind::Grad*>(streams.at[UpdateStreams::grad]);
-  for (std::int64_t i = 0; i < count; i += float_lanes) {
+  Uints counters = lane_numbers() + streams.counter;
+  for (std::int64_t i = 0; i < count; i += float_lanes, counters += float_lanes) {
     prefetch_ahead<1>(grad + i, 1024);
     StoreMoments<V> store;
-    store.values[0] = updater.template next<Kind>(streams, i);
+    store.values[0] = updater.template rounded<Kind>(updater.template next<Kind>(streams, i), counters);
     if constexpr (std::is_same_v<V, Doubles>) store.values[1] = updater.template next<Kind>(streams, i + double_lanes);
     store_moments<Kind, V>(streams, i, store);
     if (zeroes) __builtin_memset(static_cast<void*>(grad + i), 0, float_lanes * sizeof *grad);

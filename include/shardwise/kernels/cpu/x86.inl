@@ -13,6 +13,12 @@ SHARDWISE_KERNEL Doubles multiply_add(Doubles a, Doubles b, Doubles c) {
   return c;
 }
 
+// Under fast-math, compilers would replace these two with an estimate of the reciprocal.
+SHARDWISE_KERNEL Floats rounded_quotient(Floats a, Floats b) {
+  asm("vdivps {%1, %0, %0|%0, %0, %1}" : "+x"(a) : "x"(b));
+  return a;
+}
+
 SHARDWISE_KERNEL Floats square_root(Floats values) {
   asm("vsqrtps %0, %0" : "+x"(values));
   return values;

@@ -72,12 +72,14 @@ struct DecideArguments {
   // The second settles a doubtful rounding from the ranks' exact sums, and writes the result, if it has slots.
   const ExactSum* exact_sums = nullptr;
   ResultSlots result{};
+  /// A step does so later, beside the norms of all its clip groups.
+  bool judges_copies = true;
 };
 
 /// With no host to look closer, the pooled sketch itself must exceed both tolerances.
-__device__ inline bool pool_is_false(const Measurement& all) {
+__device__ inline bool pool_is_false(const Measurement& all, Wide global_norm) {
   return sketch_exceeds(all.sketch, larger(two_norm(all.later_copies.squares) * Wide::of(own_tolerance),
-                                           two_norm(all.counted.squares) * Wide::of(global_tolerance)));
+                                           global_norm * Wide::of(global_tolerance)));
 }
 
 __device__ inline Decision decision_for(const DecideArguments& job, const ExactSum* exact) {
@@ -98,7 +100,9 @@ __device__ inline Verdict first_verdict(const DecideArguments& job) {
     return verdict;
   }
   const Decision decision = decision_for(job, nullptr);
-  if (decision.finite && job.ranks > 1 && pool_is_false(job.total->measurement)) verdict.fault = Fault::false_replicas;
+  const Measurement& all = job.total->measurement;
+  if (job.judges_copies && decision.finite && job.ranks > 1 && pool_is_false(all, two_norm(all.counted.squares)))
+    verdict.fault = Fault::false_replicas;
   if (verdict.fault == Fault::none) verdict.decision = decision;
   return verdict;
 }

@@ -41,6 +41,15 @@ class StreamChunks {
           {param.template value<Real>(slot), first.template value<Real>(slot), second.template value<Real>(slot)},
           grad.template value<Real>(slot));
     }
+    if constexpr (sizeof(typename Kind::Param) == 2) {
+      const int in_whole = piece_.strides[UpdatePiece::in_whole_tensor];
+#pragma unroll
+      for (int slot = 0; slot < length; ++slot) {
+        const auto index = in_whole < 0 ? static_cast<std::uint32_t>(first_ + slot)
+                                        : index_in_whole(all_strides_[in_whole], first_ + slot);
+        next[slot] = updater.template rounded<Kind>(next[slot], piece_.streams.counter + index);
+      }
+    }
     store<typename Kind::Param>(UpdateStreams::param, [&](int slot) { return next[slot].param; });
     if constexpr (!std::is_void_v<typename Kind::Narrow>)
       store<Copy>(UpdateStreams::copy, [&](int slot) { return next[slot].param; });
@@ -55,6 +64,10 @@ class StreamChunks {
   }
 
  private:
+  __device__ __noinline__ static std::uint32_t index_in_whole(const Strides& strides, std::int64_t index) {
+    return static_cast<std::uint32_t>(strides.offset_of(index));
+  }
+
   [[nodiscard]] __device__ Block block(int stream) const {
     const bool strided = stream < UpdatePiece::may_be_strided && piece_.strides[stream] >= 0;
     return {piece_.streams.at[stream], strided ? all_strides_ + piece_.strides[stream] : nullptr};

@@ -15,6 +15,8 @@ struct Job {
   MeshState* mesh = nullptr;
   const Problems* more_problems = nullptr;
   std::span<const SharedValue> shared{};
+  /// If not null, its flags join the call's, it gets the folded record, and the caller runs `check_copies`.
+  Record* kept = nullptr;
 };
 
 /// The rules that types enforce, for entries whose types did not say.
@@ -53,6 +55,7 @@ inline Agreement propose(const Claims& claims, const GradTable& table) {
   agreement.set(Agreement::counts_f64, table.counts_f64 || table.has_partials);
   agreement.set(Agreement::has_partials, table.has_partials);
   agreement.set(Agreement::has_float_sums, table.uses_cuda());
+  agreement.set(Agreement::has_narrow_elements, table.has_narrow_elements);
   return agreement;
 }
 
@@ -70,6 +73,7 @@ inline Agreement propose(const Claims& claims, const GradTable& table) {
     record.measurement = observer != nullptr ? observer->measure(job, *task) : job.table.measure(*task);
     record.agreement.set(Agreement::compare_each_tensor, task->sketch && !job.table.list.unverified.empty());
   }
+  if (job.kept != nullptr) record.agreement.flags |= job.kept->agreement.flags;
   const double p = task != nullptr ? task->p : 2;
   agree_on(claims, job.channel, record, [p](Measurement& total, const Measurement& next) { total.add(next, p); });
   return record;
@@ -104,6 +108,16 @@ SHARDWISE_COLD inline Measurement measure_partials(const Job& job, const Measure
   return reduced;
 }
 
+/// Collective. Throws if copies differ by an amount that matters beside a global norm with these squares.
+inline void check_copies(const Job& job, const Record& record, const PowerSum& global_squares) {
+  if (job.channel == nullptr || job.channel->size() == 1 || !job.call.options.check_replicas) return;
+  if (record.agreement.has(Agreement::compare_each_tensor) ||
+      sketch_exceeds(record.measurement.sketch, suspicion_limit(global_squares))) {
+    CopyCheck(*job.channel, job.table, &global_squares).run(job.call.operation);
+  }
+  job.table.list.mark_verified();
+}
+
 [[gnu::noinline]] inline Decision take_norm(const Job& job) {
   const IeeeMode ieee;
   const NormTask task = job.call.task(job.table.has_copies);
@@ -112,15 +126,9 @@ SHARDWISE_COLD inline Measurement measure_partials(const Job& job, const Measure
   Measurement& all = record.measurement;
   if (record.agreement.has(Agreement::has_partials)) all.add(measure_partials(job, task.measure), task.measure.p);
   Decision decision = decide(record, task, nullptr);
+  if (job.kept != nullptr) *job.kept = record;
   if (!decision.finite) return decision;
-
-  if (job.channel != nullptr && job.channel->size() > 1 && job.call.options.check_replicas) {
-    if (record.agreement.has(Agreement::compare_each_tensor) ||
-        sketch_exceeds(all.sketch, suspicion_limit(all.counted.squares))) {
-      CopyCheck(*job.channel, job.table, &all.counted.squares).run(job.call.operation);
-    }
-    job.table.list.mark_verified();
-  }
+  if (job.kept == nullptr) check_copies(job, record, all.counted.squares);
   if (decision.needs_exact_sum) {
     ExactSum exact = job.table.sum_exactly(task.measure.order == Order::two);
     fold(job.channel, exact, [](ExactSum& total, const ExactSum& next) { total.add(next); });

@@ -46,6 +46,7 @@ class AsyncNorm {
     gpu::ResultSlots result{};          // may have none
     gpu::Verdict* verdict = nullptr;    // null if the caller does not read it
     const LiveOptions* live = nullptr;  // null if the call's own options hold
+    Record* total = nullptr;            // if not null, it gets the folded record, and the caller judges the copies
   };
 
   AsyncNorm(const Call& call, GradTable& table, MeshState* mesh, AsyncKernels kernels)
@@ -133,7 +134,7 @@ class AsyncNorm {
 
   [[nodiscard]] gpu::DecideArguments deciding() const {
     return {task_,           target_.live,
-            scratch_.ranks,  scratch_.total.get(),
+            scratch_.ranks,  target_.total != nullptr ? target_.total : scratch_.total.get(),
             target_.verdict, flight_ != nullptr ? &scratch_.mailbox->decision : nullptr};
   }
 
@@ -148,6 +149,7 @@ class AsyncNorm {
     gpu::DecideArguments job = deciding();
     job.records = gather(scratch_.records.get());
     job.own_exact_sum = own_exact_sum();
+    job.judges_copies = target_.total == nullptr;
     gpu::launch(kernels_.decide, job, 1, target_.stream);
   }
 

@@ -31,6 +31,7 @@ struct GradTable : CheckedList {
   Array<Keyed> pending_order;
   bool has_copies = false;
   bool counts_f64 = false;
+  bool has_narrow_elements = false;
 
   /// Refills the list by `fill(list)`, checks it, and makes it ready for the passes.
   template <class Fill>
@@ -78,7 +79,7 @@ struct GradTable : CheckedList {
   [[gnu::noinline]] void arrange(const Scope& scope) {
     on_host.clear();
     on_cuda.clear();
-    has_copies = counts_f64 = false;
+    has_copies = counts_f64 = has_narrow_elements = false;
     host.enable(list.kernels);
     check_entries(scope);
     if (!problems.empty()) return;
@@ -112,6 +113,7 @@ struct GradTable : CheckedList {
     Piece& piece = side.pieces.push_back(
         {entry.memory.data, entry.count(), side.length, -1, copy, entry.memory.type, fate.pending.sharing >= 0});
     side.length += host_length(piece);
+    has_narrow_elements |= piece.type != DType::f64;
     counts_f64 |= piece.counted() && piece.type == DType::f64;
     if (entry.view != nullptr && entry.view->strided) {
       const Strides strides = entry.view->local.in_memory_order();

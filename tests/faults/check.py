@@ -186,6 +186,27 @@ class Launchers(Case):
         job = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1"}
         self.succeeds(Job([(command, {**job, "SLURM_PROCID": str(rank)}) for rank in range(2)]), 2)
 
+    def launch(self, *environments):
+        env = {name: str(value) for environment in environments for name, value in environment.items()}
+        with Job([([VICTIM, "gloo", "launch", "none", "1"], env)]) as job:
+            return job.finish()[0]
+
+    def test_left_over_variables_make_no_group_of_one(self):
+        srun = {"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_ID": 0}
+        open_mpi = {"OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_SIZE": 2}
+        mpich = {"PMI_RANK": 1, "PMI_SIZE": 2, "MPI_LOCALRANKID": 1}
+        for outer in (srun, open_mpi, mpich):
+            for stray in ({"WORLD_SIZE": 8}, {"LOCAL_RANK": 0}, {"RANK": 0}, {"RANK": 1, "WORLD_SIZE": 2}):
+                self.assertIn(" 1 of 2 ", self.launch(outer, stray))
+            for size in (1, 2):
+                self.assertIn("unset RANK and WORLD_SIZE", self.launch(outer, {"RANK": 0, "WORLD_SIZE": size}))
+            self.assertIn("torchrun 5 of 8", self.launch(outer, {"RANK": 5, "WORLD_SIZE": 8}))
+            nested = {"RANK": 0, "WORLD_SIZE": 2, "TORCHELASTIC_RUN_ID": "none"}
+            self.assertIn("torchrun 0 of 2", self.launch(outer, nested))
+        shell = {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1, "SLURM_STEP_ID": 4294967290}
+        self.assertIn("start the program with srun", self.launch(shell))
+        self.assertIn("Open MPI 1 of 2", self.launch(shell, open_mpi))
+
     def test_torchrun(self):
         torchrun = os.environ.get("TORCHRUN") or shutil.which("torchrun")
         if not torchrun:

@@ -102,6 +102,11 @@ void share(Borrow borrow, OwnCollective own_collective) {
 }
 
 void run(const std::string& name, const std::string& operation, const std::string& fault, int steps) {
+  if (operation == "launch") {
+    const sw::Launch launch = sw::current_launch();
+    return say(sw::detail::text({launch.launcher, " ", launch.rank, " of ", launch.size, launch.one_host ? " here" : "",
+                                 " in job ", launch.job}));
+  }
   const sw::Timeout timeout = sw::detail::count_in("TIMEOUT_MS", 60000) * 1ms;
   const auto connect = [&](sw::Timeout patience) -> sw::AnyHostBackend {
     if (name == "mpi") return sw::Mpi::from_launcher(patience);

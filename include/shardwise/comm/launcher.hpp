@@ -39,18 +39,18 @@ struct LauncherVariables {
   const char* job[2];
 };
 
-/// Launchers nest, so the innermost likely one comes first, and all values are taken from one of them.
-inline constexpr LauncherVariables launchers[] = {
-    {"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", {"MASTER_PORT", "TORCHELASTIC_RUN_ID"}},
-    {"Open MPI",
-     "OMPI_COMM_WORLD_RANK",
-     "OMPI_COMM_WORLD_SIZE",
-     "OMPI_COMM_WORLD_LOCAL_RANK",
-     "OMPI_COMM_WORLD_LOCAL_SIZE",
-     {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}},
-    {"MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
-    {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "", {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
-};
+inline constexpr LauncherVariables torchrun_variables{
+    "torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", {"MASTER_PORT", "TORCHELASTIC_RUN_ID"}};
+inline constexpr LauncherVariables open_mpi_variables{"Open MPI",
+                                                      "OMPI_COMM_WORLD_RANK",
+                                                      "OMPI_COMM_WORLD_SIZE",
+                                                      "OMPI_COMM_WORLD_LOCAL_RANK",
+                                                      "OMPI_COMM_WORLD_LOCAL_SIZE",
+                                                      {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}};
+inline constexpr LauncherVariables mpich_variables{
+    "MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {"SLURM_JOB_ID", "SLURM_STEP_ID"}};
+inline constexpr LauncherVariables srun_variables{
+    "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "", {"SLURM_JOB_ID", "SLURM_STEP_ID"}};
 
 inline std::string_view variable(const char* name) {
   const char* value = std::getenv(name);
@@ -68,13 +68,44 @@ inline int count_in(const char* name, int if_unset) {
   return count;
 }
 
+inline bool is_set(const char* name) { return !variable(name).empty(); }
+
+inline bool any_set(const LauncherVariables& names) {
+  return is_set(names.rank) || is_set(names.size) || is_set(names.local_rank);
+}
+
+/// Slurm gives the highest step numbers to the shells of salloc and sbatch, which look like steps of one task.
+inline bool in_slurm_shell() {
+  constexpr long long first_reserved_step = 0xfffffff0;
+  const long long step = std::strtoll(variable("SLURM_STEP_ID").data(), nullptr, 10);
+  return step < 0 || step >= first_reserved_step;
+}
+
+inline bool is_complete(const LauncherVariables& names) {
+  return is_set(names.rank) && is_set(names.size) && !(&names == &srun_variables && in_slurm_shell());
+}
+
+/// An mpirun starts its own daemons with srun, so it comes first.
+inline const LauncherVariables* find_mpirun_or_srun() {
+  if (any_set(open_mpi_variables)) return &open_mpi_variables;
+  if (any_set(mpich_variables)) return &mpich_variables;
+  return any_set(srun_variables) ? &srun_variables : nullptr;
+}
+
+/// The one launcher from which all values are taken. torchrun may run under the others, but scripts and containers
+/// also set its variables, so those must fit the other launcher's.
 inline const LauncherVariables* find_launcher() {
-  for (const LauncherVariables& names : launchers) {
-    for (const char* name : {names.rank, names.size, names.local_rank}) {
-      if (!variable(name).empty()) return &names;
-    }
-  }
-  return nullptr;
+  const LauncherVariables* other = find_mpirun_or_srun();
+  if (!any_set(torchrun_variables)) return other;
+  if (other == nullptr || !is_complete(*other)) return &torchrun_variables;
+  const int other_size = count_in(other->size, -1);
+  if (!is_complete(torchrun_variables)) return is_set("RANK") && other_size == 1 ? &torchrun_variables : other;
+  const int size = count_in("WORLD_SIZE", -1);
+  if (size > other_size || (is_set("TORCHELASTIC_RUN_ID") && size > 1)) return &torchrun_variables;
+  if (size == other_size && count_in("RANK", -1) == count_in(other->rank, -1)) return other;
+  fail({"RANK and WORLD_SIZE say that this is rank ", variable("RANK"), " of ", size, ", but ", other->launcher,
+        " started it as rank ", variable(other->rank), " of ", other_size, "; unset RANK and WORLD_SIZE, or ",
+        other->rank, " and ", other->size});
 }
 
 /// Other users must not be able to plant addresses in it.
@@ -91,7 +122,7 @@ inline std::filesystem::path private_directory() {
 
 }  // namespace detail
 
-/// Throws `Error` if no launcher started this process, or if its variables are incomplete.
+/// Throws `Error` if no launcher started this process, or if its variables are incomplete or contradict another's.
 inline Launch current_launch() {
   using detail::variable;
   const detail::LauncherVariables* names = detail::find_launcher();
@@ -99,6 +130,9 @@ inline Launch current_launch() {
     detail::fail(
         {"no launcher started this process; run it under mpirun, torchrun --no-python or srun, "
          "or use sw::Solo for one rank"});
+  }
+  if (names == &detail::srun_variables && detail::in_slurm_shell()) {
+    detail::fail({"this process runs in the shell of a Slurm job, not in a step; start the program with srun"});
   }
   Launch launch;
   launch.launcher = names->launcher;

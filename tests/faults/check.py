@@ -207,6 +207,21 @@ class Launchers(Case):
         self.assertIn("start the program with srun", self.launch(shell))
         self.assertIn("Open MPI 1 of 2", self.launch(shell, open_mpi))
 
+    def test_one_launchers_variables_are_not_read_for_another(self):
+        srun = {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": 1}
+        srun |= {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 3}
+        pmi = {"PMI_RANK": 0, "PMI_SIZE": 2}
+        self.assertEqual("srun 0 of 2 here in job 7-3", self.launch(srun, pmi))
+        local = {"MPI_LOCALRANKID": 0, "MPI_LOCALNRANKS": 1}
+        self.assertEqual(f"MPICH 0 of 2 in job {os.getpid()}", self.launch(srun, pmi, local))
+        self.assertNotIn("here", self.launch(srun, {"RANK": 0, "WORLD_SIZE": 4}))
+
+    def test_mpich_ranks_meet_through_wrapper_scripts(self):
+        wrapped = ["sh", "-c", '"$@"; exit $?', "sh"] * 2 + [VICTIM, "gloo", "norm", "none", "3"]
+        env = {"PMI_SIZE": "2", "MPI_LOCALNRANKS": "2", "TMPDIR": self.directory}
+        ranks = [(wrapped, {**env, "PMI_RANK": rank, "MPI_LOCALRANKID": rank}) for rank in "01"]
+        self.succeeds(Job(ranks), 2, seconds=20)
+
     def test_torchrun(self):
         torchrun = os.environ.get("TORCHRUN") or shutil.which("torchrun")
         if not torchrun:

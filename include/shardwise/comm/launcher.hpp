@@ -7,6 +7,7 @@
 #include <charconv>
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <string>
 #include <string_view>
 
@@ -47,8 +48,8 @@ inline constexpr LauncherVariables open_mpi_variables{"Open MPI",
                                                       "OMPI_COMM_WORLD_LOCAL_RANK",
                                                       "OMPI_COMM_WORLD_LOCAL_SIZE",
                                                       {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}};
-inline constexpr LauncherVariables mpich_variables{
-    "MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {"SLURM_JOB_ID", "SLURM_STEP_ID"}};
+inline constexpr LauncherVariables mpich_variables{"MPICH",           "PMI_RANK",        "PMI_SIZE",
+                                                   "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {"", ""}};
 inline constexpr LauncherVariables srun_variables{
     "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "", {"SLURM_JOB_ID", "SLURM_STEP_ID"}};
 
@@ -88,7 +89,11 @@ inline bool is_complete(const LauncherVariables& names) {
 /// An mpirun starts its own daemons with srun, so it comes first.
 inline const LauncherVariables* find_mpirun_or_srun() {
   if (any_set(open_mpi_variables)) return &open_mpi_variables;
-  if (any_set(mpich_variables)) return &mpich_variables;
+  // srun's PMI plug-in sets PMI_RANK and PMI_SIZE too, but not MPICH's local variables.
+  const bool pmi_is_sruns = !is_set(mpich_variables.local_rank) && !is_set(mpich_variables.local_size) &&
+                            variable(mpich_variables.rank) == variable(srun_variables.rank) &&
+                            variable(mpich_variables.size) == variable(srun_variables.size);
+  if (any_set(mpich_variables) && !pmi_is_sruns) return &mpich_variables;
   return any_set(srun_variables) ? &srun_variables : nullptr;
 }
 
@@ -106,6 +111,25 @@ inline const LauncherVariables* find_launcher() {
   fail({"RANK and WORLD_SIZE say that this is rank ", variable("RANK"), " of ", size, ", but ", other->launcher,
         " started it as rank ", variable(other->rank), " of ", other_size, "; unset RANK and WORLD_SIZE, or ",
         other->rank, " and ", other->size});
+}
+
+/// The process that started this host's ranks. Wrapper scripts lie between, and are told by having inherited `marker`.
+inline long launcher_process(const char* marker) {
+  const std::string assignment = text({marker, "="});
+  for (long process = getppid();;) {
+    std::ifstream environment(text({"/proc/", process, "/environ"}));
+    bool inherited = false;
+    for (std::string entry; std::getline(environment, entry, '\0');) inherited |= entry.starts_with(assignment);
+    std::ifstream status(text({"/proc/", process, "/status"}));
+    long parent = 0;
+    for (std::string line; inherited && std::getline(status, line);) {
+      // An mpiexec that runs under another has the marker too.
+      if (line == "Name:\thydra_pmi_proxy") break;
+      if (line.starts_with("PPid:")) parent = std::strtol(&line[line.find(':') + 1], nullptr, 10);
+    }
+    if (parent == 0) return process;
+    process = parent;
+  }
 }
 
 /// Other users must not be able to plant addresses in it.
@@ -148,10 +172,13 @@ inline Launch current_launch() {
   }
   launch.local_rank = detail::count_in(names->local_rank, -1);
   launch.one_host = launch.size == 1 || detail::count_in(names->local_size, 0) == launch.size ||
-                    variable("SLURM_STEP_NUM_NODES") == "1";
+                    (names == &detail::srun_variables && variable("SLURM_STEP_NUM_NODES") == "1");
   launch.job = detail::text({variable(names->job[0]), "-", variable(names->job[1])});
-  // MPICH names no job, but the ranks on one host share a parent.
-  if (launch.job == "-") launch.job = detail::text({getppid()});
+  // MPICH names no job, but the ranks on one host descend from one process.
+  if (launch.job == "-") {
+    const bool by_mpiexec = names == &detail::mpich_variables && launch.local_rank >= 0;
+    launch.job = detail::text({detail::launcher_process(by_mpiexec ? names->local_rank : names->rank)});
+  }
   return launch;
 }
 

@@ -245,7 +245,7 @@ class Launchers(Case):
 
     def test_gloo_outwaits_a_slow_rank_among_stale_files_and_listens_on_loopback(self):
         command = [VICTIM, "gloo", "norm", "none", str(FOREVER)]
-        env = {"WORLD_SIZE": "3", "SHARDWISE_RENDEZVOUS_DIR": self.directory}
+        env = {"WORLD_SIZE": "3", "SHARDWISE_RENDEZVOUS_DIR": self.directory, "GLOO_SOCKET_IFNAME": "not-for-one-host"}
         with Job([(command, {**env, "RANK": str(rank)}) for rank in (0, 1)]):
             time.sleep(0.3)
         self.assertTrue(os.listdir(self.directory))

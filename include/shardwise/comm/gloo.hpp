@@ -14,6 +14,8 @@
 #include <cstdint>
 #include <cstdlib>
 #include <ctime>
+#include <filesystem>
+#include <fstream>
 #include <memory>
 #include <span>
 #include <string>
@@ -75,19 +77,33 @@ class GlooStore final : public gloo::rendezvous::Store {
   std::shared_ptr<detail::Store> values_;
 };
 
-/// GLOO_SOCKET_IFNAME if it is set; else loopback if all ranks share a host; else what the host's name resolves to.
-inline gloo::transport::tcp::attr choose_interface(Store& store, int rank, int size) {
-  const std::string host = std::to_string(CoreClaim::of_this_thread().host);
-  store.set(text({"host.", rank}), host);
-  bool one_host = true;
-  for (int other = 0; other < size; ++other) one_host &= store.get(text({"host.", other})) == host;
+/// Names the kernel and the network namespace. Processes that differ in either have different loopback interfaces.
+inline std::string network_identity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::error_code ignored;
+  return boot + std::filesystem::read_symlink("/proc/self/ns/net", ignored).string();
+}
 
+/// Collective. Whether all ranks give the same value.
+inline bool same_on_all_ranks(Store& store, const char* key, const std::string& value, int rank, int size) {
+  store.set(text({key, rank}), value);
+  bool same = true;
+  for (int other = 0; other < size; ++other) same &= store.get(text({key, other})) == value;
+  return same;
+}
+
+/// Loopback if all ranks share a host; else GLOO_SOCKET_IFNAME if it is set; else what the host's name resolves to.
+inline gloo::transport::tcp::attr choose_interface(Store& store, int rank, int size) {
+  const bool one_network = same_on_all_ranks(store, "network.", network_identity(), rank, size);
+  const bool one_name = same_on_all_ranks(store, "host.", text({CoreClaim::of_this_thread().host}), rank, size);
   gloo::transport::tcp::attr attributes;
-  if (const std::string_view names = variable("GLOO_SOCKET_IFNAME"); !names.empty()) {
-    attributes.iface = names.substr(0, names.find(','));
-  } else if (one_host) {
+  if (one_network && one_name) {
     attributes.hostname = "127.0.0.1";
     attributes.ai_family = AF_INET;
+  } else {
+    const std::string_view names = variable("GLOO_SOCKET_IFNAME");
+    attributes.iface = names.substr(0, names.find(','));
   }
   return attributes;
 }

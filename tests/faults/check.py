@@ -1,6 +1,6 @@
 """Starts real processes, lets them go wrong, and judges the survivors: check.py VICTIM [--long] [TEST...]
 
-Everything stays on loopback. The test that cuts the network does so in a namespace of its own.
+Everything stays on loopback. Tests that need another network make namespaces of their own.
 """
 
 import contextlib
@@ -221,6 +221,20 @@ class Launchers(Case):
         env = {"PMI_SIZE": "2", "MPI_LOCALNRANKS": "2", "TMPDIR": self.directory}
         ranks = [(wrapped, {**env, "PMI_RANK": rank, "MPI_LOCALRANKID": rank}) for rank in "01"]
         self.succeeds(Job(ranks), 2, seconds=20)
+
+    def test_gloo_names_the_cause_when_hosts_cannot_connect(self):
+        """Each rank is a host: a network namespace whose only link leads nowhere."""
+        setup = "ip link set lo up && ip link add own type veth peer name unused && ip link set own up"
+        setup += " && ip link set unused up && ip address add 192.0.2.1$RANK/24 dev own && hostname localhost"
+        if subprocess.run(["unshare", "-rnu", "sh", "-c", setup], check=False).returncode:
+            self.skipTest("network namespaces are not available")
+        command = ["unshare", "-rnu", "sh", "-c", setup + ' && exec "$@"', "sh", VICTIM, "gloo", "connect", "none", "1"]
+        env = {"WORLD_SIZE": "2", "SHARDWISE_RENDEZVOUS_DIR": self.directory, "TIMEOUT_MS": "1500"}
+        for interface, cause in (("", "only a loopback address"), ("missing", "has no address"), ("own", "connect")):
+            ranks = [(command, {**env, "RANK": rank, "GLOO_SOCKET_IFNAME": interface}) for rank in "01"]
+            with self.subTest(interface=interface), Job(ranks) as job:
+                lines = job.finish(seconds=4)
+                self.assertEqual(sum(cause in line and "GLOO_SOCKET_IFNAME" in line for line in lines), 2, lines)
 
     def test_torchrun(self):
         torchrun = os.environ.get("TORCHRUN") or shutil.which("torchrun")

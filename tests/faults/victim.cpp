@@ -113,6 +113,7 @@ void run(const std::string& name, const std::string& operation, const std::strin
     if (name == "gloo-through-mpi") return sw::Gloo::through(sw::Mpi::from_launcher(), patience);
     return sw::Gloo(sw::Gloo::from_launcher().context(), patience);
   };
+  if (operation == "connect") return say("connected " + std::to_string(sw::Gloo::from_launcher(timeout).size()));
   if (fault == "share" && name == "mpi")
     return share([&] { return connect(timeout); }, [] { MPI_Barrier(MPI_COMM_WORLD); });
   if (fault == "share") {

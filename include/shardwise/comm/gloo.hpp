@@ -7,6 +7,7 @@
 #include <gloo/rendezvous/store.h>
 #include <gloo/transport/tcp/device.h>
 #include <gloo/transport/unbound_buffer.h>
+#include <netinet/in.h>
 #include <pthread.h>
 #include <sys/socket.h>
 
@@ -77,6 +78,9 @@ class GlooStore final : public gloo::rendezvous::Store {
   std::shared_ptr<detail::Store> values_;
 };
 
+inline constexpr const char* interface_advice =
+    "; across hosts, set GLOO_SOCKET_IFNAME on each to an interface that all the others can reach";
+
 /// Names the kernel and the network namespace. Processes that differ in either have different loopback interfaces.
 inline std::string network_identity() {
   std::string boot;
@@ -93,7 +97,24 @@ inline bool same_on_all_ranks(Store& store, const char* key, const std::string& 
   return same;
 }
 
+inline bool is_loopback(const sockaddr_storage& address) {
+  if (address.ss_family == AF_INET6)
+    return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6&>(address).sin6_addr);
+  return ntohl(reinterpret_cast<const sockaddr_in&>(address).sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+}
+
+/// Why other hosts could not connect to this address, or nothing.
+inline std::string address_problem(const gloo::transport::tcp::attr& attributes, bool loopback_allowed) {
+  try {
+    const bool usable = !is_loopback(gloo::transport::tcp::CreateDeviceAttr(attributes).ai_addr) || loopback_allowed;
+    return usable ? "" : "has only a loopback address, which other hosts cannot reach";
+  } catch (const std::exception& error) {
+    return text({"has no address: ", error.what()});
+  }
+}
+
 /// Loopback if all ranks share a host; else GLOO_SOCKET_IFNAME if it is set; else what the host's name resolves to.
+/// Collective. Throws on all ranks if that gives one of them no address that the others could use.
 inline gloo::transport::tcp::attr choose_interface(Store& store, int rank, int size) {
   const bool one_network = same_on_all_ranks(store, "network.", network_identity(), rank, size);
   const bool one_name = same_on_all_ranks(store, "host.", text({CoreClaim::of_this_thread().host}), rank, size);
@@ -105,6 +126,11 @@ inline gloo::transport::tcp::attr choose_interface(Store& store, int rank, int s
     const std::string_view names = variable("GLOO_SOCKET_IFNAME");
     attributes.iface = names.substr(0, names.find(','));
   }
+  store.set(text({"problem.", rank}), address_problem(attributes, one_network));
+  for (int other = 0; other < size; ++other) {
+    const std::string problem = store.get(text({"problem.", other}));
+    if (!problem.empty()) fail({"rank ", other, " ", problem, interface_advice});
+  }
   return attributes;
 }
 
@@ -112,23 +138,30 @@ inline std::shared_ptr<gloo::Context> connect_gloo(const std::shared_ptr<Store>&
                                                    Timeout timeout) {
   const auto store = std::make_shared<GlooStore>(values);
   const SigpipeBlock no_sigpipe;
+  const char* advice = "";
   try {
-    auto device = gloo::transport::tcp::CreateDevice(choose_interface(*values, rank, size));
+    const gloo::transport::tcp::attr attributes = choose_interface(*values, rank, size);
+    if (attributes.hostname.empty()) advice = interface_advice;
+    const Deadline deadline(checked_timeout(timeout));
+    auto device = gloo::transport::tcp::CreateDevice(attributes);
     // The deleter holds the store, which must outlive the context.
     const std::shared_ptr<gloo::rendezvous::Context> context(new gloo::rendezvous::Context(rank, size),
                                                              [store](gloo::rendezvous::Context* done) { delete done; });
-    context->setTimeout(checked_timeout(timeout));
+    // Gloo waits five times its time-out for a connection. All ranks are here by now, so none needs that long.
+    context->setTimeout(larger(deadline.remaining() / 6, Timeout(1)));
 #ifdef GLOO_SHARED_STORE
     context->connectFullMesh(store, device);
 #else
     context->connectFullMesh(*store, device);
 #endif
+    context->setTimeout(checked_timeout(timeout));
     gloo::BarrierOptions everyone_has_read(context);
+    everyone_has_read.setTimeout(deadline.remaining());
     gloo::barrier(everyone_has_read);
     values->finish();
     return context;
   } catch (const std::exception& error) {
-    fail<MeshFailure>({"Gloo could not connect rank ", rank, ": ", reason_of(error)});
+    fail<MeshFailure>({"Gloo could not connect rank ", rank, ": ", reason_of(error), advice});
   }
 }
 

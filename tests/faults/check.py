@@ -169,6 +169,12 @@ class Faults(Case):
         for backend in ("gloo", "mpi"):
             self.succeeds(self.start(backend, fault="share", ranks=2), 2)
 
+    def test_the_thread_level_of_mpi_is_kept(self):
+        for level, reason in (("funneled", "only the thread that started MPI"), ("serialized", "two threads")):
+            with self.start("mpi", fault=level, ranks=2) as job:
+                lines = job.until(lambda lines: count("refused", lines) or count("done", lines) == 2)
+                self.assertIn(reason, " ".join(lines))
+
     def test_a_mesh_outlives_mpi(self):
         with self.start("mpi", fault="finalize", ranks=2) as job:
             self.assertIn("MPI has been finalized", " ".join(job.finish()))
@@ -255,6 +261,8 @@ class Launchers(Case):
         self.assertIn("whole number", self.alone({"RANK": "0", "WORLD_SIZE": "two"}))
         self.assertIn("not below WORLD_SIZE", self.alone({"RANK": "2", "WORLD_SIZE": "2"}))
         self.assertIn("SHARDWISE_RENDEZVOUS_DIR", self.alone({"RANK": "0", "WORLD_SIZE": "2"}))
+        no_directory = {"RANK": "0", "WORLD_SIZE": "1", "TMPDIR": self.directory + "/missing"}
+        self.assertIn("shardwise: there is no temporary directory", self.alone(no_directory))
         self.assertIn("MPI sees 1", self.alone({"RANK": "0", "WORLD_SIZE": "2"}, "mpi"))
 
     def test_gloo_outwaits_a_slow_rank_among_stale_files_and_listens_on_loopback(self):

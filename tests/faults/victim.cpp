@@ -101,12 +101,36 @@ void share(Borrow borrow, OwnCollective own_collective) {
   for (int i = 0; i < 100; ++i) own_collective();
 }
 
+/// Calls from a second thread, which this thread level forbids: at any time, or while the first thread is in a call.
+void call_from_two_threads(int level) {
+  int granted = 0;
+  MPI_Init_thread(nullptr, nullptr, level, &granted);
+  const sw::AnyHostBackend backends[] = {sw::Mpi(MPI_COMM_WORLD, 1s), sw::Mpi(MPI_COMM_WORLD, 1s)};
+  const Mesh meshes[] = {sw::make_mesh<dp>({2}, backends[0]), sw::make_mesh<dp>({2}, backends[1])};
+  const auto use = [](const Mesh& mesh) {
+    try {
+      Work(mesh, 10).run("norm", 0);
+    } catch (const sw::Error& error) {
+      say(std::string("refused: ") + error.what());
+    }
+  };
+  if (level == MPI_THREAD_SERIALIZED) std::thread(use, meshes[0]).join();
+  // Rank 1 stays away, so that rank 0's first call is still waiting when its second starts.
+  if (meshes[0].rank() == 0) {
+    const std::jthread second(use, meshes[1]);
+    if (level == MPI_THREAD_SERIALIZED) use(meshes[0]);
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+}
+
 void run(const std::string& name, const std::string& operation, const std::string& fault, int steps) {
   if (operation == "launch") {
     const sw::Launch launch = sw::current_launch();
     return say(sw::detail::text({launch.launcher, " ", launch.rank, " of ", launch.size, launch.one_host ? " here" : "",
                                  " in job ", launch.job}));
   }
+  if (fault == "funneled") return call_from_two_threads(MPI_THREAD_FUNNELED);
+  if (fault == "serialized") return call_from_two_threads(MPI_THREAD_SERIALIZED);
   const sw::Timeout timeout = sw::detail::count_in("TIMEOUT_MS", 60000) * 1ms;
   const auto connect = [&](sw::Timeout patience) -> sw::AnyHostBackend {
     if (name == "mpi") return sw::Mpi::from_launcher(patience);

@@ -134,7 +134,11 @@ inline long launcher_process(const char* marker) {
 
 /// Other users must not be able to plant addresses in it.
 inline std::filesystem::path private_directory() {
-  auto path = std::filesystem::temp_directory_path() / text({"shardwise-", geteuid()});
+  std::error_code error;
+  auto path = std::filesystem::temp_directory_path(error) / text({"shardwise-", geteuid()});
+  if (error) {
+    fail({"there is no temporary directory: ", error.message(), "; correct TMPDIR, or set SHARDWISE_RENDEZVOUS_DIR"});
+  }
   mkdir(path.c_str(), S_IRWXU);
   struct stat status{};
   if (lstat(path.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != geteuid() ||

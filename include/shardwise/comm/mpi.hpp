@@ -17,6 +17,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <thread>
 #include <utility>
@@ -48,6 +49,8 @@ inline bool mpi_is_running() {
 inline std::atomic<bool> mpi_has_failed = false;
 
 inline void start_mpi() {
+  static std::mutex starting;
+  const std::lock_guard lock(starting);
   int initialized = 0;
   MPI_Initialized(&initialized);
   if (initialized != 0) return;
@@ -61,6 +64,49 @@ inline void start_mpi() {
       nullptr);
 }
 
+/// Claims MPI for the calling thread during a scope, as far as the thread level that MPI granted asks for that.
+class MpiAccess {
+ public:
+  MpiAccess() {
+    if (!mpi_is_running()) {
+      refusal_ = "MPI has been finalized";
+      return;
+    }
+    int level = MPI_THREAD_SINGLE;
+    MPI_Query_thread(&level);
+    if (level == MPI_THREAD_SERIALIZED) {
+      claimed_ = !in_use.exchange(true);
+      if (!claimed_)
+        refusal_ = "two threads called MPI at once; start MPI with MPI_Init_thread and MPI_THREAD_MULTIPLE";
+    } else if (level != MPI_THREAD_MULTIPLE) {
+      int is_main = 0;
+      MPI_Is_thread_main(&is_main);
+      if (is_main == 0)
+        refusal_ =
+            "only the thread that started MPI may call it; start MPI with MPI_Init_thread and MPI_THREAD_MULTIPLE";
+    }
+  }
+
+  MpiAccess(const MpiAccess&) = delete;
+  MpiAccess& operator=(const MpiAccess&) = delete;
+
+  ~MpiAccess() {
+    if (claimed_) in_use = false;
+  }
+
+  [[nodiscard]] bool granted() const { return refusal_ == nullptr; }
+
+  /// The other ranks may have gone ahead, so a refusal ends the mesh.
+  void require() const {
+    if (!granted()) fail<MeshFailure>({refusal_});
+  }
+
+ private:
+  static inline std::atomic<bool> in_use = false;
+  const char* refusal_ = nullptr;
+  bool claimed_ = false;
+};
+
 /// A private duplicate of the trainer's communicator, so that neither side's messages or error handler meet the
 /// other's.
 class MpiLink {
@@ -68,10 +114,12 @@ class MpiLink {
   MpiLink(MPI_Comm parent, Timeout timeout) : timeout_(checked_timeout(timeout)) {
     if (!mpi_is_running()) fail({"MPI is not running; call MPI_Init before making a sw::Mpi"});
     if (parent == MPI_COMM_NULL) fail({"sw::Mpi needs a communicator, but got MPI_COMM_NULL"});
+    const MpiAccess access;
+    access.require();
     int is_inter = 0;
     check_mpi(MPI_Comm_test_inter(parent, &is_inter), "MPI_Comm_test_inter");
     if (is_inter != 0) fail({"sw::Mpi needs an intracommunicator, but got an intercommunicator"});
-    run(false, [&] { check_mpi(MPI_Comm_idup(parent, &lent_->comm, next_request(everyone)), "MPI_Comm_idup"); });
+    complete(false, [&] { check_mpi(MPI_Comm_idup(parent, &lent_->comm, next_request(everyone)), "MPI_Comm_idup"); });
     check_mpi(MPI_Comm_set_errhandler(lent_->comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
     check_mpi(MPI_Comm_rank(lent_->comm, &rank_), "MPI_Comm_rank");
     check_mpi(MPI_Comm_size(lent_->comm, &size_), "MPI_Comm_size");
@@ -81,7 +129,8 @@ class MpiLink {
   MpiLink& operator=(const MpiLink&) = delete;
 
   ~MpiLink() {
-    if (lent_ && mpi_is_running()) MPI_Comm_free(&lent_->comm);
+    const MpiAccess access;
+    if (lent_ && access.granted()) MPI_Comm_free(&lent_->comm);
   }
 
   const char* operation = "an exchange";
@@ -155,7 +204,13 @@ class MpiLink {
   template <class Start>
   void run(bool direct, Start start) {
     if (!lent_) fail<MeshFailure>({"an earlier failure ended this MPI back end"});
-    if (!mpi_is_running()) fail<MeshFailure>({"MPI has been finalized"});
+    const MpiAccess access;
+    access.require();
+    complete(direct, start);
+  }
+
+  template <class Start>
+  void complete(bool direct, Start start) {
     requests_.clear();
     peers_.clear();
     try {

@@ -73,6 +73,8 @@ TEST_CASE("DLPack's strides, byte offset, read-only flag, type and device are ho
     };
     refuses(sw::from_dlpack(mesh, versioned), "read-only");
     refuses(sw::from_dlpack(mesh, tensor, {{2, 4}, {{Place::shard, "dp", 0}}}), "local block [1, 4], but has [2, 2]");
+    versioned.flags = 2;
+    refuses(sw::from_dlpack(mesh, versioned), "read-only");
     versioned.version.major = 2;
     refuses(sw::from_dlpack(mesh, versioned), "major version 2");
     DLManagedTensor managed{tensor, nullptr, nullptr};
@@ -101,6 +103,27 @@ TEST_CASE("an mdspan of either order is a view") {
     check_error(
         [&] { sw::clip_grad_norm(mesh, 1.0F, sw::from_mdspan<sw::Shard<0, dp>>(mesh, columns, sw::shape(2, 3))); },
         {"the mdspan is [2, 3]"});
+  });
+}
+
+namespace {
+
+struct ShiftedAccessor : cuda::std::default_accessor<float> {
+  std::size_t shift = 0;
+  float& access(float* data, std::size_t index) const { return data[index + shift]; }
+};
+
+}  // namespace
+
+TEST_CASE("an mdspan's accessor must index its pointer") {
+  on_line(1, [](const Line& mesh) {
+    using Extents = cuda::std::extents<int, 2>;
+    using Shifted = cuda::std::mdspan<float, Extents, cuda::std::layout_right, ShiftedAccessor>;
+    static_assert(sw::detail::has_default_accessor<cuda::std::mdspan<const float, Extents>>);
+    Floats memory{3, 4, 6, 8};
+    const auto shifted = [&](std::size_t by) { return sw::from_mdspan(mesh, Shifted(memory.data(), {}, {{}, by})); };
+    check_error([&] { sw::clip_grad_norm(mesh, 1.0F, shifted(2)); }, {"accessor"});
+    CHECK(sw::grad_norm(mesh, shifted(0)) == 5);
   });
 }
 #else

@@ -42,7 +42,7 @@ Described describe_dlpack(const DlTensor& tensor, CudaStream stream, ViewOptions
 }  // namespace detail
 
 /// Takes a `DLTensor`, `DLManagedTensor` or `DLManagedTensorVersioned` that holds this rank's block, and borrows its
-/// memory. A read-only one cannot be clipped. Otherwise as `any_view`.
+/// memory. One flagged as read-only or as a copy cannot be clipped. Otherwise as `any_view`.
 template <class Widest = Cpu, AnyMesh M, class DlTensor>
 [[nodiscard]] AnyView from_dlpack(const M& mesh, const DlTensor& tensor, const AnyLayout& layout = {},
                                   CudaStream stream = nullptr) {
@@ -54,7 +54,9 @@ template <class Widest = Cpu, AnyMesh M, class DlTensor>
       found.problem = detail::text({"has DLPack major version ", tensor.version.major, ", not 1"});
     } else {
       found = detail::describe_dlpack(tensor.dl_tensor, stream, options);
-      found.buffer.read_only = (tensor.flags & 1) != 0;
+      // Writing to a copy would leave the producer's gradient as it was.
+      constexpr unsigned read_only = 1, is_copied = 2;
+      found.buffer.read_only = (tensor.flags & (read_only | is_copied)) != 0;
     }
   } else if constexpr (requires { tensor.dl_tensor; }) {
     found = detail::describe_dlpack(tensor.dl_tensor, stream, options);

@@ -175,6 +175,10 @@ class Faults(Case):
                 lines = job.until(lambda lines: count("refused", lines) or count("done", lines) == 2)
                 self.assertIn(reason, " ".join(lines))
 
+    def test_a_forked_child_neither_hangs_nor_harms_its_parent(self):
+        for backend in ("gloo", "mpi"):
+            self.succeeds(self.start(backend, fault="fork", ranks=2), 2)
+
     def test_a_mesh_outlives_mpi(self):
         with self.start("mpi", fault="finalize", ranks=2) as job:
             self.assertIn("MPI has been finalized", " ".join(job.finish()))

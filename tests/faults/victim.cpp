@@ -1,11 +1,13 @@
 // One rank of a job that goes wrong: victim BACKEND OPERATION FAULT STEPS. check.py starts the ranks and judges them.
 // It prints "ready" once connected, and then "done" or "caught: <message>".
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
+#include <optional>
 #include <shardwise/gloo.hpp>
 #include <shardwise/mpi.hpp>
 #include <shardwise/train.hpp>
@@ -101,6 +103,28 @@ void share(Borrow borrow, OwnCollective own_collective) {
   for (int i = 0; i < 100; ++i) own_collective();
 }
 
+/// A child, such as a data loader's, takes a large norm, tries the mesh, and exits through static destructors.
+void fork_a_child(const sw::AnyHostBackend& backend) {
+  const std::vector<float> ones(1 << 20, 1);
+  static std::optional<Mesh> mesh;
+  mesh = sw::make_mesh<dp>({backend.size()}, backend);
+  require(sw::grad_norm(ones) == 1024, "the norm before the fork");
+  if (fork() == 0) {
+    alarm(10);
+    require(sw::grad_norm(ones) == 1024, "the child's norm");
+    try {
+      std::ignore = sw::grad_norm(*mesh, ones);
+    } catch (const sw::MeshFailure&) {
+      std::exit(0);
+    }
+    require(false, "the child used its parent's mesh");
+  }
+  int status = -1;
+  wait(&status);
+  require(status == 0 && sw::grad_norm(*mesh, ones) == 1024, "the child's exit, or the norm after it");
+  mesh.reset();
+}
+
 /// Calls from a second thread, which this thread level forbids: at any time, or while the first thread is in a call.
 void call_from_two_threads(int level) {
   int granted = 0;
@@ -138,6 +162,7 @@ void run(const std::string& name, const std::string& operation, const std::strin
     return sw::Gloo(sw::Gloo::from_launcher().context(), patience);
   };
   if (operation == "connect") return say("connected " + std::to_string(sw::Gloo::from_launcher(timeout).size()));
+  if (fault == "fork") return fork_a_child(connect(timeout));
   if (fault == "share" && name == "mpi")
     return share([&] { return connect(timeout); }, [] { MPI_Barrier(MPI_COMM_WORLD); });
   if (fault == "share") {

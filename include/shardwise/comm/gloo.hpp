@@ -23,6 +23,7 @@
 #include <utility>
 #include <vector>
 
+#include "../core/process.hpp"
 #include "launcher.hpp"
 #include "mesh_state.hpp"
 
@@ -145,8 +146,10 @@ inline std::shared_ptr<gloo::Context> connect_gloo(const std::shared_ptr<Store>&
     const Deadline deadline(checked_timeout(timeout));
     auto device = gloo::transport::tcp::CreateDevice(attributes);
     // The deleter holds the store, which must outlive the context.
-    const std::shared_ptr<gloo::rendezvous::Context> context(new gloo::rendezvous::Context(rank, size),
-                                                             [store](gloo::rendezvous::Context* done) { delete done; });
+    const std::shared_ptr<gloo::rendezvous::Context> context(
+        new gloo::rendezvous::Context(rank, size), [store, owner = OwningProcess()](gloo::rendezvous::Context* done) {
+          if (owner.is_this_one()) delete done;
+        });
     // Gloo waits five times its time-out for a connection. All ranks are here by now, so none needs that long.
     context->setTimeout(larger(deadline.remaining() / 6, Timeout(1)));
 #ifdef GLOO_SHARED_STORE
@@ -207,6 +210,7 @@ class Gloo {
   [[nodiscard]] static std::size_t round_bytes() { return std::size_t{16} << 20; }
 
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
+    if (!owner_.is_this_one()) detail::fail<MeshFailure>({"a forked child cannot use its parent's Gloo back end"});
     const detail::SigpipeBlock no_sigpipe;
     const detail::Deadline deadline(timeout_);
     buffers_.clear();
@@ -237,6 +241,7 @@ class Gloo {
   }
 
   std::shared_ptr<gloo::Context> context_;
+  detail::OwningProcess owner_;
   Timeout timeout_;
   std::uint64_t slot_ = 0;
   std::vector<std::shared_ptr<gloo::transport::UnboundBuffer>> buffers_;  // empty between calls

@@ -24,6 +24,7 @@
 #include <vector>
 
 #include "../core/bits.hpp"
+#include "../core/process.hpp"
 #include "launcher.hpp"
 
 namespace shardwise {
@@ -56,10 +57,11 @@ inline void start_mpi() {
   if (initialized != 0) return;
   int granted = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted), "MPI_Init_thread");
+  static const OwningProcess owner;
   // Finalising waits for all ranks. A rank that fails skips it, which makes the launcher end the job.
   on_exit(
       [](int status, void* /*unused*/) {
-        if (status == 0 && !mpi_has_failed && mpi_is_running()) MPI_Finalize();
+        if (status == 0 && owner.is_this_one() && !mpi_has_failed && mpi_is_running()) MPI_Finalize();
       },
       nullptr);
 }
@@ -129,6 +131,7 @@ class MpiLink {
   MpiLink& operator=(const MpiLink&) = delete;
 
   ~MpiLink() {
+    if (!owner_.is_this_one()) return;
     const MpiAccess access;
     if (lent_ && access.granted()) MPI_Comm_free(&lent_->comm);
   }
@@ -203,6 +206,7 @@ class MpiLink {
 
   template <class Start>
   void run(bool direct, Start start) {
+    if (!owner_.is_this_one()) fail<MeshFailure>({"a forked child cannot use its parent's MPI back end"});
     if (!lent_) fail<MeshFailure>({"an earlier failure ended this MPI back end"});
     const MpiAccess access;
     access.require();
@@ -245,6 +249,7 @@ class MpiLink {
     }
   }
 
+  OwningProcess owner_;
   Timeout timeout_;
   std::unique_ptr<Lent> lent_ = std::make_unique<Lent>();
   std::vector<MPI_Request> requests_;

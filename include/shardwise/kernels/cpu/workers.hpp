@@ -9,6 +9,7 @@
 
 #include "../../core/bits.hpp"
 #include "../../core/grid.hpp"
+#include "../../core/process.hpp"
 #include "float_mode.hpp"
 
 namespace shardwise::detail {
@@ -38,8 +39,9 @@ inline int workers_for(const Cores& cores, std::int64_t bytes) {
     const IeeeMode ieee;
     return work(context, 0);
   }
+  // A forked child lacks its parent's threads, and OpenMP would wait for them for ever.
 #if defined(_OPENMP)
-#pragma omp parallel for num_threads(workers) schedule(static, 1)
+#pragma omp parallel for num_threads(workers) schedule(static, 1) if (!threads_lost_in_fork)
 #endif
   for (int worker = 0; worker < workers; ++worker) {
     const IeeeMode ieee;

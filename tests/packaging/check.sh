@@ -29,3 +29,11 @@ consume fetched "-DSHARDWISE_URL=file://$scratch/origin"
 echo "-I include"
 c++ -std=c++20 -I "$root/include" "$root/examples/quickstart.cpp" -o quickstart
 [ "$(./quickstart | grep -c 'norm 13')" = 2 ]
+
+echo "files built with and without OpenMP, in either link order"
+c++ -std=c++20 -I "$root/include" -c "$root/tests/packaging/mixed_openmp.cpp" -fopenmp -o with.o
+c++ -std=c++20 -I "$root/include" -c "$root/tests/packaging/mixed_openmp.cpp" -o without.o
+c++ -fopenmp with.o without.o -o with_first
+c++ -fopenmp without.o with.o -o without_first
+OMP_NUM_THREADS=2 ./with_first
+OMP_NUM_THREADS=2 ./without_first

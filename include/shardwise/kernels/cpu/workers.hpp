@@ -3,24 +3,15 @@
 
 #include <cstdint>
 
-#if defined(_OPENMP)
-#include <omp.h>
-#endif
-
 #include "../../core/bits.hpp"
 #include "../../core/grid.hpp"
+#include "../../core/openmp.hpp"
 #include "../../core/process.hpp"
 #include "float_mode.hpp"
 
 namespace shardwise::detail {
 
-inline int openmp_limit() {
-#if defined(_OPENMP)
-  return omp_get_max_threads();
-#else
-  return 1;
-#endif
-}
+inline int openmp_limit() { return openmp != nullptr ? openmp->max_threads() : 1; }
 
 /// How many threads a pass over this many bytes should use.
 inline int workers_for(const Cores& cores, std::int64_t bytes) {
@@ -35,18 +26,18 @@ inline int workers_for(const Cores& cores, std::int64_t bytes) {
 /// Calls `work(context, w)` for each w below `workers`, in IEEE mode. With fewer threads than that, or none,
 /// the same calls are made in turn, so results never depend on what OpenMP grants.
 [[gnu::noinline]] inline void run_workers(int workers, void (*work)(const void*, int), const void* context) {
-  if (workers == 1) {
-    const IeeeMode ieee;
-    return work(context, 0);
-  }
-  // A forked child lacks its parent's threads, and OpenMP would wait for them for ever.
-#if defined(_OPENMP)
-#pragma omp parallel for num_threads(workers) schedule(static, 1) if (!threads_lost_in_fork)
-#endif
-  for (int worker = 0; worker < workers; ++worker) {
+  const auto in_ieee_mode = [=](int worker) {
     const IeeeMode ieee;
     work(context, worker);
+  };
+  // A forked child lacks its parent's threads, and OpenMP would wait for them for ever.
+  if (workers < 2 || openmp == nullptr || threads_lost_in_fork) {
+    for (int worker = 0; worker < workers; ++worker) in_ieee_mode(worker);
+    return;
   }
+  using Call = decltype(in_ieee_mode);
+  openmp->run(
+      workers, workers, [](const void* call, int worker) { (*static_cast<Call*>(call))(worker); }, &in_ieee_mode);
 }
 
 /// `work(int)` must not throw.

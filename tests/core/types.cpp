@@ -1,4 +1,5 @@
 // Meshes, layouts and views, and the rules as tables.
+#include <fstream>
 #include <sstream>
 
 #include "../support/ranks.hpp"
@@ -108,4 +109,24 @@ TEST_CASE("a rank takes no more than its share of the cores") {
   for (std::size_t i = 0; i < claims.size(); ++i) CHECK(sw::detail::share_of_cores(claims[i], claims) == shares[i]);
   CHECK(sw::detail::workers_for({.chosen = 8}, 100000) == 1);
   CHECK(sw::detail::workers_for({.share = 1}, 1 << 30) == 1);
+}
+
+TEST_CASE("ranks divide the tightest quota of their cgroups") {
+  const TemporaryDirectory mount;
+  const auto write = [&](const char* name, const char* content) {
+    std::filesystem::create_directories((mount.path / name).parent_path());
+    std::ofstream(mount.path / name) << content;
+  };
+  const auto quota_of = [&](const char* cgroups) {
+    write("list", cgroups);
+    return sw::detail::read_cpu_quota((mount.path / "list").c_str(), mount.path.c_str());
+  };
+  write("job/cpu.max", "650000 100000\n");
+  write("job/task/cpu.max", "max 100000\n");
+  write("cpu/cpu.cfs_quota_us", "50000\n");
+  write("cpu/cpu.cfs_period_us", "100000\n");
+  CHECK(quota_of("3:cpuset:/\n0::/\n").cores == INT32_MAX);
+  CHECK(quota_of("2:cpu,cpuacct:/outside/the/container\n").cores == 1);
+  const std::vector<sw::detail::CoreClaim> claims(2, {1, 10, 32, 32, quota_of("0::/job/task\n")});
+  CHECK(sw::detail::share_of_cores(claims[0], claims) == 3);
 }

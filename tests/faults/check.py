@@ -283,4 +283,15 @@ class Launchers(Case):
             self.assertEqual({address.rpartition(":")[0] for address in own}, {"127.0.0.1"})
 
 
+class Threads(Case):
+    def says(self, operation, env):
+        with Job([([VICTIM, "solo", operation, "none", "1"], env)]) as job:
+            return job.finish()[0]
+
+    def test_binding_threads_takes_no_cores_from_a_rank(self):
+        cores = " ".join(map(str, os.sched_getaffinity(0)))
+        for env in ({"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "threads"}, {"GOMP_CPU_AFFINITY": cores}):
+            self.assertEqual(self.says("cores", env), self.says("cores", {}), env)
+
+
 unittest.main()

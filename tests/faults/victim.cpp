@@ -153,6 +153,7 @@ void run(const std::string& name, const std::string& operation, const std::strin
     return say(sw::detail::text({launch.launcher, " ", launch.rank, " of ", launch.size, launch.one_host ? " here" : "",
                                  " in job ", launch.job}));
   }
+  if (operation == "cores") return say(std::to_string(sw::make_mesh<dp>({1}, sw::Solo{}).core_share()));
   if (fault == "funneled") return call_from_two_threads(MPI_THREAD_FUNNELED);
   if (fault == "serialized") return call_from_two_threads(MPI_THREAD_SERIALIZED);
   const sw::Timeout timeout = sw::detail::count_in("TIMEOUT_MS", 60000) * 1ms;

@@ -6,12 +6,16 @@
 #include <omp.h>
 #endif
 
+#include "array.hpp"
+
 namespace shardwise::detail {
 
 struct OpenMp {
   int (*max_threads)();
   /// Calls `work(context, w)` for each w below `workers`, on a team of `threads`.
   void (*run)(int threads, int workers, void (*work)(const void*, int), const void* context);
+  /// Calls `add(cores, core)` for each core to which OpenMP may bind a thread.
+  void (*list_cores)(void (*add)(void*, int), void* cores);
 };
 
 /// Null if no file of the program was built with OpenMP.
@@ -23,7 +27,17 @@ inline void run_on_openmp(int threads, int workers, void (*work)(const void*, in
   for (int worker = 0; worker < workers; ++worker) work(context, worker);
 }
 
-inline constexpr OpenMp openmp_functions{omp_get_max_threads, run_on_openmp};
+inline void list_openmp_cores(void (*add)(void*, int), void* cores) {
+  // Binding to the primary thread's place, which is 2, adds no core. Its name differs between versions.
+  if (omp_get_proc_bind() == omp_proc_bind_false || static_cast<int>(omp_get_proc_bind()) == 2) return;
+  for (int place = 0; place < omp_get_num_places(); ++place) {
+    Array<int> ids;
+    omp_get_place_proc_ids(place, ids.resize(omp_get_place_num_procs(place)));
+    for (const int id : ids) add(cores, id);
+  }
+}
+
+inline constexpr OpenMp openmp_functions{omp_get_max_threads, run_on_openmp, list_openmp_cores};
 inline const bool openmp_is_registered = (openmp = &openmp_functions, true);
 #endif
 

@@ -13,6 +13,11 @@ namespace shardwise::detail {
 
 inline int openmp_limit() { return openmp != nullptr ? openmp->max_threads() : 1; }
 
+/// The most threads that a pass takes unless the user chose a number. Calls with no mesh have no share to bound them.
+inline int default_threads(int share) {
+  return static_cast<int>(smaller<std::int64_t>(smaller(share, openmp_limit()), cpu_quota().cores));
+}
+
 /// How many threads a pass over this many bytes should use.
 inline int workers_for(const Cores& cores, std::int64_t bytes) {
   // Waking a thread costs about as much as reading this many bytes from cache.
@@ -20,7 +25,7 @@ inline int workers_for(const Cores& cores, std::int64_t bytes) {
   const std::int64_t useful = bytes / bytes_per_thread;
   if (useful < 2) return 1;
   return static_cast<int>(
-      smaller<std::int64_t>(useful, cores.chosen > 0 ? cores.chosen : smaller(cores.share, openmp_limit())));
+      smaller<std::int64_t>(useful, cores.chosen > 0 ? cores.chosen : default_threads(cores.share)));
 }
 
 /// Calls `work(context, w)` for each w below `workers`, in IEEE mode. With fewer threads than that, or none,

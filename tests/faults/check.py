@@ -293,5 +293,8 @@ class Threads(Case):
         for env in ({"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "threads"}, {"GOMP_CPU_AFFINITY": cores}):
             self.assertEqual(self.says("cores", env), self.says("cores", {}), env)
 
+    def test_the_trainer_keeps_its_threads(self):
+        self.assertLessEqual(int(self.says("threads", {"OMP_NUM_THREADS": "8"})), 8)
+
 
 unittest.main()

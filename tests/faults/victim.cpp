@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <fstream>
 #include <optional>
+#include <set>
 #include <shardwise/gloo.hpp>
 #include <shardwise/mpi.hpp>
 #include <shardwise/train.hpp>
@@ -125,6 +126,21 @@ void fork_a_child(const sw::AnyHostBackend& backend) {
   mesh.reset();
 }
 
+/// How many threads the trainer's own parallel regions ever see, with a norm that needs only two between them.
+int count_trainer_threads() {
+  const std::vector<float> ones(100000, 1);
+  std::set<pid_t> threads;
+  for (int step = 0; step < 10; ++step) {
+#ifdef _OPENMP
+#pragma omp parallel
+#pragma omp critical
+#endif
+    threads.insert(gettid());
+    std::ignore = sw::grad_norm(ones);
+  }
+  return static_cast<int>(threads.size());
+}
+
 /// Calls from a second thread, which this thread level forbids: at any time, or while the first thread is in a call.
 void call_from_two_threads(int level) {
   int granted = 0;
@@ -154,6 +170,7 @@ void run(const std::string& name, const std::string& operation, const std::strin
                                  " in job ", launch.job}));
   }
   if (operation == "cores") return say(std::to_string(sw::make_mesh<dp>({1}, sw::Solo{}).core_share()));
+  if (operation == "threads") return say(std::to_string(count_trainer_threads()));
   if (fault == "funneled") return call_from_two_threads(MPI_THREAD_FUNNELED);
   if (fault == "serialized") return call_from_two_threads(MPI_THREAD_SERIALIZED);
   const sw::Timeout timeout = sw::detail::count_in("TIMEOUT_MS", 60000) * 1ms;

@@ -164,6 +164,7 @@ struct MeshState {
       if (!all_alike) fail_with_differences(channel, "make_mesh: ranks asked for different meshes:", plan);
       const CoreClaim mine = CoreClaim::of_this_thread();
       cores.share = share_of_cores(mine, channel.all_gather(mine));
+      __atomic_store_n(&latest_core_share, cores.share, __ATOMIC_RELAXED);
     });
   }
 

@@ -12,6 +12,7 @@ namespace shardwise::detail {
 
 struct OpenMp {
   int (*max_threads)();
+  int (*processors)();
   /// Calls `work(context, w)` for each w below `workers`, on a team of `threads`.
   void (*run)(int threads, int workers, void (*work)(const void*, int), const void* context);
   /// Calls `add(cores, core)` for each core to which OpenMP may bind a thread.
@@ -37,7 +38,7 @@ inline void list_openmp_cores(void (*add)(void*, int), void* cores) {
   }
 }
 
-inline constexpr OpenMp openmp_functions{omp_get_max_threads, run_on_openmp, list_openmp_cores};
+inline constexpr OpenMp openmp_functions{omp_get_max_threads, omp_get_num_procs, run_on_openmp, list_openmp_cores};
 inline const bool openmp_is_registered = (openmp = &openmp_functions, true);
 #endif
 

@@ -93,4 +93,7 @@ inline const CpuQuota& cpu_quota() {
   return quota;
 }
 
+/// The share of the cores that the latest mesh found for this rank. Use atomic built-ins, as ranks may be threads.
+inline int latest_core_share = INT32_MAX;
+
 }  // namespace shardwise::detail

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
 
 #include "../../core/bits.hpp"
 #include "../../core/grid.hpp"
@@ -28,6 +29,20 @@ inline int workers_for(const Cores& cores, std::int64_t bytes) {
       smaller<std::int64_t>(useful, cores.chosen > 0 ? cores.chosen : default_threads(cores.share)));
 }
 
+/// libgomp ends the threads that a smaller team leaves out, and starts new ones for the next larger team. So a pass
+/// takes a team of the trainer's size, in which some threads may have no work.
+inline int team_for(int workers) {
+  static const int processors = openmp->processors();
+  static const bool limit_is_from_environment = std::getenv("OMP_NUM_THREADS") != nullptr;
+  const int limit = openmp_limit();
+  // A trainer that is limited to one thread has no team, so only the library's own must keep its size.
+  thread_local int largest = 0;
+  if (limit == 1) return largest = larger(largest, workers);
+  if (limit_is_from_environment || limit != processors) return larger(workers, limit);
+  // Nobody chose this limit, and a team of the whole host on each rank would crowd out the others.
+  return larger(workers, default_threads(__atomic_load_n(&latest_core_share, __ATOMIC_RELAXED)));
+}
+
 /// Calls `work(context, w)` for each w below `workers`, in IEEE mode. With fewer threads than that, or none,
 /// the same calls are made in turn, so results never depend on what OpenMP grants.
 [[gnu::noinline]] inline void run_workers(int workers, void (*work)(const void*, int), const void* context) {
@@ -42,7 +57,8 @@ inline int workers_for(const Cores& cores, std::int64_t bytes) {
   }
   using Call = decltype(in_ieee_mode);
   openmp->run(
-      workers, workers, [](const void* call, int worker) { (*static_cast<Call*>(call))(worker); }, &in_ieee_mode);
+      team_for(workers), workers, [](const void* call, int worker) { (*static_cast<Call*>(call))(worker); },
+      &in_ieee_mode);
 }
 
 /// `work(int)` must not throw.

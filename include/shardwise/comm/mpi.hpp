@@ -1,11 +1,12 @@
 // The MPI back end.
 #pragma once
 
-// Without these, mpi.h pulls in the old C++ bindings, which need another library.
-#ifndef OMPI_SKIP_MPICXX
+// Without these, mpi.h pulls in the old C++ bindings, which need another library. The CMake target links that library
+// unless the project skips the bindings itself, so it leaves them in.
+#if !defined(SHARDWISE_KEEP_MPICXX) && !defined(OMPI_SKIP_MPICXX)
 #define OMPI_SKIP_MPICXX
 #endif
-#ifndef MPICH_SKIP_MPICXX
+#if !defined(SHARDWISE_KEEP_MPICXX) && !defined(MPICH_SKIP_MPICXX)
 #define MPICH_SKIP_MPICXX
 #endif
 #include <mpi.h>

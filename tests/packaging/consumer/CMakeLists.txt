@@ -15,3 +15,11 @@ endif()
 
 add_executable(consumer main.cpp)
 target_link_libraries(consumer PRIVATE shardwise::shardwise shardwise::mpi shardwise::gloo shardwise::cblas)
+
+# The project's own use of MPI's C++ bindings must survive, where this MPI still has them.
+find_package(MPI REQUIRED COMPONENTS CXX)
+if(MPI_CXX_COMPILE_DEFINITIONS MATCHES "SKIP_MPICXX")
+  message(FATAL_ERROR "shardwise turned off MPI's C++ bindings for the whole project")
+elseif(MPI_MPICXX_FOUND)
+  target_compile_definitions(consumer PRIVATE WITH_MPICXX)
+endif()

@@ -8,6 +8,9 @@
 #endif
 
 int main(int argc, char** /*argv*/) {
+#ifdef WITH_MPICXX
+  if (MPI::Is_initialized()) return 1;
+#endif
   if (argc > 1) return shardwise::Gloo::through(shardwise::Mpi::from_launcher()).size();
   return shardwise::grad_norm(std::vector<float>{3, 4}) == 5 ? 0 : 1;
 }

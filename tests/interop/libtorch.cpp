@@ -69,6 +69,25 @@ TEST_CASE("a module's gradients are found anew, over the trainer's own process g
   });
 }
 
+TEST_CASE("two wrappers of one process group work from two threads") {
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  std::atomic<int> wrong = 0;
+  sw::run_ranks(2, [&](const sw::Threads& thread) {
+    const auto options = c10d::ProcessGroupGloo::Options::create();
+    options->devices = {c10d::ProcessGroupGloo::createDeviceForHostname("127.0.0.1")};
+    const auto group = c10::make_intrusive<c10d::ProcessGroupGloo>(store, thread.rank(), 2, options);
+    const auto use = [&](const sw::TorchGroup& backend, float value) {
+      const auto mesh = sw::make_mesh<dp>({2}, backend);
+      std::vector own{value};
+      for (int step = 0; step < 200; ++step)
+        wrong += sw::grad_norm(mesh, {.p = 1}, sw::view<sw::Ragged<dp>>(mesh, own)) != 2 * value ? 1 : 0;
+    };
+    const std::jthread first(use, sw::TorchGroup{group}, 1.0F);
+    const std::jthread second(use, sw::TorchGroup{group}, 100.0F);
+  });
+  CHECK(wrong == 0);
+}
+
 TEST_CASE("the fused steps match torch::optim to rounding") {
   const auto mesh = sw::make_mesh<dp>({1}, sw::Solo{});
   const torch::Tensor a = torch::randn({1001}, torch::requires_grad());

@@ -3,6 +3,7 @@
 
 #include <ATen/ATen.h>
 
+#include <atomic>
 #include <cstddef>
 #include <cstring>
 #include <span>
@@ -66,22 +67,24 @@ template <class Widest = Cpu, AnyMesh M, class NamedParameters>
 }
 
 /// Borrows a process group's back end, such as `group->getBackend(c10::kCPU)`. For an NCCL one, pass the rank's GPU
-/// as `through`: host bytes then cross as tensors on it.
+/// as `through`: host bytes then cross as tensors on it. NCCL has no tags, so two threads need two process groups
+/// there.
 class TorchGroup {
  public:
   using device = Cpu;
 
+  /// Collective. Ranks must wrap a process group in the same order, since each wrapper gets a tag of its own.
   explicit TorchGroup(c10::intrusive_ptr<c10d::Backend> group, at::Device through = at::kCPU,
                       Timeout timeout = default_timeout)
       : group_(std::move(group)), through_(through), timeout_(detail::checked_timeout(timeout)) {
     if (!group_) detail::fail({"sw::TorchGroup needs a process group, but got a null pointer"});
+    if (through_.is_cpu()) tag_ = agree_on_tag();
   }
 
   [[nodiscard]] int rank() const { return group_->getRank(); }
   [[nodiscard]] int size() const { return group_->getSize(); }
 
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
-    constexpr int tag = 0x5357;
     std::vector<std::vector<at::Tensor>> tensors;
     tensors.reserve(sends.size() + receives.size());
     for (const Receive& receive : receives) tensors.push_back({bytes_at(receive.data, receive.bytes).to(through_)});
@@ -93,7 +96,8 @@ class TorchGroup {
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       const bool receiving = i < receives.size();
       const int peer = receiving ? receives[i].peer : sends[i - receives.size()].peer;
-      pending.emplace_back(receiving ? group_->recv(tensors[i], peer, tag) : group_->send(tensors[i], peer, tag), peer);
+      pending.emplace_back(receiving ? group_->recv(tensors[i], peer, tag_) : group_->send(tensors[i], peer, tag_),
+                           peer);
     }
     if (coalesces) pending = {{group_->endCoalescing(), pending[0].second}};
     const detail::Deadline deadline(timeout_);
@@ -109,6 +113,23 @@ class TorchGroup {
   }
 
  private:
+  static constexpr int first_tag = 0x5357;
+
+  /// Rank 0 chooses, because ranks that belong to different groups have made different numbers of wrappers.
+  int agree_on_tag() {
+    static std::atomic<int> last_tag = first_tag;
+    int tag = rank() == 0 ? ++last_tag : 0;
+    std::vector<Send> sends;
+    for (int peer = 1; rank() == 0 && peer < size(); ++peer) sends.push_back({peer, &tag, sizeof tag});
+    const Receive receive{0, &tag, sizeof tag};
+    try {
+      exchange(sends, {&receive, rank() == 0 ? 0U : 1U});
+    } catch (const std::exception& error) {
+      detail::fail<MeshFailure>({"sw::TorchGroup could not reach the other ranks: ", detail::reason_of(error)});
+    }
+    return tag;
+  }
+
   static at::Tensor bytes_at(void* data, std::size_t bytes) {
     return at::from_blob(data, {static_cast<std::int64_t>(bytes)}, at::kByte);
   }
@@ -116,6 +137,7 @@ class TorchGroup {
   c10::intrusive_ptr<c10d::Backend> group_;
   at::Device through_;
   Timeout timeout_;
+  int tag_ = first_tag;
 };
 
 }  // namespace shardwise

@@ -41,7 +41,7 @@ function(shardwise_add_component component)
       find_package(Gloo CONFIG QUIET)
     endif()
     if(TARGET gloo)
-      set(libraries gloo)
+      set(libraries gloo ${CMAKE_DL_LIBS})
     endif()
   elseif(component STREQUAL "cuda" AND CUDAToolkit_FOUND)
     # nvcc adds the runtime that the program asks for, static or shared.

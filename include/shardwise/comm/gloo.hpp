@@ -1,6 +1,7 @@
 // The Gloo back end.
 #pragma once
 
+#include <dlfcn.h>
 #include <gloo/barrier.h>
 #include <gloo/context.h>
 #include <gloo/rendezvous/context.h>
@@ -79,6 +80,25 @@ class GlooStore final : public gloo::rendezvous::Store {
   std::shared_ptr<detail::Store> values_;
 };
 
+/// libtorch exports a Gloo of its own. If that comes first in the link, it takes all calls but those whose signature
+/// it lacks, and objects of one version reach the code of the other.
+inline void require_one_gloo() {
+#ifdef GLOO_SHARED_STORE
+  constexpr const char* connect =
+      "_ZN4gloo10rendezvous7Context15connectFullMeshESt10shared_ptrINS0_5StoreEERS2_INS_9transport6DeviceEE";
+#else
+  constexpr const char* connect =
+      "_ZN4gloo10rendezvous7Context15connectFullMeshERNS0_5StoreERSt10shared_ptrINS_9transport6DeviceEE";
+#endif
+  Dl_info ours{};
+  Dl_info first{};
+  if (dladdr(dlsym(RTLD_DEFAULT, connect), &ours) != 0 &&
+      dladdr(dlsym(RTLD_DEFAULT, "_ZN4gloo7Context8nextSlotEi"), &first) != 0 && ours.dli_fbase != first.dli_fbase) {
+    fail({"this program has two versions of Gloo, in ", first.dli_fname, " and ", ours.dli_fname,
+          "; beside libtorch, use sw::TorchGroup and do not link shardwise::gloo"});
+  }
+}
+
 inline constexpr const char* interface_advice =
     "; across hosts, set GLOO_SOCKET_IFNAME on each to an interface that all the others can reach";
 
@@ -137,6 +157,7 @@ inline gloo::transport::tcp::attr choose_interface(Store& store, int rank, int s
 
 inline std::shared_ptr<gloo::Context> connect_gloo(const std::shared_ptr<Store>& values, int rank, int size,
                                                    Timeout timeout) {
+  require_one_gloo();
   const auto store = std::make_shared<GlooStore>(values);
   const SigpipeBlock no_sigpipe;
   const char* advice = "";
@@ -179,6 +200,7 @@ class Gloo {
   explicit Gloo(std::shared_ptr<gloo::Context> context, Timeout timeout = default_timeout)
       : context_(std::move(context)), timeout_(detail::checked_timeout(timeout)) {
     if (!context_) detail::fail({"sw::Gloo needs a context, but got a null pointer"});
+    detail::require_one_gloo();
     slot_ = slot_prefix | static_cast<std::uint32_t>(context_->nextSlot());
   }
 

@@ -60,7 +60,7 @@ endfunction()
 
 # Tests of logic build unoptimised, which is several times quicker. Tests of arithmetic build as users do.
 add_test_program(unit_tests -O0 core/types.cpp comm/threads.cpp comm/scale.cpp norm/field_cases.cpp norm/contracts.cpp
-                 interop/adapters.cpp)
+                 core/overlap.cpp interop/adapters.cpp)
 find_package(CUDAToolkit QUIET)
 find_path(MDSPAN_INCLUDE cuda/std/mdspan HINTS ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES cccl)
 if(MDSPAN_INCLUDE)

@@ -71,16 +71,11 @@ class Aliases {
         blocks_.push_back(block);
       }
     }
-    if (blocks_.size() == 1 || in_separate_columns(blocks_, scratch_)) return;
-    for (int i = 0; i < blocks_.size(); ++i) {
-      const std::uintptr_t end = blocks_[i].end();
-      for (int j = i + 1; j < blocks_.size() && blocks_[j].begin < end; ++j) {
-        if (!share_bytes(blocks_[i], blocks_[j], scratch_)) continue;
-        problems.add({entries[chain[i].index].label(), " and ", entries[chain[j].index].label(),
-                      " overlap; tensors must share all of their elements or none"});
-        break;
-      }
-    }
+    if (blocks_.size() == 1) return;
+    find_overlaps(blocks_, scratch_, [&](int i, int j) {
+      problems.add({entries[chain[smaller(i, j)].index].label(), " and ", entries[chain[larger(i, j)].index].label(),
+                    " overlap; tensors must share all of their elements or none"});
+    });
   }
 
   Array<int> originals_;

@@ -51,7 +51,8 @@ template <class Widest = Cpu, AnyMesh M, class DlTensor>
   if constexpr (requires { tensor.version.major; }) {
     // Another major version may lay out the rest differently.
     if (tensor.version.major != 1) {
-      found.problem = detail::text({"has DLPack major version ", tensor.version.major, ", not 1"});
+      const std::int64_t major_version = tensor.version.major;
+      found.problem = detail::text({"has DLPack major version ", major_version, ", not 1"});
     } else {
       found = detail::describe_dlpack(tensor.dl_tensor, stream, options);
       // Writing to a copy would leave the producer's gradient as it was.

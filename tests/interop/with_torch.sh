@@ -8,7 +8,6 @@ g++ -std=c++20 -Wall -Wextra -Werror -Iinclude tests/interop/shards.cpp -o build
 compile_with_torch tests/interop/libtorch.cpp -o build/torch/libtorch
 wait $!
 build/torch/libtorch
-# shellcheck disable=SC2154  # compile_with_torch has set the libraries
 g++ -std=c++20 -Wall -Wextra -Werror -Iinclude tests/interop/two_gloos.cpp -Wl,--no-as-needed "${torch_libraries[@]}" \
   "$(g++ -print-file-name=libgloo.so)" -o build/torch/two_gloos
 build/torch/two_gloos build/torch/rendezvous

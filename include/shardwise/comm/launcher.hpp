@@ -78,7 +78,7 @@ inline bool any_set(const LauncherVariables& names) {
 /// Slurm gives the highest step numbers to the shells of salloc and sbatch, which look like steps of one task.
 inline bool in_slurm_shell() {
   constexpr long long first_reserved_step = 0xfffffff0;
-  const long long step = std::strtoll(variable("SLURM_STEP_ID").data(), nullptr, 10);
+  const long long step = std::strtoll(text({variable("SLURM_STEP_ID")}).c_str(), nullptr, 10);
   return step < 0 || step >= first_reserved_step;
 }
 

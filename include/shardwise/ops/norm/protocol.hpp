@@ -23,7 +23,8 @@ struct Job {
 SHARDWISE_COLD inline void check_uses(const Call& call, const GradTable& table, Problems& problems) {
   const bool unscales = call.writes && call.options.loss_scale > 1;
   for (const Entry& entry : table.list.entries) {
-    if (entry.memory.read_only && call.writes) problems.add({entry.label(), " is read-only, so it cannot be clipped"});
+    if (entry.memory.read_only && call.writes)
+      problems.add({entry.label(), " is read-only or a copy, so it cannot be clipped"});
     if (unscales && entry.memory.type == DType::f16) {
       problems.add({entry.label(),
                     " is f16, in which small gradients would vanish without their loss scale; take clip_scale "

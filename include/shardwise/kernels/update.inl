@@ -8,13 +8,9 @@ template <class V>
   return pinned(a + b);
 }
 
-/// 32 random bits for each counter, from two rounds of multiplying and shifting.
-SHARDWISE_KERNEL Uints rounding_noise(Uints counters, std::uint32_t key) {
-  Uints x = counters * 0x9e3779b9U + key;
-  x = (x ^ (x >> 16)) * 0x85ebca6bU;
-  x = (x ^ (x >> 13)) * 0xc2b2ae35U;
-  return x ^ (x >> 16);
-}
+/// 32 random bits for each counter. The key is drawn anew for each step, which alone makes each element's bits uniform
+/// and independent of its earlier ones. Multiples of the golden ratio then spread them evenly over the elements.
+SHARDWISE_KERNEL Uints rounding_noise(Uints counters, std::uint32_t key) { return counters * 0x9e3779b9U + key; }
 
 /// One of the two values of the 16-bit type `T` around x, each with a chance that makes x their mean. `noise` has 16
 /// random bits.
@@ -28,8 +24,10 @@ template <class T>
     const Floats rounded = pinned(as<Floats>((shifted + (noise >> 3)) & 0xffffe000) - offset);
     return size_bits(x) >= Anatomy<Floats>::infinity ? x : as<Floats>(as<Uints>(rounded) | (as<Uints>(x) & 0x80000000));
   } else {
-    // A GPU's NaN has all its lower bits set, so adding to it would carry into the sign.
-    return size_bits(x) >= Anatomy<Floats>::infinity ? x : as<Floats>((as<Uints>(x) + noise) & 0xffff0000);
+    const auto rounded = as<Floats>((as<Uints>(x) + noise) & 0xffff0000);
+    // A GPU's NaN has all its lower bits set, so adding to it would carry into the sign. A CPU's has none set.
+    if constexpr (sizeof(Floats) == sizeof(float)) return size_bits(x) >= Anatomy<Floats>::infinity ? x : rounded;
+    return rounded;
   }
 }
 

@@ -38,10 +38,12 @@ SHARDWISE_KERNEL Floats load_floats(const OfPair<Odd>* from) {
 struct StorePairs {
   Moments<Floats> even;
   Moments<Floats> odd;
+  bool are_rounded;
 
   [[gnu::always_inline]] SHARDWISE_KERNEL void operator()(OfPair<false>* to, Floats Moments<Floats>::* member) const {
     prefetch_ahead<1>(to, 1024);
-    store(to, round_to_pairs(even.*member, odd.*member));
+    store(to, are_rounded ? as<Uints>(even.*member) >> 16 | as<Uints>(odd.*member)
+                          : round_to_pairs(even.*member, odd.*member));
   }
 };
 
@@ -57,9 +59,10 @@ SHARDWISE_KERNEL void update_bf16_run(const UpdateSettings& settings, const Upda
   Uints counters = 2 * lane_numbers() + streams.counter;
   for (std::int64_t i = 0; i < count / 2; i += float_lanes, counters += 2 * float_lanes) {
     prefetch_ahead<1>(grad + i, 1024);
-    store_moments<Even, Floats>(streams, i,
-                                StorePairs{updater.rounded<Kind>(updater.next<Even>(streams, i), counters),
-                                           updater.rounded<Kind>(updater.next<Odd>(streams, i), counters + 1)});
+    store_moments<Even, Floats>(
+        streams, i,
+        StorePairs{updater.rounded<Kind>(updater.next<Even>(streams, i), counters),
+                   updater.rounded<Kind>(updater.next<Odd>(streams, i), counters + 1), updater.rounds_stochastically});
     if (zeroes) store(grad + i, Uints{});
   }
 }

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "../ops/norm.hpp"
@@ -126,7 +127,7 @@ class GradStats final : public detail::Observer {
     if (names != indexed_names_ || by_name_.size() != tensors_.size()) {
       by_name_.resize(tensors_.size());
       std::iota(by_name_.begin(), by_name_.end(), 0);
-      std::ranges::stable_sort(by_name_, {}, [this](int i) { return std::string_view(tensors_[i].name); });
+      std::ranges::sort(by_name_, {}, [this](int i) { return std::pair(std::string_view(tensors_[i].name), i); });
       indexed_names_ = names;
     }
     return names;

@@ -5,6 +5,7 @@
 
 namespace {
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the copy that dies on return is what is tested.
 auto swish(auto x) { return x * sw::sigmoid(x); }
 
 // The library has internal functions of these names.

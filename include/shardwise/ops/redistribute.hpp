@@ -79,11 +79,16 @@ using RetypedView = View<typename X::element_type, X::dims, typename X::device, 
 template <class X, class... P>
 using SettledLayout = LayoutFrom<typename X::layout::axes, Settled<typename X::layout, P...>>;
 
-template <class X, class To, class M, class Range>
-std::span<const Move> settle_list(const M& mesh, const char* operation, Range& tensors) {
+template <class X>
+constexpr bool require_pending() {
   static_assert(HasPendingReduction<X>,
                 "shardwise: this tensor has no Partial placement, so nothing would be summed; describe each rank's "
                 "own values as sw::view<sw::Partial<axis>>(mesh, ...).");
+  return HasPendingReduction<X>;
+}
+
+template <class X, class To, class M, class Range>
+std::span<const Move> settle_list(const M& mesh, const char* operation, Range& tensors) {
   return reduce_in_place(journey_to<X, To>(mesh), operation, [&](Array<Move>& list) {
     for (const X& tensor : tensors) list.push_back({&data_of(tensor), nullptr});
   });
@@ -93,7 +98,7 @@ template <class... P, class M, class G>
 auto settle(const M& mesh, const char* operation, G&& tensors) {
   if constexpr (Placed<G>) {
     using X = std::remove_cvref_t<G>;
-    if constexpr (require_writable<G>() && require_on_mesh<M, X>() &&
+    if constexpr (require_writable<G>() && require_on_mesh<M, X>() && require_pending<X>() &&
                   require_layout<typename M::axes, X::dims, P...>()) {
       const std::span<const X> one(&tensors, 1);
       return RetypedView<X, SettledLayout<X, P...>>(
@@ -104,7 +109,8 @@ auto settle(const M& mesh, const char* operation, G&& tensors) {
     static_assert(std::is_lvalue_reference_v<std::ranges::range_reference_t<G>>,
                   "shardwise: this list makes its views on the fly; store them in a std::vector first.");
     if constexpr (require_writable<std::ranges::range_reference_t<G>>() &&
-                  require_borrowed<std::ranges::borrowed_range<G> || !is_owning<X>>() && require_on_mesh<M, X>()) {
+                  require_borrowed<std::ranges::borrowed_range<G> || !is_owning<X>>() && require_on_mesh<M, X>() &&
+                  require_pending<X>()) {
       using To = SettledLayout<X, P...>;
       const std::span<const Move> results = settle_list<X, To>(mesh, operation, tensors);
       std::vector<RetypedView<X, To>> views;

@@ -86,7 +86,7 @@ TEST_CASE("a peer that never sets up, or never connects, is a time-out") {
   check_error([&] { sw::detail::NcclLink(id, 0, 2, nullptr, 100ms); }, {"timed out", "ncclCommInitRankConfig"});
   const sw::detail::NcclLink late(id, 1, 2, nullptr, 100ms);  // so that the first rank's thread ends
 
-  sw::run_ranks(2, [](sw::Threads threads) {
+  sw::run_ranks(2, [](const sw::Threads& threads) {
     SHARDWISE_CUDA(cudaSetDevice, threads.rank());
     sw::Nccl nccl = sw::Nccl::through(threads, nullptr, 2s);
     ncclComm_t comm = nccl.communicator();

@@ -37,9 +37,9 @@ cuda_sources() {
   sources 'tests/cuda/*.cpp' | "${each[@]}" -- "${flags[@]}" || return
   flags+=(-x cuda --cuda-host-only -nocudainc -nocudalib --cuda-path="$toolkit" -Wno-unknown-cuda-version
     -include scripts/cuda_prelude.hpp)
-  sources '*.cu' ':!tests' | "${each[@]}" -- "${flags[@]}" || return
-  # The static analyser would take minutes over the tests' bodies, and it does not follow a launch into its kernel.
-  sources 'tests/*.cu' | "${each[@]}" '--checks=-clang-analyzer-*' -- "${flags[@]}"
+  sources '*.cu' ':!tests' ':!bench' | "${each[@]}" -- "${flags[@]}" || return
+  # The static analyser would take minutes over each of these, and it does not follow a launch into its kernel.
+  sources 'tests/*.cu' 'bench/*.cu' | "${each[@]}" '--checks=-clang-analyzer-*' -- "${flags[@]}"
 }
 toolkit=
 if nvcc=$(command -v nvcc); then
@@ -47,8 +47,14 @@ if nvcc=$(command -v nvcc); then
 else
   echo "Skipped: clang-tidy cannot read the CUDA sources, as nvcc was not found"
 fi
+all_sources() {
+  local status=0
+  unbuilt & # It uses one core, so the rest runs beside it.
+  run-clang-tidy-19 -p build/lint -quiet -config-file .clang-tidy -j "$(nproc)" && cuda_sources || status=$?
+  wait $! && return "$status"
+}
 echo "Running clang-tidy"
-if ! { run-clang-tidy-19 -p build/lint -quiet -config-file .clang-tidy -j "$(nproc)" && unbuilt && cuda_sources; } >"$log" 2>&1; then
+if ! all_sources >"$log" 2>&1; then
   grep -A3 'error:' "$log" || cat "$log"
   exit 1
 fi

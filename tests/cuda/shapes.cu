@@ -35,11 +35,12 @@ double measured_sum(const OnDevice<float>& values, sw::detail::Order order, doub
 TEST_CASE("pointwise math writes its own elements and no others, at any alignment and pitch") {
   on_gpus(1, [](GpuRank& rank) {
     std::mt19937 random(1);
+    const auto below = [&](unsigned limit) { return static_cast<std::int64_t>(random() % limit); };
     for (int round = 0; round < 60; ++round) {
       CAPTURE(round);
-      const std::int64_t rows = round % 3 == 0 ? 1 : 1 + random() % 5;
-      const std::int64_t columns = 1 + random() % (round % 2 == 0 ? 20 : 5000);
-      const std::int64_t pitch = columns + random() % 3 * 4;
+      const std::int64_t rows = round % 3 == 0 ? 1 : 1 + below(5);
+      const std::int64_t columns = 1 + below(round % 2 == 0 ? 20 : 5000);
+      const std::int64_t pitch = columns + below(3) * 4;
       const std::size_t offsets[] = {round % 4 == 1 ? 0 : random() % 9, round % 4 == 1 ? 0 : random() % 9};
       Halves a = small_integers(rows * pitch + 20, round);
       Floats b(a.size());

@@ -48,7 +48,9 @@ function(shardwise_add_component component)
     set(libraries CUDA::toolkit ${CMAKE_DL_LIBS})
   elseif(component STREQUAL "nccl" AND CUDAToolkit_FOUND)
     find_path(SHARDWISE_NCCL_INCLUDE nccl.h HINTS ${NCCL_ROOT}/include ${CUDAToolkit_INCLUDE_DIRS})
-    find_library(SHARDWISE_NCCL_LIBRARY nccl HINTS ${NCCL_ROOT}/lib ${CUDAToolkit_LIBRARY_DIR})
+    # The runtime may have been found through a link outside the toolkit, so nvcc's folder is a hint as well.
+    find_library(SHARDWISE_NCCL_LIBRARY nccl
+                 HINTS ${NCCL_ROOT}/lib ${CUDAToolkit_LIBRARY_DIR} ${CUDAToolkit_BIN_DIR}/../lib)
     if(SHARDWISE_NCCL_INCLUDE AND SHARDWISE_NCCL_LIBRARY)
       set(libraries ${SHARDWISE_NCCL_LIBRARY} CUDA::cudart ${CMAKE_DL_LIBS})
       set(includes ${SHARDWISE_NCCL_INCLUDE})

@@ -31,9 +31,10 @@ if [ "$*" = build ]; then
   cmake --build build/gpu --parallel "$(nproc)" --target cuda_tests bench_gpu offload
   rm -rf "$programs" && mkdir -p "$programs"
   cp build/gpu/{tests/cuda/cuda_tests,bench/bench_gpu,examples/offload} "$programs"
-  strip "$programs"/{cuda_tests,bench_gpu,offload}
-  ldd "$programs"/{cuda_tests,bench_gpu,offload} | awk '/libbenchmark|libgomp/ { print $3 }' | sort -u |
-    xargs -r cp -t "$programs"
+  # The GPU's host may have an older C++ runtime.
+  ldd "$programs"/{cuda_tests,bench_gpu,offload} |
+    awk '/libbenchmark|libgomp|libstdc|libgcc_s/ && !seen[$1]++ { print $3 }' | xargs -r cp -t "$programs"
+  strip "$programs"/*
   echo "$hash" >"$programs/sources.sha256"
   exit 0
 fi

@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.22)
+cmake_minimum_required(VERSION 4.4)
 project(shardwise VERSION 0.1.0 DESCRIPTION "Collective-aware tensor math" LANGUAGES CXX)
 
 include(GNUInstallDirs)
@@ -8,9 +8,8 @@ add_library(shardwise INTERFACE)
 add_library(shardwise::shardwise ALIAS shardwise)
 target_include_directories(shardwise INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                                $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+# The headers are C++20 because .cu files include them, and CUDA 12.8 and 13.0 have no later standard.
 target_compile_features(shardwise INTERFACE cxx_std_20)
-# Before 3.25.2, CMake passes nvcc no flag for C++20.
-target_compile_options(shardwise INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
 shardwise_link_threads(shardwise)
 
 # As a subproject, each component whose dependency is present gets its target.

@@ -3,7 +3,7 @@
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 install_test_packages
-install_packages clang-format-19 clang-tidy-19 libbenchmark-dev python3-venv shellcheck
+install_packages clang-format-22 clang-tidy-22 libbenchmark-dev python3-venv shellcheck
 if [ ! -x "$cache/lint/bin/mypy" ]; then
   echo "Installing ruff and mypy in $cache/lint"
   python3 -m venv "$cache/lint"
@@ -11,15 +11,15 @@ if [ ! -x "$cache/lint/bin/mypy" ]; then
 fi
 sources() { git ls-files --cached --others --exclude-standard "$@"; }
 
-sources '*.[ch]' '*.[ch]pp' '*.inl' '*.cu' '*.cuh' | xargs clang-format-19 --dry-run --Werror
+sources '*.[ch]' '*.[ch]pp' '*.inl' '*.cu' '*.cuh' | xargs clang-format-22 --dry-run --Werror
 sources '*.sh' .ci/run | xargs shellcheck --external-sources --source-path=SCRIPTDIR --exclude=SC1091,SC2016,SC2034,SC2154
 "$cache/lint/bin/ruff" check .
 "$cache/lint/bin/ruff" format --check .
 "$cache/lint/bin/mypy" bench scripts
 
-cmake --preset default -B build/lint -DCMAKE_CXX_COMPILER=clang++-19 -DSHARDWISE_BENCHMARKS=ON >/dev/null
+cmake --preset default -B build/lint -DCMAKE_CXX_COMPILER=clang++-22 -DSHARDWISE_BENCHMARKS=ON >/dev/null
 log=build/lint/tidy.log
-tidy() { clang-tidy-19 --quiet --config-file=.clang-tidy "$@"; }
+tidy() { clang-tidy-22 --quiet --config-file=.clang-tidy "$@"; }
 unbuilt() {
   local flags=(-std=c++20 -Iinclude) source
   for source in tests/compile/misuse*.cpp tests/interop/shards.cpp; do tidy "$source" -- "${flags[@]}" || return; done
@@ -32,7 +32,7 @@ unbuilt() {
 # clang-tidy reads the .cu files, and through them the kernels, as the host's side of a CUDA build.
 cuda_sources() {
   [ -n "$toolkit" ] || return 0
-  local each=(xargs -P "$(nproc)" -I{} clang-tidy-19 --quiet --config-file=.clang-tidy {})
+  local each=(xargs -P "$(nproc)" -I{} clang-tidy-22 --quiet --config-file=.clang-tidy {})
   local flags=(-std=c++20 -Iinclude -isystem "$toolkit/include" -DDOCTEST_CONFIG_SUPER_FAST_ASSERTS)
   sources 'tests/cuda/*.cpp' | "${each[@]}" -- "${flags[@]}" || return
   flags+=(-x cuda --cuda-host-only -nocudainc -nocudalib --cuda-path="$toolkit" -Wno-unknown-cuda-version
@@ -50,7 +50,7 @@ fi
 all_sources() {
   local status=0
   unbuilt & # It uses one core, so the rest runs beside it.
-  run-clang-tidy-19 -p build/lint -quiet -config-file .clang-tidy -j "$(nproc)" && cuda_sources || status=$?
+  run-clang-tidy-22 -p build/lint -quiet -config-file .clang-tidy -j "$(nproc)" && cuda_sources || status=$?
   wait $! && return "$status"
 }
 echo "Running clang-tidy"

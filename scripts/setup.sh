@@ -26,7 +26,7 @@ install_packages() {
 
 install_test_packages() {
   install_packages g++ cmake make ninja-build git python3 doctest-dev libopenmpi-dev openmpi-bin libgloo-dev \
-    libopenblas-dev libdlpack-dev libeigen3-dev clang-19 libomp-19-dev iproute2
+    libopenblas-dev libdlpack-dev libeigen3-dev clang-22 libomp-22-dev iproute2
 }
 
 # Sets $torch_python to a Python that has PyTorch: $TORCH_PYTHON if that is set, or else one installed in the cache.

@@ -117,7 +117,7 @@ endforeach()
 if(TARGET shardwise::nccl)
   list(APPEND header_flags -DWITH_CUDA)
 endif()
-foreach(compiler g++ clang++-19)
+foreach(compiler g++ clang++-22)
   foreach(mode misuse public every)
     add_test(NAME compile.${mode}.${compiler} COMMAND_EXPAND_LISTS
              COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/compile/check.py ${mode} ${compiler} "${header_flags}")

@@ -38,7 +38,7 @@ case $suite in
     fi
     ;;
   asan | tsan)
-    install_packages libclang-rt-19-dev
+    install_packages libclang-rt-22-dev
     preset=$suite
     select=(--label-regex "$suite")
     targets=("${suite}_programs")

@@ -1,5 +1,5 @@
 # A project outside shardwise that uses it, installed or fetched.
-cmake_minimum_required(VERSION 3.22)
+cmake_minimum_required(VERSION 4.4)
 project(consumer LANGUAGES CXX)
 
 if(SHARDWISE_URL)

@@ -3,6 +3,9 @@
 #pragma once
 #pragma clang system_header
 
+// The toolkit's limit on clang's version is for nvcc's host compiler.
+#define __NV_NO_HOST_COMPILER_CHECK 1
+
 #include <cstddef>
 
 // Clang's versions of some standard headers use these before the toolkit defines them.

@@ -110,6 +110,7 @@ namespace {
 
 struct ShiftedAccessor : cuda::std::default_accessor<float> {
   std::size_t shift = 0;
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): that is the misuse
   float& access(float* data, std::size_t index) const { return data[index + shift]; }
 };
 

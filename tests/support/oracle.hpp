@@ -52,7 +52,7 @@ struct Format {
     for (std::uint64_t high = overflow(); low < high;) {
       const std::uint64_t middle = low + (high - low) / 2;
       const std::strong_ordering side = compare(midpoint_above(middle));
-      if (side > 0 || (side == 0 && middle % 2 == 1)) {
+      if (std::is_gt(side) || (std::is_eq(side) && middle % 2 == 1)) {
         low = middle + 1;
       } else {
         high = middle;
@@ -69,7 +69,8 @@ inline int width(Wide x) {
 
 inline std::strong_ordering compare(Exact a, Exact b) {
   if (a.digits == 0 || b.digits == 0) return a.digits <=> b.digits;
-  if (const auto sizes = width(a.digits) + a.exponent <=> width(b.digits) + b.exponent; sizes != 0) return sizes;
+  if (const auto sizes = width(a.digits) + a.exponent <=> width(b.digits) + b.exponent; std::is_neq(sizes))
+    return sizes;
   return a.digits << (128 - width(a.digits)) <=> b.digits << (128 - width(b.digits));
 }
 
@@ -133,7 +134,8 @@ inline std::uint64_t scaled(DType type, std::uint64_t bits, double scale) {
   const Exact factor = Format::of(DType::f64).value(std::bit_cast<std::uint64_t>(scale));
   const std::uint64_t as_float = round_to(DType::f32, factor);
   const Format single = Format::of(DType::f32);
-  const bool in_float = type != DType::f64 && as_float >= single.one() && compare(single.value(as_float), factor) == 0;
+  const bool in_float =
+      type != DType::f64 && as_float >= single.one() && std::is_eq(compare(single.value(as_float), factor));
   const DType through = in_float ? DType::f32 : DType::f64;
   const std::uint64_t product = round_to(through, times(format.value(bits), factor));
   return (bits & format.sign()) | round_to(type, Format::of(through).value(product));

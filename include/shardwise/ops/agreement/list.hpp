@@ -40,7 +40,7 @@ struct Entry {
   [[nodiscard]] SHARDWISE_COLD std::string label() const {
     const bool named = view != nullptr && !view->name.empty();
     std::string out = position.name != nullptr ? text({"\"", position.name, "\""})
-                      : named                  ? text({"\"", view->name, "\""})
+                      : named ? text({"\"", view->name, "\""})
                               : text({position.is_gradient ? "gradient " : "tensor ", position.argument});
     if (position.item >= 0 && (position.name != nullptr || !named)) append(out, {"[", position.item, "]"});
     if (view != nullptr) return text({out, " (", view->description(), ")"});

@@ -145,7 +145,9 @@ TEST_CASE("the asynchronous step never waits, and the host can have its norm bef
       optimizer.group().lr /= 2;
       optimizer.step_async(out);
       CHECK((emulator::counts().waits == 0 && emulator::counts().pageable_copies == 0));
-      CHECK((step == 0 || (emulator::counts().allocations == 0 && emulator::counts().launches == 7)));
+      // Rank 1 has one more launch, which unpacks the first copy of the gradient.
+      CHECK(
+          (step == 0 || (emulator::counts().allocations == 0 && emulator::counts().launches == 7 + rank.mesh.rank())));
     }
     bool later_work_ran = false;
     SHARDWISE_CUDA(

@@ -1,4 +1,6 @@
 // What only the emulator can show: how often the runtime is called, and what happens when it or NCCL fails.
+#include <shardwise/train.hpp>
+
 #include "emulator/control.hpp"
 #include "gpu.cuh"
 
@@ -115,12 +117,26 @@ TEST_CASE("an aborted asynchronous clip writes nothing") {
   });
 }
 
+TEST_CASE("asynchronous steps whose transfers do not match end the mesh, and say why") {
+  sw::run_ranks(2, [](const sw::Threads& threads) {
+    SHARDWISE_CUDA(cudaSetDevice, threads.rank());
+    const auto mesh = sw::make_mesh<dp>({2}, sw::Nccl::through(threads, nullptr, 5s));
+    const OnDevice<float> w({5}, nullptr), g({1}, nullptr);
+    sw::Sgd optimizer(mesh);
+    optimizer.add("w", w.span(), g.span());
+    sw::DeviceStepResult out;
+    optimizer.step_async(out);
+    std::ignore = out.get();
+    const Floats before = w.read();
+    optimizer.step_async(out, {.norm = {.check_replicas = mesh.rank() == 1}});
+    check_error([&] { std::ignore = out.get(); }, {"or in check_replicas", "cannot finish"});
+    CHECK(w.read() == before);
+    CHECK_THROWS_AS(sw::clip_grad_norm(mesh, 1.0F, g.span()), sw::MeshFailure);
+  });
+}
+
 TEST_CASE("a borrowed communicator and its mesh may end in either order") {
-  ncclUniqueId id{};
-  ncclGetUniqueId(&id);
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  ncclComm_t comm = nullptr;
-  ncclCommInitRankConfig(&comm, 1, id, 0, &config);
+  ncclComm_t comm = lone_communicator();
   CHECK(sw::grad_norm(sw::make_mesh<dp>({1}, sw::Nccl{comm, nullptr}), Floats{3, 4}) == 5);
   const OnDevice<float> device({5}, nullptr);
   const auto mesh = sw::make_mesh<dp>({1}, sw::Nccl{comm, nullptr});

@@ -17,6 +17,16 @@ struct GpuRank {
 /// runs only in a launch of its size.
 void on_gpus(int ranks, const std::function<void(GpuRank&)>& body);
 
+/// The trainer's own communicator, of one rank.
+inline ncclComm_t lone_communicator() {
+  ncclUniqueId id{};
+  ncclGetUniqueId(&id);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  ncclComm_t comm = nullptr;
+  ncclCommInitRankConfig(&comm, 1, id, 0, &config);
+  return comm;
+}
+
 /// Keeps a real stream busy, so that a missing wait shows there too.
 void stall(cudaStream_t stream);
 

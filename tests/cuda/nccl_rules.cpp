@@ -65,11 +65,7 @@ TEST_CASE("a communicator is destroyed after its graphs, and left alone if they 
 }
 
 TEST_CASE("an abort returns although the trainer's own graph holds the communicator") {
-  ncclUniqueId id{};
-  ncclGetUniqueId(&id);
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  ncclComm_t comm = nullptr;
-  ncclCommInitRankConfig(&comm, 1, id, 0, &config);
+  ncclComm_t comm = lone_communicator();
   const auto stream = sw::detail::make_stream();
   std::optional<CapturedGather> graph;
   graph.emplace(stream.get(),

@@ -250,6 +250,73 @@ TEST_CASE("an asynchronous step refuses what it cannot do") {
   });
 }
 
+TEST_CASE("each kind of step takes the first copy of a replicated gradient") {
+  for (const int ranks : {2, 4}) {
+    on_gpus(ranks, [](GpuRank& rank) {
+      const auto noise = static_cast<float>(rank.mesh.rank() + 1) * 0x1p-24F;
+      Single one(rank);
+      OnDevice<float> bias{Floats(4100), rank.stream}, d_bias{Floats(4100), rank.stream};
+      // The ranks' copies are not aligned alike.
+      const std::size_t first = rank.mesh.rank();
+      one.optimizer.add("bias", sw::cuda_span(bias.data() + first, 4097, rank.stream),
+                        sw::cuda_span(d_bias.data() + first, 4097, rank.stream));
+      std::optional<Graph> graph;
+      const std::function<void()> steps[] = {
+          [&] { one.optimizer.step(); }, [&] { one.optimizer.step_async(one.out); },
+          [&] { graph.emplace(rank.stream, [&] { one.optimizer.step_async(one.out); }).replay(); }};
+      float expected = 0;
+      for (const auto& step : steps) {
+        Floats gradient(4100);
+        gradient[first + 4096] = noise;
+        d_bias.write(gradient);
+        step();
+        expected -= 0x1p-26F;
+        CHECK(bias.read()[first + 4096] == expected);
+      }
+      d_bias.write(Floats(4100, static_cast<float>(first)));
+      one.optimizer.step_async(one.out);
+      one.fails({"replicated tensors differ"});
+      CHECK(d_bias.read() == Floats(4100, static_cast<float>(first)));
+    });
+  }
+}
+
+TEST_CASE("a step takes the first copy of a gradient that ranks hold on different devices") {
+  on_gpus(2, [](GpuRank& rank) {
+    for (const int on_host : {0, 1}) {
+      Single one(rank);
+      Floats bias{0}, d_bias{rank.mesh.rank() == 0 ? 0x1p-24F : -0x1p-24F};
+      OnDevice<float> device_bias{bias, rank.stream}, device_gradient{d_bias, rank.stream};
+      const bool is_on_host = rank.mesh.rank() == on_host;
+      is_on_host ? one.optimizer.add("bias", bias, d_bias)
+                 : one.optimizer.add("bias", device_bias.span(), device_gradient.span());
+      one.optimizer.step();
+      CHECK((is_on_host ? bias : device_bias.read())[0] == -0x1p-26F);
+    }
+  });
+}
+
+TEST_CASE("asynchronous steps refuse unequal copies of a parameter until they are mended") {
+  on_gpus(2, [](GpuRank& rank) {
+    Single one(rank);
+    one.w.write({by_rank(rank.mesh.rank(), {1.0F, 7.0F})});
+    for (int step = 0; step < 2; ++step) one.optimizer.step_async(one.out);
+    one.fails({"unequal copies"});
+    CHECK(one.w.read()[0] == by_rank(rank.mesh.rank(), {1, 7}));
+    one.w.write({1});
+    one.optimizer.step_async(one.out);
+    CHECK((!one.out.get().skipped && one.w.read()[0] == 0.75));
+
+    sw::StateDict saved = sw::gather_state(rank.mesh, one.optimizer.state());
+    const OnDevice<float> own{{static_cast<float>(rank.mesh.rank())}, rank.stream};
+    saved.erase("w");
+    saved.add("w", own.span());
+    sw::load_state(rank.mesh, one.optimizer.state(), saved);
+    one.optimizer.step_async(one.out);
+    one.fails({"unequal copies"});
+  });
+}
+
 TEST_CASE("an optimizer with no communicator steps on its first parameter's stream, and its result outlives it") {
   on_gpus(1, [](GpuRank& rank) {
     const auto mesh = sw::make_mesh<dp>({1}, sw::Solo{});

@@ -114,6 +114,43 @@ TEST_CASE("copies of a parameter and of its state must start equal, and be loade
   });
 }
 
+TEST_CASE("noise in a replicated gradient does not part the copies, and equal copies cost nothing more") {
+  on_ranks(4, [](const TestBackend& backend) {
+    const Square mesh = sw::make_mesh<dp, tp>({2, 2}, backend);
+    const int rank = mesh.rank();
+    Floats w{1}, dw{1}, bias{0}, d_bias{0}, first_bias{0}, d_first{0};
+    // These are replicated over dp alone, and the gradient is strided.
+    std::vector<sw::bf16> rows(1500, sw::bf16{0.0F}), d_rows(3000, sw::bf16{0x1p-20F});
+    std::vector<double> wide(3), d_wide(3, 1e-7);
+    sw::AdamW optimizer(mesh);
+    optimizer.add("w", w, dw);
+    optimizer.add("bias", bias, d_bias);
+    optimizer.add("rows", sw::view<sw::Shard<0, tp>>(mesh, rows, sw::shape(3000)),
+                  sw::view<sw::Shard<0, tp>>(mesh, d_rows, sw::shape(3000), {.strides = {2}}));
+    optimizer.add("wide", wide, d_wide);
+    sw::AdamW alone(sw::make_mesh<dp>({1}, sw::Solo{}));
+    alone.add("bias", first_bias, d_first);
+    sw::NormStream stream(mesh);
+    for (int step = 0; step < 100; ++step) {
+      const bool differs = rank == 3 - step % 3;
+      d_first[0] = 1e-7F;
+      d_bias[0] = differs && step % 4 == 0 ? -1e-7F : 1e-7F;
+      d_rows[2 * (step + 1024)] = sw::bf16{rank == 3 && step % 4 == 1 ? -0x1p-20F : 0x1p-20F};
+      d_wide[2] = differs && step % 4 == 2 ? std::nextafter(1e-7, 1) : 1e-7;
+      const bool streams = step % 5 == 4;
+      if (streams)
+        stream.feed(dw, d_bias, sw::view<sw::Shard<0, tp>>(mesh, d_rows, sw::shape(3000), {.strides = {2}}), d_wide);
+      std::ignore = backend.take_traffic();
+      streams ? optimizer.step({}, stream) : optimizer.step();
+      const Traffic traffic = backend.take_traffic();
+      if (step > 0) CHECK((traffic.collectives == 1 && (traffic.exchanges == 0) == (step % 4 == 3)));
+      alone.step();
+    }
+    CHECK(bias == first_bias);
+    sw::check_replicas(mesh, sw::view<sw::Shard<0, tp>>(mesh, rows, sw::shape(3000)), wide);
+  });
+}
+
 TEST_CASE("a step clears sharded gradients, and a parameter with none sits out") {
   on_line(2, [](const Line& mesh) {
     Params params(mesh);
@@ -201,7 +238,7 @@ TEST_CASE("noise in a clip group of its own passes beside a larger norm, and a N
       optimizer.add("w", w, dw, {.clip_group = 1 - noisy});
       optimizer.add("b", b, db, {.clip_group = noisy});
       CHECK((!optimizer.step().skipped && w[0] == 0.5));
-      db[0] *= 1e11F;
+      db[0] = mesh.rank() == 0 ? 0.1F : -0.1F;
       check_error([&] { optimizer.step(); }, {"replicated tensors differ", "\"b\""});
       db[0] = std::nanf("");
       CHECK((optimizer.step().skipped && w[0] == 0.5));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -15,6 +16,17 @@ namespace shardwise::detail {
 /// The kernels of one element type. A program compiles them only for the types that it uses.
 struct DeviceKernels;
 using DeviceKernelTable = std::array<const DeviceKernels*, dtype_count>;
+
+/// Copies elements [first, first + count) of a block, in row-major order, to or from a dense buffer.
+struct Transfer {
+  Direction direction;
+  void* block;
+  Strides strides;
+  std::int64_t first;
+  std::int64_t count;
+  void* buffer;
+  const bool* skipped = nullptr;  // if not null, in device memory
+};
 
 /// Each pass is started, and then finished, so that the host can work in between. Faults throw `MeshFailure`.
 class DevicePasses {
@@ -56,9 +68,13 @@ class DevicePasses {
   /// One for each piece. Only those that have copies get a sketch.
   virtual void profile(Profile* profiles) = 0;
 
-  /// Copies elements [first, first + count) of a block, in row-major order, to the host.
-  virtual void download(void* block, const Strides& strides, DType type, std::int64_t first, std::int64_t count,
-                        void* to) = 0;
+  /// The buffer is in host memory. It waits.
+  virtual void transfer_with_host(DType type, const Transfer& transfer) = 0;
+  /// The buffer is in device memory. It only enqueues, after the latest pass.
+  virtual void enqueue_transfer(DType type, const Transfer& transfer) = 0;
+
+  /// Device memory that a graph may use. It moves only if a larger one is asked for.
+  virtual std::byte* lasting_buffer(std::size_t bytes) = 0;
 };
 
 /// Shows one call in a profiler, if the call uses a GPU.

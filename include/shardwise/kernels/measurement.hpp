@@ -48,6 +48,8 @@ struct MeasureTask {
   bool census = false;
   /// A GPU may sum in compensated floats, to within 2^-39, instead of in double.
   bool allows_float_sums = false;
+  /// Also hash the pieces that are sketched.
+  bool hashes = false;
 
   [[nodiscard]] SHARDWISE_HD bool wants_squares(const Piece& piece) const {
     return order == Order::two || sketch || census || !piece.counted();  // squares also reveal a NaN in a later copy
@@ -78,12 +80,14 @@ struct Measurement {
   Sums counted;
   Sums later_copies;
   double sketch[sketch_lanes] = {};
+  std::uint64_t hash = 0;  // sums to zero over the ranks if all copies are bit-equal
 
   SHARDWISE_HD Sums& sums_for(const Piece& piece) { return piece.counted() ? counted : later_copies; }
 
   [[gnu::noinline]] SHARDWISE_HD void add(const Measurement& other, double p) {
     counted.add(other.counted, p);
     later_copies.add(other.later_copies, p);
+    hash += other.hash;
     for (int lane = 0; lane < sketch_lanes; ++lane) sketch[lane] = opaque(sketch[lane] + other.sketch[lane]);
   }
 };

@@ -218,6 +218,7 @@ SHARDWISE_HD void prefetch_ahead(const void* /*at*/, int /*lead*/) {}
 #define SHARDWISE_KERNEL SHARDWISE_HD inline
 // clang-format off: each part uses those above it
 #include "powers.inl"
+#include "copy_hash.inl"
 #include "functions.inl"
 #include "evaluate.inl"
 #include "update.inl"

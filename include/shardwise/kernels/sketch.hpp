@@ -39,6 +39,15 @@ struct Copy {
   bool operator==(const Copy&) const = default;
 };
 
+/// What a copy's hash is multiplied by before it joins the pool. The factors of a tensor's copies sum to zero. They
+/// fill the upper half of the word, so that only the hash's own 32 bits count.
+SHARDWISE_HD inline std::uint64_t hash_factor(const Copy& copy) {
+  const auto of_pair = [&copy](int first) {
+    return first < 0 || first + 1 >= copy.count ? 0 : (hash_of(copy.seed, first) | 1) << 32;
+  };
+  return of_pair(copy.index) - of_pair(copy.index - 1);
+}
+
 /// What a copy's sketch is multiplied by before it joins the pool. The factors of a tensor's copies sum to zero,
 /// so once every rank has added its own, equal copies have cancelled and differences between neighbours remain.
 template <class Weights>

@@ -130,7 +130,7 @@ class StreamState final : public Observer {
   }
 
   void measure_bucket(const NormOptions& chosen) {
-    const Call call{.operation = "", .options = chosen};
+    const Call call{.operation = "", .options = chosen, .hashes_copies = true};  // a step may end the round
     if (!bucket_.problems.empty() && problems_.empty()) problems_ = bucket_.problems;
     if (problems_.empty()) call.check(problems_);
     if (!problems_.empty()) return;

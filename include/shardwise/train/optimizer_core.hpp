@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "../ops/norm/first_copy.hpp"
 #include "loss_scaler.hpp"
 #include "managed_gradients.hpp"
 #include "norm_stream.hpp"
@@ -22,6 +23,7 @@ namespace shardwise::detail {
 struct ClipGroup {
   std::unique_ptr<SetState> gradients;
   double max_norm = 0;
+  FirstCopies first_copies{};
 };
 
 /// An optimizer's part on the device, which exists once it has stepped asynchronously. See step_async.cuh.
@@ -35,8 +37,8 @@ class DeviceSteps {
   virtual void push() = 0;
   /// After a step has ended. Throws if options are unpublished, and else gives each clip group's result.
   virtual std::span<const ClipResult> conclude() = 0;
-  /// What was wrong with the options that were published.
-  virtual Problems take_option_problems() = 0;
+  /// When the host takes a result. It gives what was wrong with the options that were published.
+  virtual Problems note_outcome(bool failed) = 0;
 };
 
 class OptimizerCore {
@@ -61,6 +63,7 @@ class OptimizerCore {
   std::vector<Storage> storage;
   /// The parameters, and their state, whose copies on other ranks must be equal.
   SetState copies[2];
+  bool device_must_hash_copies = false;
   StateDict state;
   StepProgress progress;
   /// Whether `progress` has the loss scale, and not each step's options.
@@ -107,10 +110,14 @@ class OptimizerCore {
     }
     checked_ = false;
     unequal_copies_possible_ |= Agreement::has_new_parameters;
+    device_must_hash_copies = true;
   }
 
   /// Comes after each load into a parameter or its state.
-  void note_load() { unequal_copies_possible_ |= Agreement::has_new_parameters | Agreement::has_loaded_state; }
+  void note_load() {
+    unequal_copies_possible_ |= Agreement::has_new_parameters | Agreement::has_loaded_state;
+    device_must_hash_copies = true;
+  }
 
   void require_no_device_part(const char* what) const {
     if (on_device)
@@ -215,7 +222,10 @@ class OptimizerCore {
       check_groups(step_problems_);
       check_scaler(step_problems_, progress.scaler);
       const StepResult result = measure(options, stream);
-      if (!result.skipped) update(options);
+      if (!result.skipped) {
+        take_first_copies();
+        update(options);
+      }
       for (const ClipGroup& group : clip_groups) {
         if (result.skipped && options.zero_grads) group.gradients->table.edit({Edit::Kind::zero, 0});
       }
@@ -306,6 +316,7 @@ class OptimizerCore {
     PowerSum largest_squares;
     for (int i = 0; i < count; ++i) {
       Call call = norm_call(i, options, norm, true);
+      call.hashes_copies = true;
       const std::span<const SharedValue> shared = shared_options(i);
       GradTable* table = &clip_groups[i].gradients->current();
       table->host.prepare(table->on_host.list(), cores());
@@ -328,6 +339,22 @@ class OptimizerCore {
     }
     compare_copies(records_[0].agreement.flags);
     return {{results[0].norm, results[0].scale, finite}, skipped, results};
+  }
+
+  /// Collective, in the clip groups whose gradients have copies that are not bit-equal.
+  void take_first_copies() {
+    for (int i = 0; i < records_.size(); ++i) {
+      if (records_[i].measurement.hash == 0) continue;
+      GradTable& table = clip_groups[i].gradients->table;
+      FirstCopies& first = clip_groups[i].first_copies;
+      first.list(table);
+      if (!mesh->cuda || records_[i].agreement.has(Agreement::has_copies_on_host)) {
+        first.pass_through_host(mesh->for_host_bytes(), table.device.get());
+      } else if (table.uses_cuda()) {
+        first.pass_on_device(*mesh->cuda, *table.device, nullptr, true);
+        mesh->cuda->wait();
+      }
+    }
   }
 
   GradTable& streamed_table(StreamState& stream, const GradTable& own, Call& call) {

@@ -66,7 +66,7 @@ class GradStats final : public detail::Observer {
       WorkerResult mine{{}, share.first(), {}};
       for (int i = share.first(); i <= share.last(); ++i) {
         detail::Sums sums;
-        table.host.measure(share.part_of(i), task, sums, mine.measurement.sketch,
+        table.host.measure(share.part_of(i), task, sums, mine.measurement,
                            visitors[static_cast<int>(list.pieces[i].type)]);
         mine.measurement.sums_for(list.pieces[i]).add(sums, task.p);
         (i == share.first() ? mine.of_first : on_host_[i]).add(sums);

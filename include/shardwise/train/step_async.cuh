@@ -33,7 +33,7 @@ class DeviceStepResult : public detail::DeviceResult {
     state_->wait(awaited);
     const auto steps = steps_.lock();
     const detail::gpu::ResultOnHost& found =
-        state_->checked(steps ? steps->take_option_problems() : detail::Problems{});
+        state_->checked(steps ? steps->note_outcome(state_->has_failed()) : detail::Problems{});
     StepResult result{detail::result_of<float>(found.verdict.decision), found.skipped, {}};
     if (steps) result.clip_groups = steps->conclude();
     return result;
@@ -70,8 +70,10 @@ class AsyncSteps final : public DeviceSteps {
       has_host_parameters_ |= batch.on_host() && batch.bytes() > 0;
     }
     streams_.set(core.streams);
+    for (ClipGroup& group : core.clip_groups) group.first_copies.list(group.gradients->current());
     *progress_for_host_ = core.progress;
     outside_graphs([&](cudaStream_t stream) {
+      SHARDWISE_CUDA(cudaMemsetAsync, &state_->copies, 0, sizeof(Record), stream);
       copy_async(plans_.get(), staged_plans_.get(), batch_count_ * sizeof(gpu::BatchPlan), stream);
       for (UpdateBatch& batch : core.parameters.batches) batch.upload(stream);
     });
@@ -93,6 +95,7 @@ class AsyncSteps final : public DeviceSteps {
     if (core_.clip_groups.size() != static_cast<std::size_t>(clip_groups_))
       problems.add({"a clip group was added after the first asynchronous step"});
     publish_changes(options, capturing, problems);
+    hash_copies();
 
     streams_.join(capturing);
     if (capturing || published_on_side_)
@@ -104,12 +107,20 @@ class AsyncSteps final : public DeviceSteps {
                  result.slots(), core_.grid.size > 1 ? totals_.get() : nullptr},
                 1, stream);
     result.mark_decided();
+    for (int i = 0; sends_copies(options) && i < clip_groups_; ++i) {
+      ClipGroup& group = core_.clip_groups[i];
+      group.first_copies.pass_on_device(*core_.mesh->cuda, *group.gradients->table.device, out.device_skipped(),
+                                        problems.empty());
+    }
     for (int i = 0; i < batch_count_; ++i) core_.parameters.batches[i].enqueue(&plans_.get()[i].settings, stream);
     result.mark_finished();
     streams_.release(capturing);
   }
 
-  void publish_groups() { publish(false, false); }
+  void publish_groups() {
+    publish(false, false);
+    hash_copies();
+  }
 
   [[nodiscard]] const float* loss_scale() const { return &state_->loss_scale; }
 
@@ -139,7 +150,8 @@ class AsyncSteps final : public DeviceSteps {
     return std::span(core_.results).first(clip_groups_);
   }
 
-  Problems take_option_problems() override {
+  Problems note_outcome(bool failed) override {
+    core_.device_must_hash_copies |= failed;  // the trainer may mend them
     return options_are_invalid_ ? option_problems_ : std::exchange(option_problems_, {});
   }
 
@@ -162,6 +174,29 @@ class AsyncSteps final : public DeviceSteps {
       return problems.add({"options differ between two steps of one graph, whose replays have only one set of them"});
     if (new_scale) core_.progress.scaler.scale = options.norm.loss_scale;
     publish(false, new_scale);
+  }
+
+  /// A rank must then send whatever else is wrong, since the others will wait for it.
+  [[nodiscard]] bool sends_copies(const StepOptions& options) const {
+    return core_.grid.size > 1 && options.norm.check_replicas;
+  }
+
+  /// If the parameters or their state have been set from outside, it hashes their copies for all later steps to
+  /// compare. During a capture it cannot follow the trainer's earlier writes, so that is left to the next call.
+  void hash_copies() {
+    if (core_.grid.size == 1 || !core_.device_must_hash_copies || streams_.capturing()) return;
+    core_.device_must_hash_copies = false;
+    outside_graphs([&](cudaStream_t stream) {
+      SHARDWISE_CUDA(cudaMemsetAsync, &state_->copies, 0, sizeof(Record), stream);
+      for (SetState& set : core_.copies) {
+        GradTable& table = set.current();
+        if (!table.problems.empty() || !table.has_copies || !table.uses_cuda()) continue;
+        gpu::Passes& passes = passes_of(table, core_.mesh->cuda.get());
+        passes.begin(stream, false);
+        passes.enqueue_measure({.sketch = true, .allows_float_sums = true, .hashes = true}, {}, &state_->copies, true,
+                               stream);
+      }
+    });
   }
 
   [[nodiscard]] unsigned long long capture_id() const {
@@ -222,6 +257,8 @@ class AsyncSteps final : public DeviceSteps {
     target.verdict = verdicts_.get() + clip_group;
     target.total = totals_.get() + clip_group;
     target.live = &state_->live;
+    for (int i = 0; sends_copies(options) && i < clip_groups_; ++i)
+      target.sends += core_.clip_groups[i].first_copies.balance();
     AsyncNorm norm(call, core_.clip_groups[clip_group].gradients->current(), core_.mesh.get(),
                    AsyncKernels::of<Options>());
     const ProfilerRange range(&norm.passes(), call.operation);

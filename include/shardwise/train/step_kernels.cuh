@@ -11,6 +11,7 @@ namespace shardwise::detail::gpu {
 struct StepState {
   StepProgress progress;
   LiveOptions live;
+  Record copies;
   float loss_scale;  // for the trainer's backward pass
 
   /// Comes after each change of `progress`. The copy is in pinned memory.
@@ -46,6 +47,7 @@ __global__ void publish_kernel(const __grid_constant__ PublishArguments<Options>
   if (job.sets_progress) job.state->progress = job.progress;
   if (job.sets_loss_scale) job.state->progress.scaler.scale = job.progress.scaler.scale;
   job.state->live.lists = job.lists;
+  job.state->live.copies = &job.state->copies;
   job.state->live.invalid = job.invalid;
   job.state->derive(job.copy_for_host);
 }

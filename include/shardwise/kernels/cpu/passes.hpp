@@ -43,6 +43,10 @@ class RunReader {
     for (int lane = 0; lane < sketch_lanes; ++lane) sketch[lane] += rotated[lane] * factors[lane];
   }
 
+  [[nodiscard]] std::uint32_t hash(std::uint32_t seed) const {
+    return kernels_.hash(run_, seed + static_cast<std::uint32_t>(index_) * (type_ == DType::f64 ? 2 : 1));
+  }
+
   void add_order(const MeasureTask& task) {
     if (task.order == Order::one) {
       settle(sums_.powers, kernels_.magnitudes(run_), 1);
@@ -122,17 +126,17 @@ class HostPasses {
   }
 
   void measure(const Stretch& stretch, const MeasureTask& task, Measurement& into) const {
-    measure(stretch, task, into.sums_for(stretch.piece), into.sketch, nullptr);
+    measure(stretch, task, into.sums_for(stretch.piece), into, nullptr);
   }
 
-  /// `also`, if not null, sees each run while it is in the cache.
-  void measure(const Stretch& stretch, const MeasureTask& task, Sums& sums, double* pool, RunVisitor also) const {
+  /// The sketch and the hash go to `pool`. `also`, if not null, sees each run while it is in the cache.
+  void measure(const Stretch& stretch, const MeasureTask& task, Sums& sums, Measurement& pool, RunVisitor also) const {
     const Piece& piece = stretch.piece;
-    if (!task.wants_sketch(piece)) return read(stretch, task, sums, nullptr, also);
+    if (!task.wants_sketch(piece)) return void(read(stretch, task, sums, nullptr, also));
     double sketch[sketch_lanes] = {};
-    read(stretch, task, sums, sketch, also);
+    pool.hash += read(stretch, task, sums, sketch, also) * hash_factor(piece.copy);
     const PoolFactors factors(piece.copy, sketch_weights.value);
-    for (int lane = 0; lane < sketch_lanes; ++lane) pool[lane] += factors[lane] * sketch[lane];
+    for (int lane = 0; lane < sketch_lanes; ++lane) pool.sketch[lane] += factors[lane] * sketch[lane];
   }
 
   [[nodiscard]] int workers() const { return workers_; }
@@ -190,19 +194,24 @@ class HostPasses {
     ExactSum exact;
   };
 
-  void read(const Stretch& stretch, const MeasureTask& task, Sums& sums, double* sketch, RunVisitor also) const {
+  /// Returns the hash, if the task asks for it.
+  std::uint32_t read(const Stretch& stretch, const MeasureTask& task, Sums& sums, double* sketch,
+                     RunVisitor also) const {
+    std::uint32_t hash = 0;
     const Piece& piece = stretch.piece;
     const BlockKernels& kernels = kernels_for(piece.type);
     for (Runs run(stretch); run.next();) {
       RunReader reader(kernels, run, piece.type, sums);
       if (sketch != nullptr) {
         reader.add_squares_and_sketch(piece.copy.seed, sketch);
+        if (task.hashes) hash += reader.hash(piece.copy.seed);
       } else if (task.wants_squares(piece)) {
         reader.add_squares();
       }
       if (task.wants_order(piece)) reader.add_order(task);
       if (also != nullptr) also(*run, sums);
     }
+    return hash;
   }
 
   void edit(const Stretch& stretch, const Edit& change) const {

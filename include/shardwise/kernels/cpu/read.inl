@@ -87,6 +87,23 @@ SHARDWISE_KERNEL double squares_and_sketch(Run run, const double* weights, doubl
   return lane_sum(total);
 }
 
+template <class T>
+SHARDWISE_KERNEL std::uint32_t hash_run(Run run, std::uint32_t key) {
+  constexpr int step = sizeof(T) == 8 ? double_lanes : float_lanes;
+  const T* at = static_cast<const T*>(run.data);
+  const int rest = run.count % step;
+  const Tail<T, step> tail(at + (run.count - rest), rest);
+  Uints keys = lane_numbers() + key;
+  Uints sum{};
+  for (int i = 0; i < run.count; i += step, keys += float_lanes) {
+    const T* from = i + rest < run.count ? at + i : tail.value;
+    // This run is in the cache, so keep memory busy with the next.
+    prefetch_ahead<1>(at + i, run.lead + run.count * static_cast<int>(sizeof(T)));
+    sum += hash_term(sizeof(T) == 2 ? zero_extend(load<HalfUshorts>(from)) : load<Uints>(from), keys);
+  }
+  return fold_lanes<Total>(sum)[0];
+}
+
 /// Signed integers as wide as `T`. With the sign cleared they sort as magnitudes do, NaN last.
 template <class T>
 struct Patterns {

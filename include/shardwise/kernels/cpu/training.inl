@@ -16,13 +16,6 @@ struct StoreMoments {
   }
 };
 
-/// 0, 1, 2 and so on.
-SHARDWISE_KERNEL Uints lane_numbers() {
-  Uints numbers{};
-  for (int lane = 0; lane < float_lanes; ++lane) numbers[lane] = lane;
-  return numbers;
-}
-
 /// The even or the odd ones of bf16 elements, read in pairs, which takes no shuffle.
 template <bool Odd>
 struct OfPair {

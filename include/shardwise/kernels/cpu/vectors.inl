@@ -45,6 +45,13 @@ SHARDWISE_KERNEL V splat(double value) {
   return as<V>(IntsLike<V>{} + bit_cast<std::make_signed_t<BitsOf<LaneOf<V>>>>(static_cast<LaneOf<V>>(value)));
 }
 
+/// 0, 1, 2 and so on.
+SHARDWISE_KERNEL Uints lane_numbers() {
+  Uints numbers{};
+  for (int lane = 0; lane < float_lanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
 template <class V>
 SHARDWISE_KERNEL V splat_variable(double value) {
   return splat<V>(value);

@@ -116,6 +116,11 @@ __device__ __noinline__ void add_up(Spaced<Measurement> parts, const MeasureTask
       lane += parts[i].sketch[thread_number() % sketch_lanes];
     lane = group_total(lane, sketch_lanes, block_threads, [](double& total, double next) { total += next; });
   }
+  std::uint64_t hash = 0;
+  if (task.hashes)
+    hash = block_total(parts.member(parts.first->hash), hash,
+                       [](std::uint64_t& total, std::uint64_t next) { total += next; });
+  if (thread_number() == 0) out.hash = hash;
   if (thread_number() < sketch_lanes) out.sketch[thread_number()] = lane;
   __syncthreads();
 }

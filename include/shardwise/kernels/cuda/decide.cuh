@@ -39,6 +39,7 @@ struct ResultOnHost {
   Verdict verdict;
   bool skipped = false;
   bool written = false;
+  bool sends_differ = false;  // so the stream may never finish
 };
 
 struct ResultSlots {
@@ -53,6 +54,7 @@ struct ResultSlots {
     host->verdict.decision = decision;
     host->skipped = skipped;
     host->written = true;
+    if (verdict.fault == Fault::sends_differ) host->sends_differ = true;
     if (verdict.fault == Fault::none || host->verdict.fault != Fault::none) return;
     host->verdict.fault = verdict.fault;
     host->verdict.culprit = verdict.culprit;

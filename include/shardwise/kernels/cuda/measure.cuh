@@ -5,6 +5,7 @@
 
 #include "../record.hpp"
 #include "block_total.cuh"
+#include "tile_hash.cuh"
 #include "tile_sketch.cuh"
 #include "tile_sum.cuh"
 
@@ -86,6 +87,7 @@ __device__ void read_run(const Piece& piece, const Strides* strides, std::int64_
   const SketchTarget* sketched = task.wants_sketch(piece) ? &target : nullptr;
   ThreadSketch<T> sketch;
   double squares = 0;
+  std::uint32_t hash = 0;
 #pragma unroll 1
   for (int i = 0; i < count; ++i) {
     const Tile<T> tile(piece, strides, first + i);
@@ -98,8 +100,10 @@ __device__ void read_run(const Piece& piece, const Strides* strides, std::int64_
         add_slowly(tile, Order::two, 2, sums, sketched);
       }
     }
+    if (sketched != nullptr && task.hashes) hash += hash_of_tile(tile, piece.copy.seed);
     if (task.census || task.wants_order(piece)) add_order_and_census(tile, task, task.wants_order(piece), sums);
   }
+  if (hash != 0) target.pool->hash += hash * hash_factor(piece.copy);
   if (is_zero(squares)) return;
   sums.squares.add({1, squares, 0}, 2);
   if (sketched != nullptr) sketch.finish({piece, strides, first}, target);
@@ -120,8 +124,8 @@ __device__ __noinline__ void finish_measuring(const MeasureArguments& job, Space
 
 template <class T>
 __global__ void __launch_bounds__(block_threads, 3) measure_kernel(const __grid_constant__ MeasureArguments job) {
-  // Each thread's measurement is followed by one more word, so that neighbouring threads use different banks.
-  __shared__ std::uint64_t words[block_threads][sizeof(Measurement) / 8 + 1];
+  // Each thread has an odd number of words, so that neighbouring threads use different banks.
+  __shared__ std::uint64_t words[block_threads][sizeof(Measurement) / 8 | 1];
   const auto measurement_of = [](int thread) { return reinterpret_cast<Measurement*>(words[thread]); };
   Measurement& mine = *measurement_of(thread_number()) = {};
   if (job.task.sketch) SketchTable::fill();
@@ -129,7 +133,7 @@ __global__ void __launch_bounds__(block_threads, 3) measure_kernel(const __grid_
   const TileRange share =
       job.cuts != nullptr ? TileRange{job.cuts[blockIdx.x], job.cuts[blockIdx.x + 1]} : share_of_block(job.tiles);
   for_each_piece(job.list.pieces, job.list.count, share, [&](const Piece& piece, TileRange tiles) {
-    const SketchTarget target{piece.copy, job.pools, mine.sketch};
+    const SketchTarget target{piece.copy, job.pools, &mine};
 #pragma unroll 1
     for (std::int64_t first = tiles.first; first < tiles.last; first += most_tiles_in_a_run) {
       const auto count = static_cast<int>(smaller<std::int64_t>(tiles.last - first, most_tiles_in_a_run));

@@ -4,24 +4,16 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "../device_passes.hpp"
 #include "chunk.cuh"
 
 namespace shardwise::detail::gpu {
 
-struct TransferArguments {
-  Direction direction;
-  void* block;
-  Strides strides;
-  std::int64_t first;
-  std::int64_t count;
-  void* buffer;
-};
-
 template <class Bits>
-__global__ void __launch_bounds__(block_threads) transfer_kernel(const __grid_constant__ TransferArguments job) {
+__global__ void __launch_bounds__(block_threads) transfer_kernel(const __grid_constant__ Transfer job) {
   // Chunks are placed so that the buffer's packets are aligned.
   const std::int64_t index = global_thread_number() * slots_in_packet<Bits> - misalignment_of(job.buffer, sizeof(Bits));
-  if (index >= job.count) return;
+  if (index >= job.count || (job.skipped != nullptr && *job.skipped)) return;
   const SlotRange valid = SlotRange::of(index, job.count, slots_in_packet<Bits>);
   const Block block{job.block, &job.strides};
   Bits* packed = static_cast<Bits*>(job.buffer) + index;
@@ -32,10 +24,9 @@ __global__ void __launch_bounds__(block_threads) transfer_kernel(const __grid_co
   }
 }
 
-/// Copies elements [first, first + count) of a block, in row-major order, to or from a dense buffer.
 template <class Bits>
-void enqueue_transfer(const TransferArguments& job, cudaStream_t stream) {
-  if (job.strides.dense()) {
+void enqueue_transfer(const Transfer& job, cudaStream_t stream) {
+  if (job.strides.dense() && job.skipped == nullptr) {
     void* at = static_cast<Bits*>(job.block) + job.first;
     const bool packs = job.direction == Direction::pack;
     return copy_async(packs ? job.buffer : at, packs ? at : job.buffer, job.count * sizeof(Bits), stream);

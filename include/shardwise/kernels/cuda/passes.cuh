@@ -19,7 +19,7 @@ struct DeviceKernels {
   gpu::Kernel<gpu::MeasureArguments> measure;
   gpu::Kernel<gpu::EditArguments> edit;
   gpu::Kernel<gpu::ExactArguments> sum_exactly;
-  void (*transfer)(const gpu::TransferArguments&, cudaStream_t);
+  void (*transfer)(const Transfer&, cudaStream_t);
 
   template <class T>
   static const DeviceKernels* of() {
@@ -134,14 +134,26 @@ class Passes final : public DevicePasses {
     });
   }
 
-  void download(void* block, const Strides& strides, DType type, std::int64_t first, std::int64_t count,
-                void* to) override {
-    std::byte* packed = staging(count * size_of(type));
-    blocking([&](cudaStream_t stream) {
-      types_[static_cast<int>(type)].kernels->transfer({Direction::pack, block, strides, first, count, packed}, stream);
-    });
+  void transfer_with_host(DType type, const Transfer& transfer) override {
+    const std::size_t bytes = transfer.count * size_of(type);
+    Transfer staged = transfer;
+    staged.buffer = staging(bytes);
+    if (transfer.direction == Direction::unpack) std::memcpy(staged.buffer, transfer.buffer, bytes);
+    blocking([&](cudaStream_t /*stream*/) { enqueue_transfer(type, staged); });
     wait();
-    std::memcpy(to, packed, count * size_of(type));
+    if (transfer.direction == Direction::pack) std::memcpy(transfer.buffer, staged.buffer, bytes);
+  }
+
+  void enqueue_transfer(DType type, const Transfer& transfer) override {
+    types_[static_cast<int>(type)].kernels->transfer(transfer, streams_.work());
+  }
+
+  std::byte* lasting_buffer(std::size_t bytes) override {
+    if (bytes > lasting_bytes_) {
+      lasting_ = allocate_on_gpu<std::byte>(bytes);
+      lasting_bytes_ = bytes;
+    }
+    return lasting_.get();
   }
 
   /// Comes before the `enqueue` functions, with this GPU selected.
@@ -290,6 +302,8 @@ class Passes final : public DevicePasses {
   PinnedMemory<Mailbox> mailbox_ = allocate_pinned<Mailbox>();
   PinnedMemory<std::byte> staging_;
   std::size_t staging_bytes_ = 0;
+  DeviceMemory<std::byte> lasting_;
+  std::size_t lasting_bytes_ = 0;
   Array<int> owners_;  // the piece that each block of `start_by_piece` took
   Streams streams_;    // last, so that it waits for the GPU before any memory is freed
 };

@@ -38,7 +38,7 @@ struct NormOptions {
   double eps = 1e-6;
   /// What the loss was multiplied by. It is divided out of the norm, and folded into the scale.
   double loss_scale = 1;
-  /// Throw when tensors that are passed as replicated differ between ranks.
+  /// Throw when tensors that are passed as replicated differ between ranks. A step also evens out smaller differences.
   bool check_replicas = true;
   /// A `GradStats`, from train.hpp, to fill in the same pass.
   detail::Observer* statistics = nullptr;
@@ -67,6 +67,8 @@ struct Call {
   bool rounds_to_float = true;
   bool writes = false;
   bool takes_partials = true;
+  /// It finds out whether copies are bit-equal.
+  bool hashes_copies = false;
   /// Has measured the gradients already.
   Observer* stream = nullptr;
   /// More that must be the same on all ranks.
@@ -108,11 +110,12 @@ struct Call {
     Order order = is_finite(options.p) ? Order::other : Order::infinity;
     if (p == 1) order = Order::one;
     if (p == 2) order = Order::two;
-    return {{order, p, has_copies && options.check_replicas, false, rounds_to_float && options.statistics == nullptr},
-            limit_bits & ~sign_bit,
-            options.eps,
-            options.loss_scale,
-            rounds_to_float};
+    const MeasureTask measure{.order = order,
+                              .p = p,
+                              .sketch = has_copies && options.check_replicas,
+                              .allows_float_sums = rounds_to_float && options.statistics == nullptr,
+                              .hashes = hashes_copies};
+    return {measure, limit_bits & ~sign_bit, options.eps, options.loss_scale, rounds_to_float};
   }
 };
 

@@ -11,19 +11,30 @@
 
 namespace shardwise::detail {
 
-/// Copies form a tree, and each is compared with its parent, so that no rank serves more than a few others.
+/// The holders of a tensor's copies form a tree, so that no rank serves more than a few others.
 struct Relatives {
-  static constexpr int fan = 8;
+  static constexpr int most_children = 8;
   int parent = -1;
-  int children[fan] = {};
+  int children[most_children] = {};
   int child_count = 0;
 
-  explicit Relatives(const RankGroup& copies) {
+  explicit Relatives(const RankGroup& copies, int fan = most_children) {
     if (copies.index() > 0) parent = copies.rank_of((copies.index() - 1) / fan);
     for (std::int64_t child = std::int64_t{copies.index()} * fan + 1; child < copies.size() && child_count < fan;
          ++child) {
       children[child_count++] = copies.rank_of(static_cast<int>(child));
     }
+  }
+
+  /// Sends to the children whose bits are set, and receives from the parent unless `in` is null.
+  void pass_down(Channel& channel, unsigned to_children, const void* out, void* in, std::size_t bytes) const {
+    Send sends[most_children];
+    std::size_t count = 0;
+    for (int child = 0; child < child_count; ++child) {
+      if (((to_children >> child) & 1) != 0) sends[count++] = {children[child], out, bytes};
+    }
+    const Receive receive{parent, in, bytes};
+    channel.exchange({sends, count}, {&receive, in != nullptr && parent >= 0 ? 1U : 0U});
   }
 };
 
@@ -80,31 +91,20 @@ class CopyCheck {
             table_.list.entries[index].count()};
   }
 
-  /// Sends to the children whose bits are set, and receives from the parent unless `in` is null.
-  void pass_down(const Relatives& kin, unsigned to_children, const void* out, void* in, std::size_t bytes) {
-    Send sends[Relatives::fan];
-    std::size_t count = 0;
-    for (int child = 0; child < kin.child_count; ++child) {
-      if (((to_children >> child) & 1) != 0) sends[count++] = {kin.children[child], out, bytes};
-    }
-    const Receive receive{kin.parent, in, bytes};
-    channel_.exchange({sends, count}, {&receive, in != nullptr && kin.parent >= 0 ? 1U : 0U});
-  }
-
   SHARDWISE_COLD void compare_group(std::span<const Keyed> group) {
     const Relatives kin(table_.sharings.kinds[table_.fates[group[0].index].standing.sharing].copies);
     const std::size_t count = group.size();
     Summary* mine = summaries_.resize(2 * count);
     Summary* parents = mine + count;
     for (std::size_t i = 0; i < count; ++i) mine[i] = summarise(group[i].index);
-    pass_down(kin, ~0U, mine, parents, count * sizeof(Summary));
+    kin.pass_down(channel_, ~0U, mine, parents, count * sizeof(Summary));
 
     // Row 0 says which tensors this rank wants to see whole, and each later row what a child wants.
     std::byte* wanted = wanted_.resize((kin.child_count + 1) * count);
     for (std::size_t i = 0; i < count; ++i) {
       wanted[i] = std::byte{kin.parent >= 0 && screen(group[i].index, mine[i], parents[i], kin.parent)};
     }
-    Receive receives[Relatives::fan];
+    Receive receives[Relatives::most_children];
     for (int child = 0; child < kin.child_count; ++child) {
       receives[child] = {kin.children[child], wanted + (child + 1) * count, count};
     }
@@ -165,11 +165,12 @@ class CopyCheck {
     for (std::int64_t first = 0; first < mine.count; first += chunk_elements) {
       const std::int64_t count = smaller(chunk_elements, mine.count - first);
       if (entry.memory.on_cuda) {
-        table_.device->download(entry.memory.data, entry.strides(), entry.memory.type, first, count, out);
+        table_.device->transfer_with_host(entry.memory.type,
+                                          {Direction::pack, entry.memory.data, entry.strides(), first, count, out});
       } else {
         transfer(Direction::pack, entry.memory.data, entry.strides(), size, first, count, out);
       }
-      pass_down(kin, to_children, out, in, count * size);
+      kin.pass_down(channel_, to_children, out, in, count * size);
       if (in == nullptr || first_unequal >= 0 || std::memcmp(out, in, count * size) == 0) continue;
       if (global_squares_ != nullptr) {
         squares += squared_distance(entry.memory.type, out, in, count, power_of_two(-exponent));

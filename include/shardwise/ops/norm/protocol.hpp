@@ -54,6 +54,7 @@ inline void add_stage_failure(Signature& signature, MeshState& mesh) {
 inline Agreement propose(const Claims& claims, const GradTable& table) {
   Agreement agreement = agreement_for(claims);
   agreement.set(Agreement::counts_f64, table.counts_f64 || table.has_partials);
+  agreement.set(Agreement::has_copies_on_host, table.has_copies_on_host);
   agreement.set(Agreement::has_partials, table.has_partials);
   agreement.set(Agreement::has_float_sums, table.uses_cuda());
   agreement.set(Agreement::has_narrow_elements, table.has_narrow_elements);

@@ -37,6 +37,11 @@ struct AsyncKernels {
   }
 };
 
+inline gpu::Passes& passes_of(GradTable& table, CudaChannel* channel) {
+  if (!table.device) table.device = gpu::Passes::make(channel);
+  return static_cast<gpu::Passes&>(*table.device);
+}
+
 class AsyncNorm {
  public:
   /// Where the work goes, and what comes of it.
@@ -47,6 +52,7 @@ class AsyncNorm {
     gpu::Verdict* verdict = nullptr;    // null if the caller does not read it
     const LiveOptions* live = nullptr;  // null if the call's own options hold
     Record* total = nullptr;            // if not null, it gets the folded record, and the caller judges the copies
+    std::uint64_t sends = 0;            // for the agreement
   };
 
   AsyncNorm(const Call& call, GradTable& table, MeshState* mesh, AsyncKernels kernels)
@@ -74,7 +80,8 @@ class AsyncNorm {
     Signature signature = call_.signature();
     // A graph would repeat the report at each replay, so it is left to the next call outside one.
     if (mesh_ != nullptr && !target.capturing) add_stage_failure(signature, *mesh_);
-    const Proposal proposal{propose({signature, table_, problems}, table_), target.live};
+    Proposal proposal{propose({signature, table_, problems}, table_), target.live};
+    proposal.agreement.sends = target.sends;
     if (problems.empty() && !table_.on_host.pieces.empty()) prepare_host_work();
     passes_.begin(target.stream, target.capturing);
     measure_and_decide(proposal);
@@ -89,11 +96,6 @@ class AsyncNorm {
   }
 
  private:
-  static gpu::Passes& passes_of(GradTable& table, CudaChannel* channel) {
-    if (!table.device) table.device = gpu::Passes::make(channel);
-    return static_cast<gpu::Passes&>(*table.device);
-  }
-
   static AsyncScratch& scratch_of(gpu::Passes& passes, int ranks) {
     if (!passes.extra) passes.extra = std::make_unique<AsyncScratch>(ranks);
     return static_cast<AsyncScratch&>(*passes.extra);

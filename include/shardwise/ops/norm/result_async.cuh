@@ -17,7 +17,8 @@ SHARDWISE_COLD inline std::string explain(const gpu::Verdict& verdict) {
     return text({"rank ", verdict.culprit, " made another call, or passed other options, than rank 0"});
   }
   return text({verdict.fault == Fault::lists_differ
-                   ? "ranks that share tensors listed different ones, or gave them different options"
+                   ? "ranks that share tensors listed different ones, gave them different options, or hold unequal "
+                     "copies of a parameter or its state"
                    : "replicated tensors differ between ranks",
                " (a blocking call says which)"});
 }
@@ -75,7 +76,8 @@ class AsyncResult {
     const auto wait = [&] {
       const OnGpu on(gpu_);
       if (is_capturing(stream_)) refuse_blocking_under_capture();
-      if (awaited == Awaited::norm) return wait_for(decided_, channel());
+      if (awaited == Awaited::norm || (channel() != nullptr && channel()->size() > 1)) wait_for_decision();
+      if (awaited == Awaited::norm) return;
       if (in_graph_) wait_for(replayed_, channel());
       if (channel() != nullptr) return channel()->wait();
       SHARDWISE_CUDA(cudaStreamSynchronize, stream_);
@@ -83,6 +85,9 @@ class AsyncResult {
     mesh_ ? mesh_->run(operation_, wait) : wait();
     if (!on_host_->written) fail({operation_, " was captured in a graph, which has not been launched yet"});
   }
+
+  /// After a wait.
+  [[nodiscard]] bool has_failed() const { return on_host_->verdict.fault != Fault::none; }
 
   /// After a wait. Throws the first error since the last time, with any `more` reasons that this rank knows.
   const gpu::ResultOnHost& checked(const Problems& more = {}) {
@@ -97,6 +102,20 @@ class AsyncResult {
 
  private:
   [[nodiscard]] CudaChannel* channel() const { return mesh_ ? mesh_->cuda.get() : nullptr; }
+
+  void wait_for_decision() const {
+    try {
+      wait_for(decided_, channel());
+    } catch (const MeshFailure&) {
+      if (!on_host_->sends_differ) throw;
+    }
+    if (!on_host_->sends_differ) return;
+    std::string message =
+        "the ranks' replicated gradients differ in number or size, or in check_replicas, so their transfers cannot "
+        "finish; no parameter was changed";
+    append_indented(message, "here: ", problems_.lines() + problems_of_graph_.lines());
+    throw MeshFailure(message);
+  }
 
   void require_call() const {
     if (operation_ == nullptr) fail({"this result has not been passed to a call yet"});

@@ -30,6 +30,7 @@ struct GradTable : CheckedList {
   std::unique_ptr<DevicePasses> device;
   Array<Keyed> pending_order;
   bool has_copies = false;
+  bool has_copies_on_host = false;
   bool counts_f64 = false;
   bool has_narrow_elements = false;
 
@@ -79,7 +80,7 @@ struct GradTable : CheckedList {
   [[gnu::noinline]] void arrange(const Scope& scope) {
     on_host.clear();
     on_cuda.clear();
-    has_copies = counts_f64 = has_narrow_elements = false;
+    has_copies = has_copies_on_host = counts_f64 = has_narrow_elements = false;
     host.enable(list.kernels);
     check_entries(scope);
     if (!problems.empty()) return;
@@ -102,6 +103,7 @@ struct GradTable : CheckedList {
     const Copy copy = sharings.copy_of(fate.standing);
     has_copies |= copy.count > 1;
     if (entry.count() == 0) return;
+    has_copies_on_host |= copy.count > 1 && !entry.memory.on_cuda;
     if (const int original = original_of(index); original != index) {
       fate.piece = fates[original].piece;
       fate.on_cuda = fates[original].on_cuda;

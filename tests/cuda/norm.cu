@@ -316,3 +316,18 @@ TEST_CASE("a tensor may have more than 2^32 elements") {
     CHECK(sw::grad_norm(sw::cuda_span(values.get(), count, rank.stream)) == static_cast<float>(65537 * each));
   });
 }
+
+TEST_CASE("a clip refuses a Partial view whose buffer holds the result of its reduction") {
+  on_gpus(2, [](GpuRank& rank) {
+    OnDevice<float> values(Floats(4), rank.stream);
+    auto pending = sw::view<sw::Partial<dp>>(rank.mesh, values.span());
+    for (int round = 0; round < 2; ++round) {
+      values.write(Floats(4, 0.25F));
+      CHECK(sw::grad_norm(rank.mesh, pending) == 1);
+      stall(rank.stream);
+      sw::all_reduce(rank.mesh, pending);
+      check_error([&] { sw::clip_grad_norm(rank.mesh, 0.5, pending); }, {"still holds the result"});
+      CHECK(values.read() == Floats(4, 0.5F));
+    }
+  });
+}

@@ -149,3 +149,51 @@ TEST_CASE("an error on one stage alone is reported by the next call over all sta
     CHECK(sw::grad_norm(mesh, {.p = 1}, g) == 6);
   });
 }
+
+TEST_CASE("a Partial view is refused while its buffer holds the result of its reduction") {
+  on_line(4, [](const Line& mesh) {
+    Floats values(4, 0.125F), sparse(100000), other(4);
+    auto pending = sw::view<sw::Partial<dp>>(mesh, values);
+    for (int round = 0; round < 2; ++round) {
+      std::ranges::fill(values, 0.125F);
+      CHECK(sw::grad_norm(mesh, pending) == 1);
+      CHECK(sw::clip_grad_norm(mesh, 2, sw::all_reduce(mesh, pending)).norm == 1);
+      check_error([&] { sw::clip_grad_norm(mesh, 2, pending); }, {"still holds the result", "rank 3: gradient 0"});
+      check_error([&] { sw::all_reduce(mesh, sw::view<sw::Partial<dp>>(mesh, values)); }, {"still holds the result"});
+      check_error([&] { std::ignore = sw::sum(mesh, pending); }, {"still holds the result"});
+      check_error([&] { std::ignore = sw::redistribute<sw::Replicate<dp>>(mesh, pending); },
+                  {"still holds the result"});
+      CHECK(values == Floats(4, 0.5F));
+    }
+    sw::redistribute_into(mesh, pending, sw::view(mesh, other));  // a target may hold anything
+
+    sparse[77777] = 1;
+    auto one_hot = sw::view<sw::Partial<dp>>(mesh, sparse);
+    sw::all_reduce(mesh, one_hot);
+    check_error([&] { std::ignore = sw::grad_norm(mesh, pending, one_hot); }, {"gradient 1"});
+
+    std::ranges::fill(values, 1.0F);
+    auto mean = sw::view<sw::Partial<dp, sw::Avg>>(mesh, values);
+    sw::reduce_scatter<sw::Shard<0, dp>>(mesh, mean);
+    check_error([&] { std::ignore = sw::grad_norm(mesh, mean); }, {"still holds the result"});
+  });
+}
+
+TEST_CASE("a buffer that is still partial, or that equals its last sum by chance, is reduced again") {
+  on_line(2, [](const Line& mesh) {
+    Floats values(8), count{1};
+    auto pending = sw::view<sw::Partial<dp>>(mesh, values);
+    for (const float fill : {0.0F, 0.0F, 1.0F, 1.0F}) {
+      std::ranges::fill(values, fill * static_cast<float>(mesh.rank()));  // rank 1 refills it with the sum
+      sw::all_reduce(mesh, pending);
+      CHECK(values == Floats(8, fill));
+    }
+    std::ranges::fill(values, 3.0F);
+    sw::reduce_scatter<sw::Shard<0, dp>>(mesh, pending);
+    CHECK(sw::sum(mesh, pending) == 48);
+    for (int round = 0; round < 2; ++round) sw::all_reduce(mesh, sw::view<sw::Partial<dp, sw::Max>>(mesh, values));
+    CHECK(values == Floats(8, 6));
+    for (int round = 0; round < 2; ++round) sw::all_reduce(mesh, sw::view<sw::Partial<dp>>(mesh, count));
+    CHECK(count[0] == 4);
+  });
+}

@@ -23,6 +23,7 @@ struct Agreement {
     has_new_parameters = 128,
     has_loaded_state = 256,
     has_copies_on_host = 512,
+    may_be_reduced_already = 1024,
   };
 
   std::uint64_t call = 0;   // a hash of the operation and its options

@@ -89,7 +89,8 @@ constexpr bool require_pending() {
 
 template <class X, class To, class M, class Range>
 std::span<const Move> settle_list(const M& mesh, const char* operation, Range& tensors) {
-  return reduce_in_place(journey_to<X, To>(mesh), operation, [&](Array<Move>& list) {
+  const Sampler sampler = Sampler::of<typename X::device, Number<dtype_of<typename X::element_type>>>();
+  return reduce_in_place(journey_to<X, To>(mesh), operation, sampler, [&](Array<Move>& list) {
     for (const X& tensor : tensors) list.push_back({&data_of(tensor), nullptr});
   });
 }

@@ -92,7 +92,7 @@ class StateLoader {
     for (std::size_t i = 0; i < pairs_.size(); ++i) {
       const auto& [target, source] = pairs_[i];
       if (!target.view.problem.empty() || (target.view.sharded | source.view.sharded) != 0)
-        call_.add(target.view, static_cast<int>(i));
+        call_.add_target(target.view, static_cast<int>(i));
       if (source.view.sharded != 0) call_.add(source.view, static_cast<int>(i));
     }
     call_.check();

@@ -3,6 +3,7 @@
 
 #include "../../comm/fold.hpp"
 #include "disagreement.hpp"
+#include "reduced_buffers.hpp"
 
 namespace shardwise::detail {
 
@@ -15,16 +16,27 @@ inline Agreement agreement_for(const Claims& claims) {
   return agreement;
 }
 
+/// Where a call looks up its `Partial` tensors. Either member may be null.
+struct PartialCheck {
+  ReducedBuffers* reduced = nullptr;
+  CudaChannel* cuda = nullptr;  // if the call may wait for the GPU
+};
+
 /// Collective. Folds the ranks' records, whose measurements `add(total, next)` joins. If the ranks disagree, it throws
 /// the same `Error` on all of them. A null channel is one rank alone.
 template <class Add>
-void agree_on(const Claims& claims, Channel* channel, Record& record, Add add) {
+void agree_on(const Claims& claims, Channel* channel, Record& record, PartialCheck partials, Add add) {
+  if (partials.reduced != nullptr && claims.problems.empty())
+    record.agreement.set(Agreement::may_be_reduced_already,
+                         partials.reduced->any_unchanged(claims.tensors, partials.cuda));
   if (channel == nullptr) record.agreement.lists = 0;  // a set knows of ranks that this call does not involve
   fold(channel, record, [&add](Record& total, const Record& next) {
     total.agreement.add(next.agreement);
     add(total.measurement, next.measurement);
   });
   if (record.agreement.fault() != Fault::none) fail_disagreement(channel, record.agreement.fault(), claims);
+  if (channel != nullptr && partials.reduced != nullptr && record.agreement.has(Agreement::may_be_reduced_already))
+    partials.reduced->refuse_unchanged(*channel, claims.tensors, claims.signature.operation());
 }
 
 }  // namespace shardwise::detail

@@ -21,6 +21,10 @@ class Collective {
     operands_.list.add({view.memory, &view, {.argument = argument, .item = item, .is_gradient = false}});
   }
 
+  void add_target(const ViewData& view, int argument) {
+    operands_.list.add({view.memory, &view, {.argument = argument, .is_gradient = false, .is_overwritten = true}});
+  }
+
   /// For a view that would not outlive `prepare`.
   void add_copy(const ViewData& view, int argument) { add(*operands_.list.keep(view), argument); }
 
@@ -60,7 +64,7 @@ class Collective {
     signature.add({"scratch limit", state.scratch_limit});
     const Claims claims{signature, operands_, operands_.problems, {shared_ ? &*shared_ : nullptr, shared_ ? 1U : 0U}};
     record_.agreement = agreement_for(claims);
-    agree_on(claims, &channel(), record_,
+    agree_on(claims, &channel(), record_, {&MeshScratch::of(state).reduced},
              [&add](Measurement& total, const Measurement& next) { add(total.sketch, next.sketch); });
   }
 

@@ -20,6 +20,7 @@ struct Position {
   int argument = 0;
   int item = -1;  // within a list
   bool is_gradient = true;
+  bool is_overwritten = false;  // so what it holds does not matter
 };
 
 struct Entry {

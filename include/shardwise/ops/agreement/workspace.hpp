@@ -6,6 +6,7 @@
 
 #include "../move/mover.hpp"
 #include "../norm/table.hpp"
+#include "reduced_buffers.hpp"
 
 namespace shardwise::detail {
 
@@ -16,6 +17,7 @@ struct MeshScratch final : Scratch {
   Array<Move> moves;
   Array<Move> results;
   Array<CudaStream> streams;
+  ReducedBuffers reduced;
   GradList made;  // holds the views that a call makes for itself
 
   static MeshScratch& of(MeshState& state) {

@@ -70,7 +70,7 @@ void redistribute_after(const Journey& journey, const ViewData& from, const View
     call.agree({}, [&] {
       prepare();
       call.add(from, 0);
-      call.add(to, 1);
+      call.add_target(to, 1);
       call.check();
       if (!call.sound()) return;
       require_present(from, call.grid);
@@ -104,9 +104,16 @@ constexpr std::int64_t code_of(std::span<const PlacementInfo> placements) {
   return static_cast<std::int64_t>(code);
 }
 
+/// Whether a buffer that was reduced in place still adds up to the same tensor: a sum that is padded with zeros does,
+/// and so do equal copies under any other operation.
+inline bool stays_partial(const Route& route, Reduction op) {
+  return op == Reduction::sum ? route.replicated == 0 : route.replicated == route.reduced;
+}
+
 /// `list(Array<Move>&)` appends the tensors. Returns their retyped views, which live until the mesh's next call.
 template <class List>
-std::span<const Move> reduce_in_place(const Journey& journey, const char* operation, List list) {
+std::span<const Move> reduce_in_place(const Journey& journey, const char* operation, const Sampler& sampler,
+                                      List list) {
   return collectively(journey.state, journey.grid, operation, [&](Collective& call) -> std::span<const Move> {
     MeshScratch& scratch = MeshScratch::of(call.state);
     call.agree({{"target layout", code_of(journey.target)}}, [&] {
@@ -126,7 +133,11 @@ std::span<const Move> reduce_in_place(const Journey& journey, const char* operat
     });
     with_mover(journey, scratch.moves, [&](Mover& mover) {
       follow(journey.route, mover, {scratch.moves.begin(), scratch.moves.end()});
-      for (const Move& result : scratch.results) mover.clear_around(*result.from, *result.to);
+      for (const Move& result : scratch.results) {
+        mover.clear_around(*result.from, *result.to);
+        if (ranks_along(call.grid, journey.route.reduced) > 1 && !stays_partial(journey.route, result.from->pending_op))
+          scratch.reduced.remember(*result.from, sampler, moving_stream(call.state, journey.kernels));
+      }
     });
     return scratch.results;
   });
@@ -142,7 +153,7 @@ std::span<const Move> reduce_in_place(const Journey& journey, const char* operat
       from.memory = {.stream = to.memory.stream, .type = to.memory.type, .on_cuda = to.memory.on_cuda};
       if (grid.rank == root) from.bind(whole, no_options);
       if (grid.rank != root) from.count = 0;
-      call.add(to, 0);
+      call.add_target(to, 0);
       call.add(from, 1);
       call.check();
       if (overlap(from, to)) fail({"the target overlaps the whole tensor"});

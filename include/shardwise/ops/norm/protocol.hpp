@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../agreement/agree.hpp"
+#include "../agreement/workspace.hpp"
 #include "call.hpp"
 #include "copies.hpp"
 
@@ -77,7 +78,10 @@ inline Agreement propose(const Claims& claims, const GradTable& table) {
   }
   if (job.kept != nullptr) record.agreement.flags |= job.kept->agreement.flags;
   const double p = task != nullptr ? task->p : 2;
-  agree_on(claims, job.channel, record, [p](Measurement& total, const Measurement& next) { total.add(next, p); });
+  const PartialCheck partials =
+      job.mesh != nullptr ? PartialCheck{&MeshScratch::of(*job.mesh).reduced, job.mesh->cuda.get()} : PartialCheck{};
+  agree_on(claims, job.channel, record, partials,
+           [p](Measurement& total, const Measurement& next) { total.add(next, p); });
   return record;
 }
 

@@ -401,3 +401,22 @@ TEST_CASE("an asynchronous step keeps each parameter's own count, and its list c
     check_error([&] { std::ignore = out.get(); }, {"gave them different options"});
   });
 }
+
+TEST_CASE("an f16 weight saturates on the GPU, and both kinds of step say so") {
+  on_gpus(1, [](GpuRank& rank) {
+    const OnDevice<sw::f16> w(std::vector(11, sw::f16{65504.0F}), rank.stream);
+    OnDevice<sw::f16> g(std::vector(11, sw::f16{0.0F}), rank.stream);
+    sw::Sgd optimizer(rank.mesh, {.lr = 64});
+    optimizer.add("w", w.span(), g.span());
+    CHECK_FALSE(optimizer.step().saturated);
+    g.write(std::vector(11, sw::f16{-1.0F}));
+    stall(rank.stream);
+    CHECK(optimizer.step().saturated);
+    sw::DeviceStepResult out;
+    optimizer.step_async(out, {.zero_grads = true});
+    CHECK(out.get().saturated);
+    optimizer.step_async(out);
+    CHECK_FALSE(out.get().saturated);
+    for (const sw::f16 value : w.read()) CHECK(static_cast<float>(value) == 65504);
+  });
+}

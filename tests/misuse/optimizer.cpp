@@ -300,3 +300,49 @@ TEST_CASE("the update has the bits of each operation rounded by itself, whatever
     }
   });
 }
+
+TEST_CASE("a weight that outgrows its type saturates, and the result says so") {
+  const auto mesh = sw::make_mesh<dp>({1}, sw::Solo{});
+  const auto check = [&]<class T>(T largest, double lr) {
+    for (const std::size_t at : {5, 70, 99}) {
+      std::vector<T> w(100), g(100);
+      sw::Sgd optimizer(mesh, {.lr = lr});
+      optimizer.add("w", w, g);
+      w[at] = static_cast<T>(-static_cast<double>(largest));
+      CHECK_FALSE(optimizer.step().saturated);
+      g[at] = static_cast<T>(1.0F);
+      CHECK((optimizer.step().saturated && static_cast<double>(w[at]) == -static_cast<double>(largest)));
+      g[at] = static_cast<T>(-1.0F);
+      CHECK((!optimizer.step().saturated && static_cast<double>(w[at]) > -static_cast<double>(largest)));
+    }
+  };
+  check(sw::f16{65504.0F}, 64);
+  check(sw::bf16{0x1.fep127F}, 1e38);
+  check(std::numeric_limits<float>::max(), 1e38);
+  check(std::numeric_limits<double>::max(), 1e308);
+
+  Floats master{65504}, g{-1}, still{1}, zero{0};
+  std::vector<sw::f16> copy(1);
+  sw::Sgd optimizer(mesh, {.lr = 64});
+  optimizer.add("w", master, g, copy);
+  CHECK((optimizer.step().saturated && master[0] == 65568 && static_cast<float>(copy[0]) == 65504));
+  sw::AdamW without_eps(mesh, {.eps = 0, .weight_decay = 0});
+  without_eps.add("w", still, zero);
+  without_eps.step();
+  CHECK(still[0] == 1);
+}
+
+TEST_CASE("a step's result keeps its clip groups' values") {
+  for (const int groups : {2, 6}) {
+    Floats w{1}, g{3};
+    sw::Sgd optimizer(sw::make_mesh<dp>({1}, sw::Solo{}));
+    for (int i = 1; i < groups; ++i) optimizer.add_clip_group(1);
+    optimizer.add("w", w, g, {.clip_group = groups - 1});
+    const sw::StepResult first = optimizer.step();
+    g[0] = 7;
+    optimizer.add_clip_group(1);
+    optimizer.step();
+    CHECK(std::span<const sw::ClipResult>(first.clip_groups).back().norm == 3);
+    check_error([&] { first.clip_groups[groups]; }, {"no clip group"});
+  }
+}

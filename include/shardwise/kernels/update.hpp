@@ -76,6 +76,7 @@ struct UpdateList {
   const Strides* strides = nullptr;
   int count = 0;
   std::int64_t tiles = 0;
+  bool* saturated = nullptr;  // in pinned memory; set if any element was
 };
 
 }  // namespace shardwise::detail

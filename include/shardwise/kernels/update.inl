@@ -31,6 +31,22 @@ template <class T>
   }
 }
 
+/// Whether a parameter whose magnitude has these bits may be stored as an infinity, itself or in its copy.
+template <class Kind>
+SHARDWISE_KERNEL bool may_overflow(std::int64_t size) {
+  constexpr bool has_f16 = std::is_same_v<typename Kind::Param, f16> || std::is_same_v<typename Kind::Narrow, f16>;
+  return size >=
+         bit_cast<std::make_signed_t<BitsOf<typename Kind::Real>>>(typename Kind::Real{has_f16 ? 65504 : 0x1p127});
+}
+
+/// The largest finite number of its sign in place of an infinity.
+template <class T>
+SHARDWISE_KERNEL BitsOf<T> saturated(BitsOf<T> bits, bool& changed) {
+  const bool infinite = static_cast<BitsOf<T>>(bits << 1) >> 1 == narrow_bits<T>(infinity_bits);
+  changed |= infinite;
+  return infinite ? bits - 1 : bits;
+}
+
 template <class V>
 struct Moments {
   V param;

@@ -35,8 +35,8 @@ class DeviceSteps {
   virtual void pull() = 0;
   /// Enqueues a copy of the host's progress and options to the device.
   virtual void push() = 0;
-  /// After a step has ended. Throws if options are unpublished, and else gives each clip group's result.
-  virtual std::span<const ClipResult> conclude() = 0;
+  /// After a step has ended. Throws if options are unpublished, and else completes the result.
+  virtual void conclude(StepResult& result) = 0;
   /// When the host takes a result. It gives what was wrong with the options that were published.
   virtual Problems note_outcome(bool failed) = 0;
 };
@@ -221,11 +221,12 @@ class OptimizerCore {
       check_tensors(step_problems_);
       check_groups(step_problems_);
       check_scaler(step_problems_, progress.scaler);
-      const StepResult result = measure(options, stream);
+      StepResult result = measure(options, stream);
       if (!result.skipped) {
         take_first_copies();
         update(options);
       }
+      result.saturated = parameters.take_saturated();
       for (const ClipGroup& group : clip_groups) {
         if (result.skipped && options.zero_grads) group.gradients->table.edit({Edit::Kind::zero, 0});
       }
@@ -338,7 +339,7 @@ class OptimizerCore {
       check_copies({call, table, &channel_for_sets(*mesh), mesh.get()}, records_[i], largest_squares);
     }
     compare_copies(records_[0].agreement.flags);
-    return {{results[0].norm, results[0].scale, finite}, skipped, results};
+    return {{results[0].norm, results[0].scale, finite}, skipped, ClipResults(results)};
   }
 
   /// Collective, in the clip groups whose gradients have copies that are not bit-equal.
@@ -374,6 +375,7 @@ class OptimizerCore {
 
   void update(const StepOptions& options) {
     std::int64_t host_bytes = 0;
+    const UpdateBatch* with_f16 = nullptr;
     for (UpdateBatch& batch : parameters.batches) {
       batch.settings = settings_of(batch.key.group, progress.steps - batch.key.missed_steps + 1);
       batch.settings.set_scale(results[batch.key.clip_group].scale);
@@ -386,6 +388,7 @@ class OptimizerCore {
       batch.upload(batch.key.stream);
       batch.enqueue(nullptr, batch.key.stream);
       for (CudaStream other : streams) order_streams(batch.key.stream, other);
+      if (batch.key.kernels.has_f16) with_f16 = &batch;
     }
     const int workers = workers_for(cores(), host_bytes);
     run_workers(workers, [&](int worker) {
@@ -393,6 +396,8 @@ class OptimizerCore {
         if (batch.on_host()) batch.run_share(worker, workers);
       }
     });
+    // Only f16 is likely enough to saturate to be worth a wait. Each batch's stream follows all the others.
+    if (with_f16 != nullptr) with_f16->key.kernels.wait(with_f16->key.stream);
   }
 
   Lifetime lifetime_of_counts_ = Lifetime::begin();

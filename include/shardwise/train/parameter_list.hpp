@@ -97,6 +97,12 @@ class ParameterList {
     changed_ = false;
   }
 
+  bool take_saturated() {
+    bool any = false;
+    for (UpdateBatch& batch : batches) any |= batch.take_saturated();
+    return any;
+  }
+
   void end_step() {
     if (!std::exchange(any_sits_out_, false)) return;
     for (TrainedParameter& parameter : all) set(parameter, &TrainedParameter::sits_out, false);

@@ -157,7 +157,7 @@ SHARDWISE_HD inline UpdateSettings settings_for(const AdamWOptions& options, dou
           .second_kept = options.beta2,
           .second_added = 1 - options.beta2,
           .second_correction = 1 / opaque(std::sqrt(bias_correction(options.beta2, step))),
-          .eps = options.eps,
+          .eps = larger(options.eps, 0x1p-126),  // or a zero gradient would give 0 / 0
           .rounds_stochastically = options.stochastic_rounding,
           .rounding_key = static_cast<std::uint32_t>(hash_of(options.rounding_seed, bits_of(step)))};
 }

@@ -35,7 +35,7 @@ class DeviceStepResult : public detail::DeviceResult {
     const detail::gpu::ResultOnHost& found =
         state_->checked(steps ? steps->note_outcome(state_->has_failed()) : detail::Problems{});
     StepResult result{detail::result_of<float>(found.verdict.decision), found.skipped, {}};
-    if (steps) result.clip_groups = steps->conclude();
+    if (steps) steps->conclude(result);
     return result;
   }
 
@@ -140,14 +140,15 @@ class AsyncSteps final : public DeviceSteps {
     core_.progress = *progress_for_host_;
   }
 
-  std::span<const ClipResult> conclude() override {
+  void conclude(StepResult& result) override {
     if (const int group = first_unpublished_group(); group >= 0) {
       fail({"step_async: the options of group ", group,
             " were changed but not published, so replays still use the old "
             "ones; call publish_options() after each change"});
     }
     for (int i = 0; i < clip_groups_; ++i) core_.results[i] = result_of<float>(decisions_.get()[i]);
-    return std::span(core_.results).first(clip_groups_);
+    result.clip_groups = ClipResults(std::span(core_.results).first(clip_groups_));
+    result.saturated = core_.parameters.take_saturated();
   }
 
   Problems note_outcome(bool failed) override {

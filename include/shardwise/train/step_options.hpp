@@ -1,8 +1,11 @@
 // The options and the result of an optimizer's step.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <span>
 #include <type_traits>
+#include <vector>
 
 #include "../ops/norm/call.hpp"
 
@@ -19,11 +22,43 @@ struct StepOptions {
   bool zero_grads = false;
 };
 
+/// One result for each clip group. Up to four take no allocation.
+class ClipResults {
+ public:
+  ClipResults() = default;
+
+  explicit ClipResults(std::span<const ClipResult> results) : size_(results.size()) {
+    if (size_ > few_.size()) many_.resize(size_);
+    for (std::size_t i = 0; i < size_; ++i) (many_.empty() ? few_[i] : many_[i]) = results[i];
+  }
+
+  [[nodiscard]] const ClipResult* data() const { return many_.empty() ? few_.data() : many_.data(); }
+  [[nodiscard]] std::size_t size() const { return many_.empty() ? detail::smaller(size_, few_.size()) : size_; }
+  [[nodiscard]] bool empty() const { return size_ == 0; }
+  [[nodiscard]] const ClipResult* begin() const { return data(); }
+  [[nodiscard]] const ClipResult* end() const { return data() + size(); }
+  [[nodiscard]] const ClipResult& front() const { return (*this)[0]; }
+  [[nodiscard]] const ClipResult& back() const { return (*this)[size() - 1]; }
+
+  /// Throws `Error` if there is no such clip group.
+  const ClipResult& operator[](std::size_t index) const {
+    if (index >= size()) detail::fail({"the step had no clip group ", index});
+    return data()[index];
+  }
+
+ private:
+  std::array<ClipResult, 4> few_{};
+  std::vector<ClipResult> many_;
+  std::size_t size_ = 0;
+};
+
 struct StepResult : ClipResult {
   /// No parameter and no optimizer state was changed.
   bool skipped = false;
-  /// Each clip group's result, the first being this one's own. It lasts until the next step.
-  std::span<const ClipResult> clip_groups;
+  /// Each clip group's result, the first being this one's own.
+  ClipResults clip_groups;
+  /// One of this rank's weights outgrew its type, and was stored as the largest finite value. Other ranks may differ.
+  bool saturated = false;
 };
 
 namespace detail {

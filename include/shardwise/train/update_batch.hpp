@@ -27,20 +27,24 @@ inline ViewData& match(ViewData& view, const ViewData& parameter, std::string na
 
 /// How one kind of parameter is updated on one device.
 struct UpdateKernels {
-  void (*on_host)(const UpdateSettings&, const UpdateStreams&, std::int64_t) = nullptr;
+  bool (*on_host)(const UpdateSettings&, const UpdateStreams&, std::int64_t) = nullptr;
   void (*on_cuda)(const UpdateList&, const UpdateSettings&, const UpdateSettings*, int, CudaStream) = nullptr;
   int (*count_blocks)() = nullptr;
   Storage (*allocate_pinned)(std::size_t, CudaStream) = nullptr;
   Storage (*allocate_on_gpu)(std::size_t) = nullptr;
   void (*enqueue_copy)(void*, const void*, std::size_t, CudaStream) = nullptr;
+  void (*wait)(CudaStream) = nullptr;
+  bool has_f16 = false;
   int sizes[UpdateStreams::count] = {};  // 0 for a stream that is not used
 
   template <class Device, class Kind>
   static UpdateKernels of() {
     constexpr int state = sizeof(typename Kind::State);
-    UpdateKernels kernels{.sizes = {sizeof(typename Kind::Param), sizeof(typename Kind::Grad),
-                                    std::is_void_v<typename Kind::Narrow> ? 0 : 2, Kind::states > 0 ? state : 0,
-                                    Kind::states > 1 ? state : 0}};
+    UpdateKernels kernels{
+        .has_f16 = std::is_same_v<typename Kind::Param, f16> || std::is_same_v<typename Kind::Narrow, f16>,
+        .sizes = {sizeof(typename Kind::Param), sizeof(typename Kind::Grad),
+                  std::is_void_v<typename Kind::Narrow> ? 0 : 2, Kind::states > 0 ? state : 0,
+                  Kind::states > 1 ? state : 0}};
     if constexpr (std::is_same_v<Device, Cpu>) {
       kernels.on_host = SHARDWISE_DISPATCH(update_run<Kind>);
     } else {
@@ -48,6 +52,7 @@ struct UpdateKernels {
       kernels.count_blocks = Local<Device>::template update_blocks<Kind>;
       kernels.allocate_pinned = Local<Device>::allocate_pinned;
       kernels.allocate_on_gpu = Local<Device>::allocate_lasting;
+      kernels.wait = Local<Device>::wait;
       kernels.enqueue_copy = Local<Device>::enqueue_copy;
     }
     return kernels;
@@ -122,7 +127,8 @@ class UpdateBatch {
   /// Does all that can fail before a step writes anything. It does not wait for the GPU.
   void prepare() {
     if (on_host() || resident_ || pieces_.empty()) return;
-    staged_ = key.kernels.allocate_pinned(list_bytes(), nullptr);
+    staged_ = key.kernels.allocate_pinned(list_bytes() + 1, nullptr);
+    *flag_for_gpu() = false;
     auto* pieces = static_cast<UpdatePiece*>(staged_.get());
     std::memcpy(pieces, pieces_.data(), pieces_.size() * sizeof(UpdatePiece));
     if (!strides_.empty())
@@ -141,8 +147,15 @@ class UpdateBatch {
   void enqueue(const UpdateSettings* live, CudaStream stream) const {
     if (!resident_) return;
     const auto* pieces = static_cast<const UpdatePiece*>(resident_.get());
-    key.kernels.on_cuda({pieces, reinterpret_cast<const Strides*>(pieces + pieces_.size()), pieces_.size(), tiles_},
-                        settings, live, blocks_, stream);
+    key.kernels.on_cuda(
+        {pieces, reinterpret_cast<const Strides*>(pieces + pieces_.size()), pieces_.size(), tiles_, flag_for_gpu()},
+        settings, live, blocks_, stream);
+  }
+
+  /// Whether any element has saturated since the last call, in the updates that have finished.
+  bool take_saturated() {
+    bool* flag = resident_ ? flag_for_gpu() : &saturated_on_host_;
+    return __atomic_load_n(flag, __ATOMIC_RELAXED) && __atomic_exchange_n(flag, false, __ATOMIC_RELAXED);
   }
 
   /// About how many bytes the pass touches.
@@ -174,6 +187,12 @@ class UpdateBatch {
     return pieces_.size() * sizeof(UpdatePiece) + strides_.size() * sizeof(Strides);
   }
 
+  [[nodiscard]] bool* flag_for_gpu() const { return static_cast<bool*>(staged_.get()) + list_bytes(); }
+
+  void run_kernel(const UpdateStreams& streams, std::int64_t count) const {
+    if (key.kernels.on_host(settings, streams, count)) __atomic_store_n(&saturated_on_host_, true, __ATOMIC_RELAXED);
+  }
+
   void run_range(const UpdatePiece& piece, std::int64_t begin, std::int64_t end, std::int64_t counter) const {
     const std::int64_t step = SHARDWISE_DISPATCH(formula_step);
     counter -= begin;
@@ -182,7 +201,7 @@ class UpdateBatch {
       UpdateStreams streams{.counter = static_cast<std::uint32_t>(counter + begin)};
       for (int s = 0; s < UpdateStreams::count; ++s)
         streams.at[s] = static_cast<std::byte*>(piece.streams.at[s]) + begin * key.kernels.sizes[s];
-      key.kernels.on_host(settings, streams, whole_steps);
+      run_kernel(streams, whole_steps);
       begin += whole_steps;
     }
     for (; begin < end; begin += UpdatePiece::tile)
@@ -210,7 +229,7 @@ class UpdateBatch {
       std::memset(buffers[s] + count * key.kernels.sizes[s], 0, (padded - count) * key.kernels.sizes[s]);
       streams.at[s] = buffers[s];
     }
-    key.kernels.on_host(settings, streams, padded);
+    run_kernel(streams, padded);
     for (int s = 0; s < UpdateStreams::count; ++s) {
       if (key.kernels.sizes[s] != 0 && (s != UpdateStreams::grad || settings.zeroes_gradients))
         move(Direction::unpack, s);
@@ -223,6 +242,7 @@ class UpdateBatch {
   Storage staged_;
   Storage resident_;
   bool uploaded_ = false;
+  mutable bool saturated_on_host_ = false;
   int blocks_ = 0;
 };
 

@@ -40,8 +40,28 @@ struct StorePairs {
   }
 };
 
+/// Saturates `count` elements of each stream that it is given.
+struct Saturate {
+  std::int64_t count;
+  bool& changed;
+
+  template <class T, class Member>
+  SHARDWISE_KERNEL void operator()(T* at, Member /*member*/) const {
+    for (std::int64_t i = 0; i < count; ++i) store(at + i, saturated<T>(load<BitsOf<T>>(at + i), changed));
+  }
+};
+
+/// Takes the bits of the run's largest parameters. Returns whether any element had overflowed.
+template <class Kind, class Sizes>
+SHARDWISE_KERNEL bool saturate_run(const UpdateStreams& streams, std::int64_t count, Sizes largest) {
+  bool changed = false;
+  if (may_overflow<Kind>(fold_lanes<Greatest>(largest)[0]))
+    store_moments<Kind, Floats>(streams, 0, Saturate{count, changed});
+  return changed;
+}
+
 template <UpdateRule Rule>
-SHARDWISE_KERNEL void update_bf16_run(const UpdateSettings& settings, const UpdateStreams& shared, std::int64_t count) {
+SHARDWISE_KERNEL bool update_bf16_run(const UpdateSettings& settings, const UpdateStreams& shared, std::int64_t count) {
   using Even = UpdateKind<Rule, OfPair<false>, OfPair<false>, void>;
   using Odd = UpdateKind<Rule, OfPair<true>, OfPair<true>, void>;
   const Updater<Floats> updater(settings);
@@ -49,6 +69,7 @@ SHARDWISE_KERNEL void update_bf16_run(const UpdateSettings& settings, const Upda
   const bool zeroes = settings.zeroes_gradients;
   auto* grad = static_cast<std::uint32_t*>(streams.at[UpdateStreams::grad]);
   using Kind = UpdateKind<Rule, bf16, bf16, void>;
+  Shorts largest{};
   Uints counters = 2 * lane_numbers() + streams.counter;
   for (std::int64_t i = 0; i < count / 2; i += float_lanes, counters += 2 * float_lanes) {
     prefetch_ahead<1>(grad + i, 1024);
@@ -57,12 +78,15 @@ SHARDWISE_KERNEL void update_bf16_run(const UpdateSettings& settings, const Upda
         StorePairs{updater.rounded<Kind>(updater.next<Even>(streams, i), counters),
                    updater.rounded<Kind>(updater.next<Odd>(streams, i), counters + 1), updater.rounds_stochastically});
     if (zeroes) store(grad + i, Uints{});
+    largest =
+        lane_max(largest, load<Shorts>(static_cast<std::uint32_t*>(streams.at[UpdateStreams::param]) + i) & 0x7fff);
   }
+  return saturate_run<Kind>(streams, count, lane_max(as<Ints>(largest), as<Ints>(largest) << 16));
 }
 
-/// `count` is a multiple of `formula_step`.
+/// `count` is a multiple of `formula_step`. Returns whether any element saturated.
 template <class Kind>
-SHARDWISE_KERNEL void update_run(const UpdateSettings& settings, const UpdateStreams& shared, std::int64_t count) {
+SHARDWISE_KERNEL bool update_run(const UpdateSettings& settings, const UpdateStreams& shared, std::int64_t count) {
   if constexpr (std::is_same_v<Kind, UpdateKind<Kind::rule, bf16, bf16, void>>)
     return update_bf16_run<Kind::rule>(settings, shared, count);
   using V = VectorOf<typename Kind::Real>;
@@ -70,6 +94,7 @@ SHARDWISE_KERNEL void update_run(const UpdateSettings& settings, const UpdateStr
   const UpdateStreams streams = shared;
   const bool zeroes = settings.zeroes_gradients;
   auto* grad = static_cast<typename Kind::Grad*>(streams.at[UpdateStreams::grad]);
+  IntsLike<V> largest{};
   Uints counters = lane_numbers() + streams.counter;
   for (std::int64_t i = 0; i < count; i += float_lanes, counters += float_lanes) {
     prefetch_ahead<1>(grad + i, 1024);
@@ -78,7 +103,9 @@ SHARDWISE_KERNEL void update_run(const UpdateSettings& settings, const UpdateStr
     if constexpr (std::is_same_v<V, Doubles>) store.values[1] = updater.template next<Kind>(streams, i + double_lanes);
     store_moments<Kind, V>(streams, i, store);
     if (zeroes) __builtin_memset(static_cast<void*>(grad + i), 0, float_lanes * sizeof *grad);
+    for (const Moments<V>& values : store.values) largest = lane_max(largest, size_bits(values.param));
   }
+  return saturate_run<Kind>(streams, count, largest);
 }
 
 template <class T>

@@ -102,8 +102,10 @@ struct Local<Device> {
   static void copy_with_host(void* to, const void* from, std::size_t bytes, CudaStream stream) {
     if (is_capturing(stream)) refuse_blocking_under_capture();
     copy_async(to, from, bytes, stream);
-    SHARDWISE_CUDA(cudaStreamSynchronize, stream);
+    wait(stream);
   }
+
+  static void wait(CudaStream stream) { SHARDWISE_CUDA(cudaStreamSynchronize, stream); }
 };
 
 }  // namespace shardwise::detail

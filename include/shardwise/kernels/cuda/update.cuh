@@ -28,7 +28,7 @@ class StreamChunks {
       : piece_(piece), all_strides_(all_strides), first_(first), valid_(SlotRange::of(first, piece.count, length)) {}
 
   /// All streams are loaded before any is used, so that they are in flight together.
-  __device__ void update(const scalar::Updater<Real>& updater) const {
+  __device__ void update(const scalar::Updater<Real>& updater, bool* saturated) const {
     using State = Chunk<typename Kind::State, length>;
     const auto param = load<typename Kind::Param>(UpdateStreams::param);
     const auto grad = load<typename Kind::Grad>(UpdateStreams::grad);
@@ -57,6 +57,16 @@ class StreamChunks {
       store<typename Kind::State>(UpdateStreams::first, [&](int slot) { return next[slot].first; });
     if constexpr (Kind::states > 1)
       store<typename Kind::State>(UpdateStreams::second, [&](int slot) { return next[slot].second; });
+    scalar::IntsLike<Real> largest = 0;
+#pragma unroll
+    for (const auto& values : next) largest = larger(largest, scalar::size_bits(values.param));
+    if (!scalar::may_overflow<Kind>(largest)) return;
+    saturate<typename Kind::Param>(block(UpdateStreams::param), first_, valid_, saturated);
+    if constexpr (!std::is_void_v<typename Kind::Narrow>)
+      saturate<Copy>(block(UpdateStreams::copy), first_, valid_, saturated);
+#pragma unroll
+    for (int i = 0; i < Kind::states; ++i)
+      saturate<typename Kind::State>(block(UpdateStreams::first + i), first_, valid_, saturated);
   }
 
   __device__ void zero_gradient() const {
@@ -64,6 +74,18 @@ class StreamChunks {
   }
 
  private:
+  template <class T>
+  __device__ __noinline__ static void saturate(Block block, std::int64_t first, SlotRange valid, bool* flag) {
+    bool changed = false;
+#pragma unroll 1
+    for (std::int64_t index = first; index < first + valid.end; ++index) {
+      auto& bits =
+          static_cast<BitsOf<T>*>(block.data)[block.strides != nullptr ? block.strides->offset_of(index) : index];
+      bits = scalar::saturated<T>(bits, changed);
+    }
+    if (changed) *flag = true;
+  }
+
   __device__ __noinline__ static std::uint32_t index_in_whole(const Strides& strides, std::int64_t index) {
     return static_cast<std::uint32_t>(strides.offset_of(index));
   }
@@ -105,7 +127,7 @@ __global__ void __launch_bounds__(block_threads, 3) update_kernel(const __grid_c
 #pragma unroll 1
     for (; first < end; first += block_threads * Chunks::length) {
       const Chunks chunks(piece, job.list.strides, first);
-      if (!skips) chunks.update(updater);
+      if (!skips) chunks.update(updater, job.list.saturated);
       if (zeroes) chunks.zero_gradient();
     }
   });

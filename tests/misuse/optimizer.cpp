@@ -346,3 +346,21 @@ TEST_CASE("a step's result keeps its clip groups' values") {
     check_error([&] { first.clip_groups[groups]; }, {"no clip group"});
   }
 }
+
+TEST_CASE("a parameter that is left out of a load keeps its count of steps") {
+  on_line(1, [](const Line& mesh) {
+    Floats w{1}, u{1}, g{1}, h{1};
+    sw::AdamW optimizer(mesh);
+    optimizer.add("w", w, g);
+    optimizer.step();
+    const sw::StateDict saved = sw::gather_state(mesh, optimizer.state());
+    for (int step = 0; step < 5; ++step) optimizer.step();
+    optimizer.add("u", u, h);
+    optimizer.step();
+    sw::StateDict target = optimizer.state();
+    for (const char* name : {"u", "u.exp_avg", "u.exp_avg_sq", "u.step"}) target.erase(name);
+    sw::load_state(mesh, target, saved);
+    optimizer.step();
+    CHECK((count_in(optimizer.state(), "u.step") == 2 && count_in(optimizer.state(), "w.step") == 2));
+  });
+}

@@ -46,7 +46,16 @@ class OptimizerCore {
   OptimizerCore(std::shared_ptr<MeshState> mesh_state, const Grid& ranks) : mesh(std::move(mesh_state)), grid(ranks) {
     add_clip_group(0);
     for (SetState* set : {&copies[0], &copies[1]}) attach(*set);
-    add_count("step", progress.steps, [this] { pull(); }, [this] { push(); });
+    // A parameter that is left out of a load keeps its own count, though the optimizer's changes.
+    const auto bring_up_to_date = [this] {
+      pull();
+      for (TrainedParameter& parameter : parameters.all) parameter.update_count(progress.steps);
+    };
+    const auto take_counts = [this] {
+      for (TrainedParameter& parameter : parameters.all) parameters.take_count(parameter, progress.steps);
+      push();
+    };
+    add_count("step", progress.steps, bring_up_to_date, take_counts);
   }
 
   OptimizerCore(const OptimizerCore&) = delete;
@@ -97,7 +106,7 @@ class OptimizerCore {
     if (parameter.managed) managed_.add(parameter);
     const auto bring_up_to_date = [this, &parameter] {
       pull();
-      if (parameter.batched) parameter.steps = progress.steps - parameter.key.missed_steps;
+      parameter.update_count(progress.steps);
     };
     const auto take_count = [this, &parameter] {
       parameters.take_count(parameter, progress.steps);

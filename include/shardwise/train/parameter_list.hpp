@@ -36,6 +36,10 @@ struct TrainedParameter {
   double steps = 0;
 
   [[nodiscard]] bool takes_part() const { return !frozen && !sits_out && !unused; }
+
+  void update_count(double optimizer_steps) {
+    if (batched) steps = optimizer_steps - key.missed_steps;
+  }
 };
 
 class ParameterList {
@@ -85,7 +89,7 @@ class ParameterList {
   SHARDWISE_COLD void make_batches(double optimizer_steps) {
     batches.clear();
     for (TrainedParameter& parameter : all) {
-      if (parameter.batched) parameter.steps = optimizer_steps - parameter.key.missed_steps;
+      parameter.update_count(optimizer_steps);
       parameter.key.missed_steps = optimizer_steps - parameter.steps;
       parameter.batched = parameter.takes_part();
       parameter.missed_when_batched = parameter.key.missed_steps;

@@ -364,3 +364,21 @@ TEST_CASE("a parameter that is left out of a load keeps its count of steps") {
     CHECK((count_in(optimizer.state(), "u.step") == 2 && count_in(optimizer.state(), "w.step") == 2));
   });
 }
+
+TEST_CASE("two optimizers can divide a set of sharded parameters by freezing") {
+  on_line(2, [](const Line& mesh) {
+    Params params(mesh);
+    const auto a = params.add<float>("a", sw::shape(2)), b = params.add<float>("b", sw::shape(2));
+    sw::Sgd first(mesh, {.lr = 1}), second(mesh, {.lr = 2});
+    params.attach(first), params.attach(second);
+    first.freeze("b"), second.freeze("a");
+    Floats half{0.5, 0.5};
+    for (int step = 0; step < 3; ++step) {
+      for (const auto* parameter : {&a, &b})
+        params.reduce_grad(*parameter, sw::view<sw::Partial<dp>>(mesh, half), true);
+      if (step == 2) second.freeze("b");
+      first.step(), second.step();
+    }
+    CHECK((sw::sum(mesh, a.value) == -6 && sw::sum(mesh, b.value) == -8 && sw::sum(mesh, b.grad) == 0));
+  });
+}

@@ -48,6 +48,7 @@ class ManagedGradients {
   /// Clears the gradients that the update did not.
   void end_step(bool skipped) {
     for (TrainedParameter* parameter : managed_) {
+      if (parameter->is_left_to_another_optimizer()) continue;
       const bool reduced = std::exchange(parameter->managed->reduced, false);
       if (parameter->batched ? skipped : reduced) parameter->managed->clear();
     }
@@ -61,6 +62,7 @@ class ManagedGradients {
   void begin_async_step(Problems& problems) {
     assume_all_used();
     for (TrainedParameter* parameter : managed_) {
+      if (parameter->is_left_to_another_optimizer()) continue;
       if (!std::exchange(parameter->managed->reduced, false) && !parameter->frozen)
         problems.add(
             {"step_async needs a reduce_grad for each parameter of a ShardedParams that is not frozen; use step"});

@@ -19,6 +19,8 @@ struct ManagedGradient {
   bool reduced = false;  // since the last step
   std::function<bool()> is_zero_here;
   std::function<void()> clear;
+  /// Each optimizer that has the parameter, and has not frozen it, holds a copy of this.
+  std::shared_ptr<void> claim = std::make_shared<char>();
 };
 
 struct TrainedParameter {
@@ -34,8 +36,12 @@ struct TrainedParameter {
   double missed_when_batched = 0;
   /// Its count of steps while it is not in a batch, and the state dict's entry for that count.
   double steps = 0;
+  std::shared_ptr<void> claim{};  // on a managed gradient
 
   [[nodiscard]] bool takes_part() const { return !frozen && !sits_out && !unused; }
+
+  void update_claim() { claim = managed && !frozen ? managed->claim : nullptr; }
+  [[nodiscard]] bool is_left_to_another_optimizer() const { return frozen && managed->claim.use_count() > 1; }
 
   void update_count(double optimizer_steps) {
     if (batched) steps = optimizer_steps - key.missed_steps;
@@ -50,6 +56,7 @@ class ParameterList {
   TrainedParameter& add(std::string_view name, TrainedParameter parameter) {
     by_name_.emplace(name, all.size());
     changed_ = true;
+    parameter.update_claim();
     return all.emplace_back(std::move(parameter));
   }
 
@@ -62,6 +69,7 @@ class ParameterList {
   /// Sets one of a parameter's reasons not to take part.
   void set(TrainedParameter& parameter, bool TrainedParameter::* reason, bool value) {
     parameter.*reason = value;
+    if (reason == &TrainedParameter::frozen) parameter.update_claim();
     changed_ |= parameter.batched != parameter.takes_part();
     any_sits_out_ |= parameter.sits_out;
   }

@@ -420,3 +420,12 @@ TEST_CASE("an f16 weight saturates on the GPU, and both kinds of step say so") {
     for (const sw::f16 value : w.read()) CHECK(static_cast<float>(value) == 65504);
   });
 }
+
+TEST_CASE("an asynchronous step zeroes a frozen parameter's gradient, and leaves the parameter") {
+  on_gpus(1, [](GpuRank& rank) {
+    Single one(rank);
+    one.optimizer.freeze("w");
+    one.optimizer.step_async(one.out, {.zero_grads = true});
+    CHECK((one.out.get().norm == 0 && one.w.read()[0] == 1 && one.g.read()[0] == 0));
+  });
+}

@@ -382,3 +382,19 @@ TEST_CASE("two optimizers can divide a set of sharded parameters by freezing") {
     CHECK((sw::sum(mesh, a.value) == -6 && sw::sum(mesh, b.value) == -8 && sw::sum(mesh, b.grad) == 0));
   });
 }
+
+TEST_CASE("zero_grads covers parameters that are frozen or sit out, and all ranks must ask for it") {
+  on_line(2, [](const Line& mesh) {
+    Floats a{0}, b{0, 0}, da{1}, db{1, 7, 1};
+    sw::Sgd optimizer(mesh, {.lr = 1});
+    optimizer.add("a", a, da);
+    optimizer.add("b", sw::view(mesh, b), sw::view(mesh, db, sw::shape(2), {.strides = {2}}));
+    optimizer.freeze("a"), optimizer.sit_out("b");
+    check_error([&] { optimizer.step({.zero_grads = mesh.rank() == 0}); }, {"zero_grads"});
+    optimizer.step();
+    CHECK((da[0] == 1 && db[0] == 1));
+    optimizer.sit_out("b");
+    optimizer.step({.zero_grads = true});
+    CHECK((da == Floats{0} && db == Floats{0, 7, 0} && a[0] == 0 && b == Floats{0, 0}));
+  });
+}

@@ -26,7 +26,7 @@ struct UpdateSettings {
   bool rounds_stochastically = true;
   std::uint32_t rounding_key = 0;  // from the seed and the step
   bool zeroes_gradients = false;
-  bool skips = false;  // only on a GPU, where the kernel is launched before that is known
+  bool skips = false;  // so the gradients are at most zeroed
 
   /// Takes the clip's scale.
   SHARDWISE_HD void set_scale(double value) {

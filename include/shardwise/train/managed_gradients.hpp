@@ -46,11 +46,11 @@ class ManagedGradients {
   }
 
   /// Clears the gradients that the update did not.
-  void end_step(bool skipped) {
+  void end_step() {
     for (TrainedParameter* parameter : managed_) {
       if (parameter->is_left_to_another_optimizer()) continue;
       const bool reduced = std::exchange(parameter->managed->reduced, false);
-      if (parameter->batched ? skipped : reduced) parameter->managed->clear();
+      if (reduced && !parameter->batched) parameter->managed->clear();
     }
   }
 

@@ -193,6 +193,7 @@ class OptimizerCore {
     call.operation = "step";
     agreed_.clear();
     agreed_.push_back({"skip_above", options.skip_above});
+    agreed_.push_back({"zero_grads", options.zero_grads});
     agreed_.push_back({"clip groups", clip_groups.size()});
     if (with_progress) agreed_.push_back({"steps taken", progress.steps});
     if (with_progress && owns_loss_scale) agreed_.push_back({"hash of the loss scaler", progress.hash()});
@@ -231,15 +232,10 @@ class OptimizerCore {
       check_groups(step_problems_);
       check_scaler(step_problems_, progress.scaler);
       StepResult result = measure(options, stream);
-      if (!result.skipped) {
-        take_first_copies();
-        update(options);
-      }
+      if (!result.skipped) take_first_copies();
+      update(options, result.skipped);
       result.saturated = parameters.take_saturated();
-      for (const ClipGroup& group : clip_groups) {
-        if (result.skipped && options.zero_grads) group.gradients->table.edit({Edit::Kind::zero, 0});
-      }
-      managed_.end_step(result.skipped);
+      managed_.end_step();
       parameters.end_step();
       progress.advance(result.finite, result.skipped);
       push();
@@ -382,13 +378,15 @@ class OptimizerCore {
     return fed;
   }
 
-  void update(const StepOptions& options) {
+  void update(const StepOptions& options, bool skipped) {
     std::int64_t host_bytes = 0;
     const UpdateBatch* with_f16 = nullptr;
     for (UpdateBatch& batch : parameters.batches) {
       batch.settings = settings_of(batch.key.group, progress.steps - batch.key.missed_steps + 1);
       batch.settings.set_scale(results[batch.key.clip_group].scale);
       batch.settings.zeroes_gradients = options.zero_grads || batch.key.clears_gradients;
+      batch.settings.skips = skipped || batch.key.is_idle;
+      if (!batch.has_work()) continue;
       if (batch.on_host()) {
         host_bytes += batch.bytes();
         continue;
@@ -402,7 +400,7 @@ class OptimizerCore {
     const int workers = workers_for(cores(), host_bytes);
     run_workers(workers, [&](int worker) {
       for (const UpdateBatch& batch : parameters.batches) {
-        if (batch.on_host()) batch.run_share(worker, workers);
+        if (batch.on_host() && batch.has_work()) batch.run_share(worker, workers);
       }
     });
     // Only f16 is likely enough to saturate to be worth a wait. Each batch's stream follows all the others.

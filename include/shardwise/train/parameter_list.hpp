@@ -31,10 +31,10 @@ struct TrainedParameter {
   bool frozen = false;
   bool sits_out = false;  // in the next step
   bool unused = false;    // in this step, it is managed and has no gradient
-  /// Whether it is in a batch. It has then taken all of the optimizer's steps but `key.missed_steps`.
+  /// Whether it is in a batch that is updated. It has then taken all of the optimizer's steps but `key.missed_steps`.
   bool batched = false;
   double missed_when_batched = 0;
-  /// Its count of steps while it is not in a batch, and the state dict's entry for that count.
+  /// Its count of steps while it is in no such batch, and the state dict's entry for that count.
   double steps = 0;
   std::shared_ptr<void> claim{};  // on a managed gradient
 
@@ -101,10 +101,13 @@ class ParameterList {
       parameter.key.missed_steps = optimizer_steps - parameter.steps;
       parameter.batched = parameter.takes_part();
       parameter.missed_when_batched = parameter.key.missed_steps;
-      if (!parameter.batched) continue;
+      if (!parameter.batched && parameter.managed) continue;
+      BatchKey key = parameter.key;
+      key.is_idle = !parameter.batched;
+      if (key.is_idle) key.missed_steps = 0;
       UpdateBatch* batch = nullptr;
-      for (UpdateBatch& known : batches) batch = known.key == parameter.key ? &known : batch;
-      (batch != nullptr ? *batch : batches.emplace_back(parameter.key)).add(parameter.piece);
+      for (UpdateBatch& known : batches) batch = known.key == key ? &known : batch;
+      (batch != nullptr ? *batch : batches.emplace_back(key)).add(parameter.piece);
     }
     changed_ = false;
   }

@@ -65,8 +65,9 @@ class AsyncSteps final : public DeviceSteps {
         streams_(core.mesh->cuda.get()) {
     for (int i = 0; i < batch_count_; ++i) {
       const UpdateBatch& batch = core.parameters.batches[i];
-      staged_plans_.get()[i] = {
-          batch.key.group, batch.key.clip_group, batch.key.missed_steps, batch.key.clears_gradients, {}};
+      staged_plans_.get()[i] = {batch.key.group,        batch.key.clip_group,
+                                batch.key.missed_steps, batch.key.clears_gradients,
+                                batch.key.is_idle,      {}};
       has_host_parameters_ |= batch.on_host() && batch.bytes() > 0;
     }
     streams_.set(core.streams);

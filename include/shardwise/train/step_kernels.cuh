@@ -58,6 +58,7 @@ struct BatchPlan {
   int clip_group;
   double missed_steps;
   bool clears_gradients;
+  bool is_idle;
   UpdateSettings settings;
 };
 
@@ -110,7 +111,7 @@ __global__ void __launch_bounds__(block_threads) plan_kernel(const __grid_consta
     UpdateSettings settings = settings_for(job.groups[batch.group], job.state->progress.steps - batch.missed_steps + 1);
     settings.set_scale(job.verdicts[batch.clip_group].decision.scale);
     settings.zeroes_gradients = (job.zeroes_gradients || batch.clears_gradients) && !failed;
-    settings.skips = skipped;
+    settings.skips = skipped || batch.is_idle;
     batch.settings = settings;
   }
   __syncthreads();  // the count of steps is about to change

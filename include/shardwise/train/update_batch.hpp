@@ -101,6 +101,7 @@ struct BatchKey {
   CudaStream stream;
   bool clears_gradients;    // whatever the step's options say
   double missed_steps = 0;  // of the optimizer's
+  bool is_idle = false;     // they are frozen or sit out, so at most their gradients are zeroed
 
   bool operator==(const BatchKey&) const = default;
 };
@@ -113,6 +114,8 @@ class UpdateBatch {
   UpdateSettings settings;
 
   [[nodiscard]] bool on_host() const { return key.kernels.on_host != nullptr; }
+
+  [[nodiscard]] bool has_work() const { return !settings.skips || settings.zeroes_gradients; }
 
   void add(const ParameterPiece& parameter) {
     if (parameter.piece.count == 0) return;
@@ -193,7 +196,19 @@ class UpdateBatch {
     if (key.kernels.on_host(settings, streams, count)) __atomic_store_n(&saturated_on_host_, true, __ATOMIC_RELAXED);
   }
 
+  SHARDWISE_COLD void zero_gradient(const UpdatePiece& piece, std::int64_t begin, std::int64_t end) const {
+    const int size = key.kernels.sizes[UpdateStreams::grad];
+    const int strides = piece.strides[UpdateStreams::grad];
+    auto* data = static_cast<std::byte*>(piece.streams.at[UpdateStreams::grad]);
+    if (strides < 0) return void(std::memset(data + begin * size, 0, (end - begin) * size));
+    std::byte zeros[UpdatePiece::tile * sizeof(double)] = {};
+    for (; begin < end; begin += UpdatePiece::tile)
+      transfer(Direction::unpack, data, strides_[strides], size, begin,
+               smaller<std::int64_t>(UpdatePiece::tile, end - begin), zeros);
+  }
+
   void run_range(const UpdatePiece& piece, std::int64_t begin, std::int64_t end, std::int64_t counter) const {
+    if (settings.skips) return zero_gradient(piece, begin, end);
     const std::int64_t step = SHARDWISE_DISPATCH(formula_step);
     counter -= begin;
     if (piece.strides[0] < 0 && piece.strides[1] < 0 && piece.strides[2] < 0) {

@@ -94,5 +94,12 @@ void misuse(Flat& mesh, [[maybe_unused]] GpuOnly& gpu_only, [[maybe_unused]] OnG
   params.reduce_grad(params.add<float>("w", shape), whole);
 #elif CASE == 41  // needs the CUDA kernels
   sw::Sgd(mesh).publish_options();
+#elif CASE == 42  // the seed is missing
+  sw::fill_normal(rows, 0.0, 0.02);
+#elif CASE == 43  // writes no elements
+  sw::slice<0>(whole, 0, 1) = sw::slice<0>(whole, 1, 2);
+#elif CASE == 44  // yours would go stale
+  sw::LossScaler scaler;
+  sw::Sgd(mesh).set_loss_scale(scaler);
 #endif
 }

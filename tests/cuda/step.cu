@@ -75,7 +75,7 @@ void check_against_blocking(GpuRank& rank, Way way, const Options& usual, const 
   Model<Kind, Options> tested(rank.mesh, trainers.get(), usual, other);
   const sw::StepOptions options{.max_norm = 1, .skip_above = 1000, .zero_grads = true};
   sw::LossScaler scaler{.scale = 1024, .growth_interval = 2};
-  tested.optimizer.set_loss_scale(scaler);
+  tested.optimizer.set_loss_scale(sw::LossScaler{scaler});
   const float* loss_scale = tested.optimizer.device_loss_scale();
   sw::DeviceStepResult out;
   std::optional<Graph> graph;

@@ -154,6 +154,17 @@ class View : public detail::Distributed<T, Dims, Device, L> {
     requires(std::is_same_v<const Writable, T> && !std::is_const_v<Writable>)
   View(const View<Writable, Dims, Device, L>& other) : View(data_of(other)) {}
 
+  View(const View&) = default;
+  View(View&&) noexcept = default;
+  View& operator=(const View&) & = default;
+  View& operator=(View&&) & noexcept = default;
+
+  /// `slice(x, ...) = y` would only point a temporary elsewhere.
+  template <class Other>
+  void operator=(Other&& /*other*/) && {
+    static_assert(sizeof(Other) == 0, "shardwise: assigning to a temporary view writes no elements; call sw::assign.");
+  }
+
   [[nodiscard]] T* data() const { return static_cast<T*>(data_of(*this).memory.data); }
 };
 

@@ -55,6 +55,18 @@ double nearest_beyond(const double& bound, bool upwards) {
   return value_of(static_cast<BitsOf<T>>(upwards != is_negative(nearest) ? bits + 1 : bits - 1));
 }
 
+/// Any integer. A bound or a mean in its place would shift the other arguments.
+struct Seed {
+  template <class T>
+    requires std::is_convertible_v<T, std::uint64_t>
+  Seed(const T& seed) : value(static_cast<std::uint64_t>(seed)) {
+    static_assert(!std::is_floating_point_v<T>,
+                  "shardwise: the seed is missing; pass an integer before the other numbers.");
+  }
+
+  std::uint64_t value;
+};
+
 template <class X>
 void fill_random(X&& target, std::uint64_t seed, const Random& random) {
   static_assert(WhollyDefined<X>,
@@ -83,7 +95,7 @@ void fill_random(X&& target, std::uint64_t seed, const Random& random) {
 /// Fills a tensor with values in [low, high). Each element depends only on the seed and its index, so any layout gives
 /// the same whole tensor. Throws `Error` if the element type has no value in that range.
 template <class X>
-void fill_uniform(X&& target, std::uint64_t seed, const double& low = 0, const double& high = 1) {
+void fill_uniform(X&& target, detail::Seed seed, const double& low = 0, const double& high = 1) {
   using T = detail::Number<dtype_of<typename std::remove_cvref_t<X>::element_type>>;
   const detail::Random random{
       false, low, high - low, detail::nearest_beyond<T>(low, true),
@@ -93,16 +105,16 @@ void fill_uniform(X&& target, std::uint64_t seed, const double& low = 0, const d
     detail::fail({"fill_uniform needs a finite range that holds an ", name_of(dtype_of<T>), " value, but got [", low,
                   ", ", high, ")"});
   }
-  detail::fill_random(std::forward<X>(target), seed, random);
+  detail::fill_random(std::forward<X>(target), seed.value, random);
 }
 
 /// The same with normal values. Throws `Error` unless both numbers are finite and the deviation is 0 or more.
 template <class X>
-void fill_normal(X&& target, std::uint64_t seed, const double& mean = 0, const double& deviation = 1) {
+void fill_normal(X&& target, detail::Seed seed, const double& mean = 0, const double& deviation = 1) {
   if (!detail::is_finite(mean) || !detail::is_finite(deviation) || detail::is_negative(deviation))
     detail::fail(
         {"fill_normal needs a finite mean and a finite deviation of 0 or more, but got ", mean, " and ", deviation});
-  detail::fill_random(std::forward<X>(target), seed, {true, mean, deviation});
+  detail::fill_random(std::forward<X>(target), seed.value, {true, mean, deviation});
 }
 
 }  // namespace shardwise

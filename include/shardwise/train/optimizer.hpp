@@ -131,6 +131,13 @@ class Optimizer {
   /// The same with a scale that each step updates. An asynchronous step does so on the GPU.
   void set_loss_scale(const LossScaler& scaler) { core_->set_loss_scale(scaler, true); }
 
+  template <std::same_as<LossScaler> Named>
+  void set_loss_scale(Named& /*scaler*/) {
+    static_assert(sizeof(Named) == 0,
+                  "shardwise: the optimizer updates its own copy of the scaler, so yours would go stale; pass "
+                  "sw::LossScaler{...}, and read optimizer.loss_scaler().");
+  }
+
   /// What `set_loss_scale` was given, as the steps since have left it. It waits for asynchronous ones.
   [[nodiscard]] LossScaler loss_scaler() const {
     require_loss_scale("loss_scaler");

@@ -197,3 +197,26 @@ TEST_CASE("a buffer that is still partial, or that equals its last sum by chance
     CHECK(count[0] == 4);
   });
 }
+
+TEST_CASE("ranks must agree on accumulating, on the scratch limit, and on the tensors that they load shards of") {
+  on_line(2, [](const Line& mesh) {
+    sw::ShardedParams<Line, dp, sw::Resident<sw::Cpu>> params(mesh);
+    const auto w = params.add<float>("w", sw::shape(2));
+    Floats values{1, 2}, others{11, 12};
+    const auto pending = sw::view<sw::Partial<dp>>(mesh, values);
+    check_refused(mesh, "accumulate", [&](bool differs) { params.reduce_grad(w, pending, differs); });
+    check_refused(mesh, "scratch limit", [&](bool differs) {
+      Line(mesh).set_scratch_limit(differs ? 4096 : 8192);
+      std::ignore = sw::grad_norm(mesh, pending);
+    });
+    check_refused(mesh, "values in its whole tensors", [&](bool differs) {
+      sw::StateDict source;
+      source.add("w", differs ? others : values);
+      sw::load_state(mesh, params.state(), source);
+    });
+    sw::StateDict ragged;
+    ragged.add("w", sw::view<sw::Ragged<dp>>(mesh, others));
+    check_error([&] { sw::load_state(mesh, params.state(), ragged); }, {"\"w\" is Ragged"});
+    CHECK(sw::sum(mesh, w.value) == 3);
+  });
+}

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "../ops/agreement/some_elements.hpp"
 #include "state_dict.hpp"
 
 namespace shardwise {
@@ -87,14 +88,18 @@ class StateLoader {
     compare(to, from, call_.problems());
   }
 
-  /// Ranks must agree on what is sharded. Whole tensors are each rank's own business.
+  /// Ranks must agree on what is sharded, and on each whole source that they take their own shards of.
   void enrol() {
+    std::uint64_t wholes = 0;
     for (std::size_t i = 0; i < pairs_.size(); ++i) {
       const auto& [target, source] = pairs_[i];
       if (!target.view.problem.empty() || (target.view.sharded | source.view.sharded) != 0)
         call_.add_target(target.view, static_cast<int>(i));
       if (source.view.sharded != 0) call_.add(source.view, static_cast<int>(i));
+      if (call_.sound() && target.view.sharded != 0 && (target.view.ragged | source.view.sharded) == 0)
+        wholes = mix(wholes, hash_of_some_elements(source.view.memory, source.view.local, source.copy_with_host));
     }
+    call_.share("values in its whole tensors", wholes, 0, call_.grid);
     call_.check();
   }
 
@@ -144,6 +149,8 @@ class StateLoader {
       problems.add({name, " has the shape ", from.global_shape(), ", but should have ", to.global_shape()});
     if (!from.grid.has_ranks_of(call_.grid))
       problems.add({name, " is a view on other ranks or stages; collect it there with sw::gather_state"});
+    if ((from.ragged & ~to.ragged) != 0 && !is_same_block(target, source))
+      problems.add({name, " is Ragged, so it has no one whole to load into a tensor that is not"});
     if (from.absent) problems.add({name, " is tied between other stages than this one"});
     if (from.sharded != 0 && to.memory.on_cuda && !call_.state.cuda)
       problems.add({name, " is sharded on CUDA, which needs sw::Nccl in the mesh"});

@@ -185,14 +185,14 @@ class ShardedParams {
     bool& reduced = member->second.managed->reduced;
     if constexpr (!copies) {
       if (!accumulate) {
-        sum_into(parameter.grad, gradient);
+        sum_into(parameter.grad, gradient, false);
         reduced = true;
         return;
       }
     }
     auto piece = detail::allocate<Tensor<Real, Stored::dims, compute_device, typename Stored::layout>>(
         data_of(parameter.grad), stream_);
-    sum_into(piece.view(), gradient);
+    sum_into(piece.view(), gradient, accumulate);
     reduced = true;
     if constexpr (copies) {
       // The earlier gradient comes up behind its own way down, and behind any clip of it.
@@ -265,21 +265,21 @@ class ShardedParams {
 
   /// Reduces into a dense target, and rounds the sums only to the target's type.
   template <class Target, class X>
-  void sum_into(const Target& target, const X& gradient) {
+  void sum_into(const Target& target, const X& gradient, bool accumulates) {
     using Real = typename Target::element_type;
     using T = detail::Number<dtype_of<typename X::element_type>>;
     constexpr detail::Route route = detail::Route::between(detail::Spec::of<typename X::layout>(),
                                                            detail::Spec::of<typename Target::layout>(), M::axes::count);
-    if constexpr (std::is_same_v<T, Real>) {
-      redistribute_into(mesh_, target, gradient);
-    } else if constexpr (route.reduced == 0 || route.replicated != 0 || sizeof(T) > sizeof(Real)) {
-      redistribute_into(mesh_, target, cast<Real>(gradient));
+    if constexpr (!std::is_same_v<T, Real> &&
+                  (route.reduced == 0 || route.replicated != 0 || sizeof(T) > sizeof(Real))) {
+      sum_into(target, cast<Real>(gradient), accumulates);
     } else if constexpr (detail::require_on_mesh<M, X>() &&
                          detail::require_route<typename X::layout, typename Target::layout>()) {
       static_assert(X::dims == Target::dims,
                     "shardwise: a gradient has its parameter's dimensions; make its view with that shape.");
       detail::Journey journey = detail::journey_to<X, typename Target::layout>(mesh_);
       journey.kernels = detail::MoveKernels::of<compute_device, T, Real>();
+      journey.accumulates = accumulates;
       detail::redistribute_data(journey, data_of(gradient), data_of(target));
     }
   }

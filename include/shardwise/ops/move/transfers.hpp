@@ -17,6 +17,7 @@ struct Journey {
   MoveKernels kernels;
   Route route;
   std::span<const PlacementInfo> target;
+  bool accumulates = false;  // the caller then adds the result to something, which all ranks must do
 };
 
 inline void require_present(const ViewData& view, const Grid& grid) {
@@ -67,7 +68,7 @@ inline ViewData retyped(const ViewData& source, std::span<const PlacementInfo> p
 template <class Prepare>
 void redistribute_after(const Journey& journey, const ViewData& from, const ViewData& to, Prepare prepare) {
   collectively(journey.state, journey.grid, "redistribute", [&](Collective& call) {
-    call.agree({}, [&] {
+    call.agree({{"accumulate", journey.accumulates}}, [&] {
       prepare();
       call.add(from, 0);
       call.add_target(to, 1);

@@ -68,6 +68,7 @@ inline Agreement propose(const Claims& claims, const GradTable& table) {
   if (job.more_problems != nullptr && !job.more_problems->empty()) problems = *job.more_problems;
   check_call(job.call, job.table, problems);
   Signature signature = job.call.signature();
+  if (job.mesh != nullptr) signature.add({"scratch limit", job.mesh->scratch_limit});
   if (job.mesh != nullptr && job.channel != job.mesh->stage.get()) add_stage_failure(signature, *job.mesh);
   const Claims claims{signature, job.table, problems, job.shared};
   Record record{.agreement = propose(claims, job.table), .measurement = {}};

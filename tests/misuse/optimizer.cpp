@@ -398,3 +398,34 @@ TEST_CASE("zero_grads covers parameters that are frozen or sit out, and all rank
     CHECK((da == Floats{0} && db == Floats{0, 7, 0} && a[0] == 0 && b == Floats{0, 0}));
   });
 }
+
+TEST_CASE("a gather sees what the library has written to the master weights") {
+  on_line(2, [](const Line& mesh) {
+    Params params(mesh);
+    const auto w = params.add<sw::bf16>("w", sw::shape(2));
+    sw::fill_uniform(w.value, 1, 3, 3);
+    CHECK(sw::sum(mesh, params.gather(w)) == 6);
+    sw::assign(w.value, w.value + 1);
+    CHECK(sw::sum(mesh, params.gather(w)) == 8);
+    Floats whole{5, 6};
+    sw::StateDict target, source;
+    target.add("w", w.value), source.add("w", whole);
+    sw::load_state(mesh, target, source);
+    CHECK(sw::sum(mesh, params.gather(w)) == 11);
+    w.value.data()[0] = 1;
+    params.refresh(w);
+    CHECK(sw::sum(mesh, params.gather(w)) == 2);
+  });
+}
+
+TEST_CASE("setting a sharded parameter's replicas to different values is refused by the next step") {
+  on_square(1, 2, [](const Square& mesh) {
+    sw::ShardedParams<Square, dp, sw::Resident<sw::Cpu>> params(mesh);
+    const auto w = params.add<float>("w", sw::shape(2));
+    sw::Sgd optimizer(mesh);
+    params.attach(optimizer);
+    optimizer.step();
+    params.set(w, w.value + mesh.rank());
+    check_error([&] { optimizer.step(); }, {"equal copies"});
+  });
+}

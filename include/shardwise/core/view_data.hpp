@@ -90,8 +90,8 @@ struct ViewData {
   Strides local;
   std::string name;
   OwnerWatch owner;
-  /// Master weights whose 16-bit copy a `ShardedParams` gathers.
-  bool has_working_copy = false;
+  /// Not null for master weights whose 16-bit copy a `ShardedParams` gathers. It lives as long as their memory.
+  bool* copy_is_stale = nullptr;
 
   /// Works out this rank's block. `bind` then gives it memory.
   ViewData(const Grid& on, std::span<const PlacementInfo> layout, std::span<const std::int64_t> extents, DType type,
@@ -152,12 +152,17 @@ struct ViewData {
     memory = from.memory;
     memory.data = first;
     owner = from.owner;
-    has_working_copy = from.has_working_copy;
+    copy_is_stale = from.copy_is_stale;
     if (count == 0) return;
     for (int dim = 0; dim < local.dims; ++dim) {
       strided |= local.extent[dim] > 1 && local.stride[dim] != strides[dim];
       local.stride[dim] = strides[dim];
     }
+  }
+
+  /// Each operation that writes a sound view calls this.
+  void note_write() const {
+    if (copy_is_stale != nullptr) *copy_is_stale = true;
   }
 
   /// Why the view cannot be used, or null.

@@ -76,6 +76,7 @@ void fill_random(X&& target, std::uint64_t seed, const Random& random) {
     const ViewData& data = data_of(target);
     if (is_elsewhere(data)) return;
     require_sound(data);
+    data.note_write();
     Space<2> space{.dims = Bare::dims,
                    .operand = {align(data, shifted(0), data), {.size = sizeof(std::uint64_t), .key = hash_of(seed)}}};
     std::int64_t stride = 1;

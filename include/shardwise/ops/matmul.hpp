@@ -137,6 +137,7 @@ auto matmul_into(Blas&& blas, Target&& target, const A& a, const B& b, MatmulOpt
     outline.include(to, detail::shifted(0));
     if (detail::overlap(to, data_of(a)) || detail::overlap(to, data_of(b)))
       detail::fail({"matmul: the target overlaps an operand"});
+    to.note_write();
     detail::multiply(blas, outline, to, a, b, options.accumulate);
   }
 }

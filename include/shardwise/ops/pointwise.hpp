@@ -30,6 +30,7 @@ void write_expression(const ViewData& target, const Binding<E>& bound, bool may_
   for (std::size_t i = 0; may_overlap && i != bound.operands.size(); ++i) {
     require_no_overlap(target, space.operand[0], *bound.operands[i], space.operand[i + 1]);
   }
+  target.note_write();
   in_stream_order<Device>(bound.operands, target.memory.stream, [&] {
     Local<Device>::template map<ComputeType<Out, typename E::element_type>, Number<dtype_of<Out>>>(
         bound.expression.formula, space, {target.grid.cores, target.memory.stream});

@@ -199,7 +199,7 @@ class Optimizer {
     using detail::UpdateRule;
     try {
       core_->require_no_device_part("it was added");
-      if (std::is_null_pointer_v<Copy> && data_of(parameter).has_working_copy)
+      if (std::is_null_pointer_v<Copy> && data_of(parameter).copy_is_stale != nullptr)
         detail::fail(
             {"its 16-bit copy in a ShardedParams would go stale; call params.attach(optimizer), or pass .working too"});
       if (std::cmp_greater_equal(static_cast<unsigned>(options.group), core_->groups.size()))

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -101,7 +102,8 @@ class ShardedParams {
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
     using Result = Handle<T, Dims, P...>;
     if (members_.contains(name)) detail::fail({"the set already has a parameter named \"", name, "\""});
-    const auto value = make<decltype(Result::value)>(name, shape, sizeof(T) == 2);
+    const auto value =
+        make<decltype(Result::value)>(name, shape, sizeof(T) == 2 ? &stale_copies_.emplace_back(false) : nullptr);
     const auto grad = make<decltype(Result::value)>(name, shape);
     using Working = decltype(Result::working);
     const Result handle{value, grad, sizeof(T) == 2 ? make<Working>(name, shape) : Working(data_of(value))};
@@ -115,7 +117,7 @@ class ShardedParams {
     const Member& member = *order_.emplace_back(
         &members_.emplace(name, Member{{enrolment, enrolment}, managed, grad.data()}).first->second);
     std::apply([&](const auto&... attached) { (give(member, attached), ...); }, optimizers_);
-    state_.add(name, value, [handle] { rewrite_copy(handle); });
+    state_.add(name, value, [this, handle] { rewrite_copy(handle); });
     return handle;
   }
 
@@ -132,7 +134,7 @@ class ShardedParams {
     }
   }
 
-  /// Call this after writing `value` directly.
+  /// Call this after writing `value` through a pointer. The library's own operations need no such call.
   template <class T, class Stored, class Gathered>
   void refresh(const Parameter<T, Stored, Gathered>& parameter) {
     await_uploads();
@@ -157,6 +159,8 @@ class ShardedParams {
   template <class T, class Stored, class Gathered>
   [[nodiscard]] Gathered gather(const Parameter<T, Stored, Gathered>& parameter) {
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
+    const detail::ViewData& value = data_of(parameter.value);
+    if (value.defect() == nullptr && value.copy_is_stale != nullptr && *value.copy_is_stale) refresh(parameter);
     auto whole = detail::allocate<Gathered>(
         detail::frame_like(data_of(parameter.working), Gathered::layout::placements), stream_);
     if constexpr (copies) {
@@ -259,8 +263,18 @@ class ShardedParams {
   }
 
   template <class T, class Stored, class Gathered>
-  static void rewrite_copy(const Parameter<T, Stored, Gathered>& parameter) {
-    if constexpr (sizeof(T) == 2) assign(parameter.working, parameter.value);
+  void rewrite_copy(const Parameter<T, Stored, Gathered>& parameter) {
+    if constexpr (sizeof(T) == 2) {
+      assign(parameter.working, parameter.value);
+      *data_of(parameter.value).copy_is_stale = false;
+    }
+    // The new values may differ between replicas.
+    const auto tell = [](const auto& optimizers) {
+      for (const auto& optimizer : optimizers) {
+        if (const auto core = optimizer.lock()) core->note_load();
+      }
+    };
+    std::apply([&](const auto&... attached) { (tell(attached), ...); }, optimizers_);
   }
 
   /// Reduces into a dense target, and rounds the sums only to the target's type.
@@ -293,13 +307,13 @@ class ShardedParams {
   [[nodiscard]] CudaStream download() const { return static_cast<CudaStream>(download_.get()); }
 
   template <class V, std::size_t Dims>
-  V make(std::string_view name, const Shape<Dims>& shape, bool has_working_copy = false) {
+  V make(std::string_view name, const Shape<Dims>& shape, bool* copy_is_stale = nullptr) {
     detail::ViewData data(grid_of(mesh_), V::layout::placements, shape, dtype_of<typename V::element_type>,
                           {.name = std::string(name)});
     CudaStream stream = copies ? nullptr : stream_;
     storage_.push_back(detail::furnish(data, allocator(), stream, std::is_same_v<storage_device, Cuda>));
     detail::Local<storage_device>::zero(data.memory.data, data.count * sizeof(typename V::element_type), stream);
-    data.has_working_copy = has_working_copy;
+    data.copy_is_stale = copy_is_stale;
     return V(std::move(data));
   }
 
@@ -318,6 +332,7 @@ class ShardedParams {
   CudaStream stream_ = nullptr;
   detail::Storage upload_;
   detail::Storage download_;
+  std::deque<bool> stale_copies_;
   std::vector<detail::Storage> storage_;
   std::map<std::string, Member, std::less<>> members_;
   std::vector<const Member*> order_;

@@ -127,7 +127,7 @@ inline Footprint footprint_of(const ViewData& view) {
   Storage storage = allocate(static_cast<std::size_t>(frame.count) * size_of(frame.memory.type), stream);
   frame.memory = {storage.get(), frame.count, stream, frame.memory.type, on_cuda};
   frame.owner = (storage.get_deleter().lifetime = Lifetime::begin()).watch();
-  frame.has_working_copy = false;
+  frame.copy_is_stale = nullptr;
   return storage;
 }
 

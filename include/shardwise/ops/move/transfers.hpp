@@ -37,6 +37,7 @@ void with_mover(const Journey& journey, std::span<const Move> moves, Transfer tr
   Array<CudaStream>& streams = MeshScratch::of(journey.state).streams;
   streams.clear();
   for (const Move& move : moves) {
+    move.to->note_write();
     for (CudaStream used : {move.from->memory.stream, move.to->memory.stream}) {
       if (used != stream && (streams.empty() || streams[streams.size() - 1] != used))
         journey.kernels.order(streams.push_back(used), stream);

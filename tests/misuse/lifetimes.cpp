@@ -99,3 +99,22 @@ TEST_CASE("the user's own functions are not hidden by the library's internal one
     CHECK(smaller(sw::bf16{1}, sw::bf16{2}) == 3);
   });
 }
+
+TEST_CASE("a set refuses an empty list that could grow, and objects that were moved from say so") {
+  on_line(1, [](const Line& mesh) {
+    std::vector<std::span<float>> list;
+    sw::GradSet set(mesh);
+    set.add("list", list);
+    check_error([&] { std::ignore = sw::grad_norm(mesh, set); }, {"\"list\"", "add a callable"});
+    sw::Sgd optimizer(mesh);
+    sw::NormStream stream(mesh);
+    Line copy = mesh;
+    // NOLINTBEGIN(bugprone-use-after-move, clang-analyzer-cplusplus.Move, performance-move-const-arg): the misuse
+    const std::tuple taken{std::move(set), std::move(optimizer), std::move(stream), std::move(copy)};
+    check_error([&] { std::ignore = sw::grad_norm(mesh, set); }, {"moved from"});
+    check_error([&] { optimizer.step(); }, {"moved from"});
+    check_error([&] { stream.feed(list); }, {"moved from"});
+    CHECK(sw::grad_norm(copy, Floats{3, 4}) == 5);
+    // NOLINTEND(bugprone-use-after-move, clang-analyzer-cplusplus.Move, performance-move-const-arg)
+  });
+}

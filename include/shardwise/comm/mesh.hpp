@@ -42,6 +42,10 @@ class Mesh : public Topology<MeshAxes> {
   Mesh(const detail::Grid& grid, std::shared_ptr<detail::MeshState> state)
       : Topology<MeshAxes>(grid), state_(std::move(state)) {}
 
+  // Moving only copies, so no mesh is ever left without its state.
+  Mesh(const Mesh&) = default;
+  Mesh& operator=(const Mesh&) = default;
+
   /// Large host passes use this many OpenMP threads. 0 restores the default: this rank's share of the host's
   /// cores, and no more than OpenMP's own limit. Operations that take no mesh follow the setting that their views were
   /// made under.

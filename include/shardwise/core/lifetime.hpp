@@ -4,6 +4,8 @@
 #include <memory>
 #include <utility>
 
+#include "error.hpp"
+
 namespace shardwise::detail {
 
 /// What a view keeps. One that was made from the trainer's memory watches nothing, and never expires.
@@ -46,6 +48,24 @@ class Lifetime {
   explicit Lifetime(std::shared_ptr<bool> alive) : alive_(std::move(alive)) {}
 
   std::shared_ptr<bool> alive_;
+};
+
+/// A smart pointer to an object's state, which throws if it is used after the object has been moved from.
+template <class Pointer>
+class Unmoved {
+ public:
+  explicit Unmoved(Pointer pointer) : pointer_(std::move(pointer)) {}
+
+  [[nodiscard]] const Pointer& get() const {
+    if (!pointer_) fail({"this set, stream or optimizer has been moved from"});
+    return pointer_;
+  }
+
+  auto* operator->() const { return get().get(); }
+  auto& operator*() const { return *get(); }
+
+ private:
+  Pointer pointer_;
 };
 
 inline constexpr const char* owner_is_gone =

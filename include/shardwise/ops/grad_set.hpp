@@ -143,7 +143,7 @@ class GradSet {
     return detail::require_gradients<detail::Use::write, G>();
   }
 
-  std::unique_ptr<detail::SetState> state_ = std::make_unique<detail::SetState>();
+  detail::Unmoved<std::unique_ptr<detail::SetState>> state_{std::make_unique<detail::SetState>()};
 };
 
 template <AnyMesh M>

@@ -203,14 +203,14 @@ class NormStream {
  private:
   ClipResult finish(detail::Call call) {
     detail::MeshState& mesh = *state_->mesh;
-    call.stream = state_.get();
+    call.stream = &*state_;
     return mesh.run(call.operation, [&] {
       return detail::result_of<float>(
           detail::take_norm({call, state_->finish(), &detail::channel_for_sets(mesh), &mesh}));
     });
   }
 
-  std::unique_ptr<detail::StreamState> state_;
+  detail::Unmoved<std::unique_ptr<detail::StreamState>> state_;
 };
 
 }  // namespace shardwise

@@ -237,7 +237,7 @@ class Optimizer {
         detail::UpdateKind<Rule, typename decltype(number_of<P>())::type, typename decltype(number_of<G>())::type,
                            typename decltype(number_of<Copy>())::type>;
     std::optional<detail::ViewData> views[detail::UpdateStreams::count] = {data_of(parameter), data_of(gradient)};
-    const auto note_load = [core = std::weak_ptr(core_)] {
+    const auto note_load = [core = std::weak_ptr(core_.get())] {
       if (const auto alive = core.lock()) alive->note_load();
     };
     std::function<void()> after_load = note_load;
@@ -298,7 +298,7 @@ class Optimizer {
     return core_->mesh->run(operation, [&] { return use(detail::AsyncSteps<Options>::of(*core_)); });
   }
 
-  std::shared_ptr<detail::CoreWith<Options>> core_;  // a `ShardedParams` watches it
+  detail::Unmoved<std::shared_ptr<detail::CoreWith<Options>>> core_;  // a `ShardedParams` watches it
 };
 
 template <class M>

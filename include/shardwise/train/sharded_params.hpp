@@ -145,7 +145,7 @@ class ShardedParams {
   /// steps clear the gradients. A parameter sits a step out if no `reduce_grad` reached it and its gradient is zero.
   template <class Options>
   void attach(Optimizer<M, Options>& optimizer) const {
-    const Attached<Options> one{optimizer.core_};
+    const Attached<Options> one{optimizer.core_.get()};
     for (const Member* member : order_) give(*member, one);
     std::get<Attached<Options>>(optimizers_).push_back(one[0]);
     if constexpr (std::is_same_v<Policy, Offloaded>) optimizer.use_all_cores();

@@ -234,6 +234,7 @@ struct Collector {
       enable<ElementOf<G>, DeviceOf<G>, false>(list);
       add_leaf(memory_of(gradient), nullptr, remembers && is_empty_container(gradient));
     } else if constexpr (std::ranges::input_range<G&>) {
+      if (remembers && is_empty_container(gradient)) add_leaf({}, nullptr, true);
       position.item = larger(position.item, 0);
       if constexpr (std::ranges::sized_range<G&>) list.expect(std::ranges::size(gradient));
       const bool outer = keeps_views;

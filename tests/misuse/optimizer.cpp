@@ -429,3 +429,21 @@ TEST_CASE("setting a sharded parameter's replicas to different values is refused
     check_error([&] { optimizer.step(); }, {"equal copies"});
   });
 }
+
+TEST_CASE("a stream's bucket must be final, and placed as the optimizer's gradient is") {
+  on_line(2, [](const Line& mesh) {
+    Floats w{1}, g{by_rank(mesh.rank(), {3.0F, 4.0F})};
+    sw::Sgd optimizer(mesh, {.lr = 1});
+    optimizer.add("w", w, g);
+    sw::NormStream stream(mesh);
+    stream.feed(sw::view<sw::Partial<dp>>(mesh, g));
+    check_error([&] { optimizer.step({}, stream); }, {"or other placements"});
+    stream.feed(sw::view<sw::Ragged<dp>>(mesh, g));
+    check_error([&] { optimizer.step({}, stream); }, {"or other placements"});
+    stream.feed(g);
+    sw::all_reduce(mesh, sw::view<sw::Partial<dp>>(mesh, g));
+    check_error([&] { optimizer.step({}, stream); }, {"changed after it was fed"});
+    stream.feed(g);
+    CHECK((optimizer.step({}, stream).norm == 7 && w[0] == -6));
+  });
+}

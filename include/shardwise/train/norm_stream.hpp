@@ -6,6 +6,7 @@
 #include <memory>
 #include <utility>
 
+#include "../ops/agreement/some_elements.hpp"
 #include "../ops/clip.hpp"
 
 namespace shardwise {
@@ -30,6 +31,7 @@ class StreamState final : public Observer {
       });
       bucket_ends_.push_back(fed_.entries.size());
       measure_bucket(options);
+      if (problems_.empty()) samples_ += samples_of(bucket_);
     });
   }
 
@@ -48,16 +50,20 @@ class StreamState final : public Observer {
       whole_.problems.add(
           {"a buffer was fed to the NormStream twice, and changed in between; each bucket must stay in place and "
            "unchanged until the round ends"});
+    await_offloads(*mesh, whole_);
+    if (whole_.problems.empty() && samples_of(whole_) != samples_)
+      whole_.problems.add({"a bucket changed after it was fed to the NormStream; feed it only once it is final"});
     return whole_;
   }
 
-  /// A hash of which bytes a table has, however they are cut into pieces.
+  /// A hash of which bytes a table has, and how they count, however they are cut into pieces.
   static std::uint64_t coverage_of(const GradTable& table, bool row_by_row) {
     std::uint64_t sum = 0;
     for (const Pieces* side : {&table.on_host, &table.on_cuda}) {
       for (const Piece& piece : side->pieces) {
         const auto address = [&](std::int64_t offset) {
-          return hash_of(reinterpret_cast<std::uintptr_t>(piece.data) + offset * size_of(piece.type), piece.type);
+          return hash_of(reinterpret_cast<std::uintptr_t>(piece.data) + offset * size_of(piece.type), piece.type,
+                         piece.copy.index, piece.copy.count, piece.pending);
         };
         if (piece.strides < 0 || !row_by_row) {
           sum += address(piece.count) - address(0) +
@@ -90,6 +96,16 @@ class StreamState final : public Observer {
     return elements;
   }
 
+  /// Of the tensors on the host. Those on a GPU would take a wait.
+  static std::uint64_t samples_of(const GradTable& table) {
+    std::uint64_t sum = 0;
+    for (const Entry& entry : table.list.entries) {
+      if (!entry.memory.on_cuda && entry.count() > 0)
+        sum += hash_of(hash_of_some_elements(entry.memory, entry.strides(), Local<Cpu>::copy_with_host));
+    }
+    return sum;
+  }
+
   Measurement streamed() {
     Measurement total = on_host_;
     if (used_cuda_) total.add(bucket_.device->finish_measuring(), task_.p);
@@ -118,6 +134,7 @@ class StreamState final : public Observer {
     fed_.clear();
     bucket_ends_.clear();
     problems_.clear();
+    samples_ = 0;
     clear_sums();
   }
 
@@ -157,6 +174,7 @@ class StreamState final : public Observer {
   bool mixed_tasks_ = false;
   Measurement on_host_;
   std::int64_t elements_ = 0;
+  std::uint64_t samples_ = 0;
   bool used_cuda_ = false;
   bool finished_ = false;
 };

@@ -374,7 +374,7 @@ class OptimizerCore {
       return StreamState::coverage_of(fed, row_by_row) != StreamState::coverage_of(own, row_by_row);
     };
     if (fed.problems.empty() && differ(false) && differ(true))
-      step_problems_.add({"the NormStream was fed other elements than the optimizer's gradients"});
+      step_problems_.add({"the NormStream was fed other elements than the optimizer's gradients, or other placements"});
     return fed;
   }
 

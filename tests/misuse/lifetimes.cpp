@@ -1,5 +1,6 @@
 // Memory that dies under a view, an expression, a set or an optimizer, and names that the user has too.
 #include <shardwise/train.hpp>
+#include <thread>
 
 #include "../support/ranks.hpp"
 
@@ -117,4 +118,16 @@ TEST_CASE("a set refuses an empty list that could grow, and objects that were mo
     CHECK(sw::grad_norm(copy, Floats{3, 4}) == 5);
     // NOLINTEND(bugprone-use-after-move, clang-analyzer-cplusplus.Move, performance-move-const-arg)
   });
+}
+
+TEST_CASE("a second thread cannot enter a mesh that is in a call") {
+  const auto mesh = sw::make_mesh<dp>({1}, sw::Solo{});
+  Floats values{3, 4};
+  sw::GradSet set(mesh);
+  set.add("g", [&] {
+    std::thread([&] { check_error([&] { std::ignore = sw::grad_norm(mesh, values); }, {"another thread"}); }).join();
+    return std::span(values);
+  });
+  CHECK(sw::grad_norm(mesh, set) == 5);
+  std::thread([&] { CHECK(sw::grad_norm(mesh, values) == 5); }).join();
 }

@@ -31,7 +31,7 @@ struct Extent {
 
 }  // namespace detail
 
-/// Copies and reshapes share the back ends and scratch, so one thread at a time may call through them.
+/// Copies and reshapes share the back ends and scratch, so a call throws while another thread is in one.
 template <class MeshAxes, class... B>
 class Mesh : public Topology<MeshAxes> {
  public:

@@ -1,9 +1,11 @@
 // What a mesh and its reshapes share: channels, scratch, this rank's cores, and whether it has ended.
 #pragma once
 
+#include <pthread.h>
 #include <sched.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdint>
 #include <exception>
 #include <memory>
@@ -87,6 +89,22 @@ class OnMeshGpu {
   int previous_;
 };
 
+/// Keeps other threads out of a mesh for a scope, since all calls share its scratch. The same thread may enter again.
+class SoleCaller {
+ public:
+  SoleCaller(std::atomic<pthread_t>& caller, const char* operation) : caller_(caller) {
+    if (caller.compare_exchange_strong(previous_, pthread_self()) || previous_ == pthread_self()) return;
+    fail({operation, ": another thread is in a call on this mesh; give each thread a mesh and a back end of its own"});
+  }
+  SoleCaller(const SoleCaller&) = delete;
+  SoleCaller& operator=(const SoleCaller&) = delete;
+  ~SoleCaller() { caller_.store(previous_, std::memory_order_release); }
+
+ private:
+  std::atomic<pthread_t>& caller_;
+  pthread_t previous_{};
+};
+
 struct MeshState {
   // Freeing the scratch waits for the GPU with no time-out, so this comes first.
   ~MeshState() {
@@ -132,6 +150,7 @@ struct MeshState {
   /// the ranks out of step, so it ends the mesh.
   template <class Body>
   auto run(const char* operation, Body body) {
+    const SoleCaller sole(caller_, operation);
     if (!why_ended.empty()) fail<MeshFailure>({operation, ": the mesh has ended, since ", why_ended});
     if (host) host->announce(operation);
     try {
@@ -182,6 +201,8 @@ struct MeshState {
     why_ended = text({operation, " failed on rank ", for_host_bytes().rank(), ": ", reason_of(error)});
     throw MeshFailure(why_ended);
   }
+
+  std::atomic<pthread_t> caller_{};
 };
 
 }  // namespace shardwise::detail

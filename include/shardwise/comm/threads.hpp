@@ -30,6 +30,7 @@ class PostOffice {
     Desk& desk = desks_[rank];
     std::unique_lock lock(mutex_);
     if (desk.gone) fail<MeshFailure>({"an earlier failure ended this group of threads"});
+    if (std::exchange(desk.busy, true)) fail<MeshFailure>({"two threads used one rank's sw::Threads at once"});
     desk.taken.assign(sends.size(), 0);
     desk.received.assign(receives.size(), 0);
     desk.sends = sends;
@@ -45,9 +46,11 @@ class PostOffice {
       // A peer may be copying from this rank's buffers, which are about to go away.
       desk.sends = {};
       while (desk.readers > 0) desk.changed.wait(lock);
+      desk.busy = false;
       throw;
     }
     desk.sends = {};
+    desk.busy = false;
   }
 
   /// Peers that wait for this rank fail at once.
@@ -65,6 +68,7 @@ class PostOffice {
     std::size_t undelivered = 0;
     int readers = 0;
     bool gone = false;
+    bool busy = false;
     std::atomic<unsigned> news{0};
     std::condition_variable changed;
   };

@@ -220,3 +220,12 @@ TEST_CASE("ranks must agree on accumulating, on the scratch limit, and on the te
     CHECK(sw::sum(mesh, w.value) == 3);
   });
 }
+
+TEST_CASE("the norm of one tensor refuses false replicas, within its stage") {
+  on_ranks(4, [](const TestBackend& backend) {
+    const auto mesh = sw::make_mesh<sw::Stages<pp>, dp>({2, 2}, backend);
+    const Floats values{mesh.rank() == 3 ? 9.0F : 1.0F};
+    if (mesh.rank() < 2) CHECK(sw::norm(mesh, values) == 1);
+    if (mesh.rank() >= 2) check_error([&] { std::ignore = sw::norm(mesh, values); }, {"rank 3", "the copy on rank 2"});
+  });
+}

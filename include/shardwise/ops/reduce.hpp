@@ -227,13 +227,13 @@ template <AnyMesh M, detail::Reducible X>
                                        .value);
 }
 
-/// The p-norm of one tensor, as exact as `grad_norm`, but within a stage and with replicas unchecked.
+/// The p-norm of one tensor, as exact as `grad_norm`, but within a stage.
 template <class Real = void, AnyMesh M, class X>
   requires(detail::Placed<X> || detail::PlainBuffer<X>)
 [[nodiscard]] auto norm(const M& mesh, X&& x, const double& p = 2) {
   using Result = detail::NumberFor<Real, X&>;
   detail::require_routes<M, X&>();
-  detail::Call call = detail::norm_call<Result>({.p = p, .check_replicas = false});
+  detail::Call call = detail::norm_call<Result>({.p = p});
   call.operation = "norm";
   return detail::collectively(mesh, call.operation, [&](detail::Collective& ranks) {
     detail::GradTable& table = detail::MeshScratch::of(ranks.state).table;

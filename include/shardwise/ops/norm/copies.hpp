@@ -31,9 +31,9 @@ struct Relatives {
     Send sends[most_children];
     std::size_t count = 0;
     for (int child = 0; child < child_count; ++child) {
-      if (((to_children >> child) & 1) != 0) sends[count++] = {children[child], out, bytes};
+      if (((to_children >> child) & 1) != 0) sends[count++] = {channel.member(children[child]), out, bytes};
     }
-    const Receive receive{parent, in, bytes};
+    const Receive receive{parent >= 0 ? channel.member(parent) : -1, in, bytes};
     channel.exchange({sends, count}, {&receive, in != nullptr && parent >= 0 ? 1U : 0U});
   }
 };
@@ -106,9 +106,9 @@ class CopyCheck {
     }
     Receive receives[Relatives::most_children];
     for (int child = 0; child < kin.child_count; ++child) {
-      receives[child] = {kin.children[child], wanted + (child + 1) * count, count};
+      receives[child] = {channel_.member(kin.children[child]), wanted + (child + 1) * count, count};
     }
-    const Send send{kin.parent, wanted, count};
+    const Send send{kin.parent >= 0 ? channel_.member(kin.parent) : -1, wanted, count};
     channel_.exchange({&send, kin.parent >= 0 ? 1U : 0U}, {receives, receives + kin.child_count});
 
     for (std::size_t i = 0; i < count; ++i) {

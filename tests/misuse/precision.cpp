@@ -115,3 +115,15 @@ TEST_CASE("on average, 16-bit weights and state follow f32 ones through steps to
     CHECK(std::fabs(train(sw::f16{0}, {.lr = 1e-8, .weight_decay = 0}).first + 1e-5) < 1e-7);
   });
 }
+
+TEST_CASE("the gradient of the cross-entropy refuses other logits than the forward call's") {
+  on_line(1, [](const Line& mesh) {
+    Floats values{1, 2, 3}, doubled{2, 4, 6}, wider{1, 2, 3, 0};
+    const Indices targets{1};
+    const auto forward = sw::cross_entropy(mesh, sw::view(mesh, values, sw::shape(1, 3)), targets);
+    for (Floats* other : {&doubled, &wider}) {
+      const auto logits = sw::view(mesh, *other, sw::shape(1, other->size()));
+      check_error([&] { std::ignore = sw::cross_entropy_backward(logits, targets, forward, 1); }, {"is not that of"});
+    }
+  });
+}

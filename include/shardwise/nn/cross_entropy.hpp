@@ -25,9 +25,11 @@ struct CrossEntropy {
   /// Over the whole batch: how many rows are not ignored, and their mean loss, which is NaN if there are none.
   std::int64_t kept_rows = 0;
   double mean_loss = 0;
-  /// For the gradient: the options and a hash of the targets that this came from.
+  /// For the gradient: what this came from.
   CrossEntropyOptions options{};
   std::uint64_t targets_hash = 0;
+  std::int64_t vocabulary = 0;
+  double some_logits = 0;
 };
 
 namespace detail {
@@ -75,6 +77,20 @@ struct MarkTargets {
     scalar::store_as(gradient.at(row, column), (odds - V{1}) * V{scale});
   }
 };
+
+/// The sum of a few finite logits' magnitudes. It is 0 on a GPU, where looking would take a wait.
+template <class X>
+double some_logits_of(const X& logits) {
+  using T = Number<dtype_of<typename X::element_type>>;
+  const ViewData& data = data_of(logits);
+  double sum = 0;
+  for (int i = 0; !data.memory.on_cuda && data.count > 0 && i < 16; ++i) {
+    const std::int64_t offset = data.local.offset_of((data.count - 1) * i / 15);
+    const auto value = scalar::load_as<double>(static_cast<const T*>(data.memory.data) + offset);
+    if (is_finite(value)) sum += __builtin_fabs(value);
+  }
+  return sum;
+}
 
 template <class X, class R>
 Tokens<typename X::device> targets_for(const X& logits, const R& targets, const CrossEntropyOptions& options) {
@@ -126,13 +142,15 @@ template <AnyMesh M, detail::Placed X, TokenRange R>
     result.mean_loss = total.value / total.count;
     result.options = options;
     result.targets_hash = hash;
+    result.vocabulary = data.shape[1];
+    result.some_logits = detail::some_logits_of(logits);
     return result;
   }
 }
 
 /// The gradient of `scale` times the sum of the losses, in the logits' layout. It ignores the rows that
-/// `forward` did, so `options` need not be repeated. It does not communicate, and throws `Error` if the targets or the
-/// options are not those of `forward`.
+/// `forward` did, so `options` need not be repeated. It does not communicate, and throws `Error` if the logits, the
+/// targets or the options are not those of `forward`.
 template <detail::Placed X, TokenRange R, class Rows>
 [[nodiscard]] auto cross_entropy_backward(const X& logits, const R& targets, const CrossEntropy<Rows>& forward,
                                           double scale, const CrossEntropyOptions& options = {}) {
@@ -144,7 +162,11 @@ template <detail::Placed X, TokenRange R, class Rows>
     if (options.ignore_index && options.ignore_index != forward.options.ignore_index)
       detail::fail({"cross_entropy_backward: this ignore_index is not the forward call's; leave it out"});
     const auto tokens = detail::targets_for(logits, targets, forward.options);
-    if (forward.sum.local_shape()[0] != data.local.extent[0] || forward.targets_hash != tokens.hash())
+    // Logits that were computed again, or stored in 16 bits, may differ a little.
+    const bool same_logits =
+        forward.sum.local_shape()[0] == data.local.extent[0] && forward.vocabulary == data.shape[1] &&
+        __builtin_fabs(detail::some_logits_of(logits) - forward.some_logits) <= 0.01 * forward.some_logits + 1e-4;
+    if (!same_logits || forward.targets_hash != tokens.hash())
       detail::fail({"this forward result is not that of ", detail::label_of(data), " and these targets"});
     const auto factors = eval(scale / forward.sum);
     auto gradient = cast<T>(exp(logits - unsqueeze<1>(forward.peak)) * unsqueeze<1>(factors));

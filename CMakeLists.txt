@@ -10,6 +10,8 @@ target_include_directories(shardwise INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURC
                                                $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 # The headers are C++20 because .cu files include them, and CUDA 12.8 and 13.0 have no later standard.
 target_compile_features(shardwise INTERFACE cxx_std_20)
+# That feature does not raise a target's own, older CUDA_STANDARD.
+target_compile_options(shardwise INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
 shardwise_link_threads(shardwise)
 
 # As a subproject, each component whose dependency is present gets its target.

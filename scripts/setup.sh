@@ -24,8 +24,9 @@ install_packages() {
   as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${available[@]}" >/dev/null
 }
 
+# GCC 16 and CMake 4.4 must be on the path already. The distribution's older g++ is nvcc's host compiler.
 install_test_packages() {
-  install_packages g++ cmake make ninja-build git python3 doctest-dev libopenmpi-dev openmpi-bin libgloo-dev \
+  install_packages g++ make ninja-build git python3 doctest-dev libopenmpi-dev openmpi-bin libgloo-dev \
     libopenblas-dev libdlpack-dev libeigen3-dev clang-22 libomp-22-dev iproute2
 }
 

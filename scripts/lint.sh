@@ -19,6 +19,8 @@ sources '*.sh' .ci/run | xargs shellcheck --external-sources --source-path=SCRIP
 
 cmake --preset default -B build/lint -DCMAKE_CXX_COMPILER=clang++-22 -DSHARDWISE_BENCHMARKS=ON >/dev/null
 log=build/lint/tidy.log
+# Left to itself, clang-tidy would read the standard library of the distribution's older GCC.
+standard_library=-extra-arg=--gcc-install-dir=$(dirname "$(g++ -print-libgcc-file-name)")
 tidy() { clang-tidy-22 --quiet --config-file=.clang-tidy "$@"; }
 unbuilt() {
   local flags=(-std=c++20 -Iinclude) source
@@ -50,7 +52,7 @@ fi
 all_sources() {
   local status=0
   unbuilt & # It uses one core, so the rest runs beside it.
-  run-clang-tidy-22 -p build/lint -quiet -config-file .clang-tidy -j "$(nproc)" && cuda_sources || status=$?
+  run-clang-tidy-22 -p build/lint -quiet -config-file .clang-tidy "$standard_library" -j "$(nproc)" && cuda_sources || status=$?
   wait $! && return "$status"
 }
 echo "Running clang-tidy"

@@ -1,6 +1,7 @@
 // Run-time layouts, and the DLPack and mdspan adapters.
 #include <dlpack/dlpack.h>
 
+#include <mdspan>
 #include <shardwise/dlpack.hpp>
 #include <shardwise/mdspan.hpp>
 
@@ -87,6 +88,16 @@ TEST_CASE("DLPack's strides, byte offset, read-only flag, type and device are ho
     refuses(sw::from_dlpack(mesh, managed), "neither the host nor CUDA");
     strides[0] = -2;
     refuses(sw::from_dlpack(mesh, tensor), "must be positive");
+  });
+}
+
+TEST_CASE("a std::mdspan with gaps is clipped in place") {
+  on_line(1, [](const Line& mesh) {
+    Floats memory{6, -1, 8, -1};
+    const std::layout_stride::mapping layout(std::dextents<int, 1>(2), std::array{2});
+    CHECK(sw::clip_grad_norm(mesh, 5, {.eps = 0}, sw::from_mdspan(mesh, std::mdspan(memory.data(), layout))).norm ==
+          10);
+    CHECK(memory == Floats{3, -1, 4, -1});
   });
 }
 

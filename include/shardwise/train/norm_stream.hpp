@@ -56,6 +56,29 @@ class StreamState final : public Observer {
     return whole_;
   }
 
+  /// The same for a step, whose optimizer has the gradients `own`.
+  GradTable& finish_for(const GradTable& own, int clip_groups, Problems& problems) {
+    GradTable& fed = finish();
+    fed.list.add_unverified_of(own.list);
+    if (!own.problems.empty()) problems = own.problems;
+    if (clip_groups > 1)
+      problems.add({"a NormStream gives one norm, but the optimizer has ", clip_groups, " clip groups"});
+    const auto differ = [&](bool row_by_row) { return coverage_of(fed, row_by_row) != coverage_of(own, row_by_row); };
+    if (fed.problems.empty() && differ(false) && differ(true))
+      problems.add({"the NormStream was fed other elements than the optimizer's gradients, or other placements"});
+    return fed;
+  }
+
+  Measurement measure(const Job& job, const MeasureTask& task) override {
+    const Measurement total = streamed();
+    // Elements that were fed twice must count once, and the options may have changed since a bucket was fed. Then the
+    // pass is made after all.
+    const bool usable =
+        elements_of(job.table) == elements_ && !mixed_tasks_ && task.p == task_.p && (task_.sketch || !task.sketch);
+    return usable ? total : job.table.measure(task);
+  }
+
+ private:
   /// A hash of which bytes a table has, and how they count, however they are cut into pieces.
   static std::uint64_t coverage_of(const GradTable& table, bool row_by_row) {
     std::uint64_t sum = 0;
@@ -78,16 +101,6 @@ class StreamState final : public Observer {
     return sum;
   }
 
-  Measurement measure(const Job& job, const MeasureTask& task) override {
-    const Measurement total = streamed();
-    // Elements that were fed twice must count once, and the options may have changed since a bucket was fed. Then the
-    // pass is made after all.
-    const bool usable =
-        elements_of(job.table) == elements_ && !mixed_tasks_ && task.p == task_.p && (task_.sketch || !task.sketch);
-    return usable ? total : job.table.measure(task);
-  }
-
- private:
   static std::int64_t elements_of(const GradTable& table) {
     std::int64_t elements = 0;
     for (const Pieces* side : {&table.on_host, &table.on_cuda}) {

@@ -11,7 +11,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "optimizer_core.hpp"
+#include "option_groups.hpp"
 
 namespace shardwise {
 
@@ -238,7 +238,7 @@ class Optimizer {
                            typename decltype(number_of<Copy>())::type>;
     std::optional<detail::ViewData> views[detail::UpdateStreams::count] = {data_of(parameter), data_of(gradient)};
     const auto note_load = [core = std::weak_ptr(core_.get())] {
-      if (const auto alive = core.lock()) alive->note_load();
+      if (const auto alive = core.lock()) alive->replicas.note_load();
     };
     std::function<void()> after_load = note_load;
     if constexpr (!std::is_null_pointer_v<Copy>) views[detail::UpdateStreams::copy] = data_of(copy);
@@ -260,7 +260,7 @@ class Optimizer {
       };
     }
     core_->state.add(name, parameter, after_load);
-    core_->copies[0].add(name, parameter);
+    core_->replicas.parameters.add(name, parameter);
     for (int i = 0; i < Kind::states; ++i) {
       detail::ViewData& state = views[detail::UpdateStreams::first + i].emplace(data_of(parameter));
       state.make_dense();
@@ -272,7 +272,7 @@ class Optimizer {
           detail::text({name, Kind::states == 1 ? ".momentum_buffer" : (i == 0 ? ".exp_avg" : ".exp_avg_sq")});
       const View<typename Kind::State, P::dims, Device, typename P::layout> view(state);
       core_->state.add(state_name, view, note_load);
-      core_->copies[1].add(state_name, view);
+      core_->replicas.state.add(state_name, view);
       streams[detail::UpdateStreams::first + i] = &state;
     }
     if constexpr (std::is_same_v<Device, Cuda>) core_->order_streams = detail::Local<Device>::order;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <functional>
 #include <memory>
 #include <span>
@@ -11,12 +10,15 @@
 #include <vector>
 
 #include "../ops/norm/first_copy.hpp"
+#include "device_steps.hpp"
 #include "loss_scaler.hpp"
 #include "managed_gradients.hpp"
 #include "norm_stream.hpp"
+#include "replicas.hpp"
 #include "rules.hpp"
 #include "state_dict.hpp"
 #include "step_options.hpp"
+#include "written_memory.hpp"
 
 namespace shardwise::detail {
 
@@ -26,26 +28,11 @@ struct ClipGroup {
   FirstCopies first_copies{};
 };
 
-/// An optimizer's part on the device, which exists once it has stepped asynchronously. See step_async.cuh.
-class DeviceSteps {
- public:
-  virtual ~DeviceSteps() = default;
-
-  /// Waits for the steps so far, and copies their progress to the host.
-  virtual void pull() = 0;
-  /// Enqueues a copy of the host's progress and options to the device.
-  virtual void push() = 0;
-  /// After a step has ended. Throws if options are unpublished, and else completes the result.
-  virtual void conclude(StepResult& result) = 0;
-  /// When the host takes a result. It gives what was wrong with the options that were published.
-  virtual Problems note_outcome(bool failed) = 0;
-};
-
 class OptimizerCore {
  public:
   OptimizerCore(std::shared_ptr<MeshState> mesh_state, const Grid& ranks) : mesh(std::move(mesh_state)), grid(ranks) {
     add_clip_group(0);
-    for (SetState* set : {&copies[0], &copies[1]}) attach(*set);
+    for (SetState* set : {&replicas.parameters, &replicas.state}) attach(*set);
     // A parameter that is left out of a load keeps its own count, though the optimizer's changes.
     const auto bring_up_to_date = [this] {
       pull();
@@ -70,9 +57,8 @@ class OptimizerCore {
   std::vector<ClipResult> results;  // one for each of those
   ParameterList parameters;
   std::vector<Storage> storage;
-  /// The parameters, and their state, whose copies on other ranks must be equal.
-  SetState copies[2];
-  bool device_must_hash_copies = false;
+  Replicas replicas;
+  WrittenMemory written;
   StateDict state;
   StepProgress progress;
   /// Whether `progress` has the loss scale, and not each step's options.
@@ -80,8 +66,6 @@ class OptimizerCore {
   bool uses_all_cores = false;
   /// What `add` found. It cannot throw, since only one rank might.
   Problems problems;
-  /// Those of the CUDA tensors, once `check_tensors` has run.
-  Array<CudaStream> streams;
   void (*order_streams)(CudaStream, CudaStream) = nullptr;
   std::shared_ptr<DeviceSteps> on_device;
 
@@ -114,18 +98,9 @@ class OptimizerCore {
     };
     if (!views[0]->absent) add_count(text({name, ".step"}), parameter.steps, bring_up_to_date, take_count, "step");
     for (int s = 0; s < UpdatePiece::may_be_strided; ++s) {
-      if (views[s] != nullptr)
-        written_.add({views[s]->memory, written_.keep(*views[s]), {.argument = s, .is_gradient = false}});
+      if (views[s] != nullptr) written.add(*views[s], s);
     }
-    checked_ = false;
-    unequal_copies_possible_ |= Agreement::has_new_parameters;
-    device_must_hash_copies = true;
-  }
-
-  /// Comes after each load into a parameter or its state.
-  void note_load() {
-    unequal_copies_possible_ |= Agreement::has_new_parameters | Agreement::has_loaded_state;
-    device_must_hash_copies = true;
+    replicas.note_new_parameter();
   }
 
   void require_no_device_part(const char* what) const {
@@ -153,12 +128,12 @@ class OptimizerCore {
   void check_tensors(Problems& found) {
     check_list_is_fixed(found);
     if (!problems.empty() || (on_device && parameters.changed())) return;
-    if (parameters.changed()) {
+    const bool changed = parameters.changed();
+    if (changed) {
       parameters.make_batches(progress.steps);
       leave_out_gradients();
-      checked_ = false;
     }
-    if (!checked_ || written_.any_expired()) check_memory(found);
+    written.check({&grid, mesh.get()}, parameters.batches, changed, found);
   }
 
   void check_list_is_fixed(Problems& found) {
@@ -232,7 +207,8 @@ class OptimizerCore {
       check_groups(step_problems_);
       check_scaler(step_problems_, progress.scaler);
       StepResult result = measure(options, stream);
-      if (!result.skipped) take_first_copies();
+      for (int i = 0; !result.skipped && i < records_.size(); ++i)
+        clip_groups[i].first_copies.pass_if_unequal(*mesh, clip_groups[i].gradients->table, records_[i]);
       update(options, result.skipped);
       result.saturated = parameters.take_saturated();
       managed_.end_step();
@@ -275,39 +251,9 @@ class OptimizerCore {
     }
   }
 
-  /// Collective. `flags` are those of all ranks.
-  void compare_copies(std::uint64_t flags) {
-    for (const int i : {0, 1}) {
-      if (grid.size == 1 || (flags & (i == 0 ? Agreement::has_new_parameters : Agreement::has_loaded_state)) == 0)
-        continue;
-      const Call call{.operation = "step, which needs equal copies of each parameter and its state"};
-      compare_copies_exactly({call, copies[i].current(), &channel_for_sets(*mesh), mesh.get()});
-    }
-    unequal_copies_possible_ = 0;
-  }
-
   void check_one_loss_scale(const NormOptions& norm, Problems& found) const {
     if (owns_loss_scale && bits_of(norm.loss_scale) != bits_of(1.0))
       found.add({"the optimizer has a loss scale from set_loss_scale, so leave loss_scale out of the options"});
-  }
-
-  SHARDWISE_COLD void check_memory(Problems& found) {
-    CheckedList all;
-    all.refill([&] {
-      all.list.add_all_of(written_);
-      all.check_entries({&grid, mesh.get()});
-      if (all.problems.empty()) all.check_whereabouts(mesh->cuda.get(), nullptr);
-      all.find_aliases();
-      for (int i = 0; i < all.list.entries.size(); ++i) {
-        if (all.original_of(i) == i) continue;
-        all.problems.add({all.list.entries[all.original_of(i)].label(), " and ", all.list.entries[i].label(),
-                          " are the same elements; add each parameter once"});
-      }
-      for (UpdateBatch& batch : parameters.batches) batch.prepare();
-    });
-    checked_ = all.problems.empty();
-    streams = std::move(all.streams);
-    if (!checked_) found = all.problems;
   }
 
   StepResult measure(const StepOptions& options, StreamState* stream) {
@@ -317,7 +263,7 @@ class OptimizerCore {
     bool finite = true;
     bool skipped = false;
     const int count = static_cast<int>(clip_groups.size());
-    records_.assign(count, {{.flags = unequal_copies_possible_}, {}});
+    records_.assign(count, {{.flags = replicas.flags()}, {}});
     GradTable* fed = nullptr;
     PowerSum largest_squares;
     for (int i = 0; i < count; ++i) {
@@ -326,7 +272,8 @@ class OptimizerCore {
       const std::span<const SharedValue> shared = shared_options(i);
       GradTable* table = &clip_groups[i].gradients->current();
       table->host.prepare(table->on_host.list(), cores());
-      if (stream != nullptr) table = fed = &streamed_table(*stream, *table, call);
+      call.stream = stream;
+      if (stream != nullptr) table = fed = &stream->finish_for(*table, count, step_problems_);
       const ProfilerRange range(table->device.get(), call.operation);
       await_offloads(*mesh, *table);
       const Decision decision =
@@ -343,115 +290,27 @@ class OptimizerCore {
       GradTable& table = fed != nullptr ? *fed : clip_groups[i].gradients->table;
       check_copies({call, table, &channel_for_sets(*mesh), mesh.get()}, records_[i], largest_squares);
     }
-    compare_copies(records_[0].agreement.flags);
+    replicas.compare(records_[0].agreement);
     return {{results[0].norm, results[0].scale, finite}, skipped, ClipResults(results)};
   }
 
-  /// Collective, in the clip groups whose gradients have copies that are not bit-equal.
-  void take_first_copies() {
-    for (int i = 0; i < records_.size(); ++i) {
-      if (records_[i].measurement.hash == 0) continue;
-      GradTable& table = clip_groups[i].gradients->table;
-      FirstCopies& first = clip_groups[i].first_copies;
-      first.list(table);
-      if (!mesh->cuda || records_[i].agreement.has(Agreement::has_copies_on_host)) {
-        first.pass_through_host(mesh->for_host_bytes(), table.device.get());
-      } else if (table.uses_cuda()) {
-        first.pass_on_device(*mesh->cuda, *table.device, nullptr, true);
-        mesh->cuda->wait();
-      }
-    }
-  }
-
-  GradTable& streamed_table(StreamState& stream, const GradTable& own, Call& call) {
-    GradTable& fed = stream.finish();
-    call.stream = &stream;
-    fed.list.add_unverified_of(own.list);
-    if (!own.problems.empty()) step_problems_ = own.problems;
-    if (clip_groups.size() > 1)
-      step_problems_.add({"a NormStream gives one norm, but the optimizer has ", clip_groups.size(), " clip groups"});
-    const auto differ = [&](bool row_by_row) {
-      return StreamState::coverage_of(fed, row_by_row) != StreamState::coverage_of(own, row_by_row);
-    };
-    if (fed.problems.empty() && differ(false) && differ(true))
-      step_problems_.add({"the NormStream was fed other elements than the optimizer's gradients, or other placements"});
-    return fed;
-  }
-
   void update(const StepOptions& options, bool skipped) {
-    std::int64_t host_bytes = 0;
-    const UpdateBatch* with_f16 = nullptr;
     for (UpdateBatch& batch : parameters.batches) {
       batch.settings = settings_of(batch.key.group, progress.steps - batch.key.missed_steps + 1);
       batch.settings.set_scale(results[batch.key.clip_group].scale);
       batch.settings.zeroes_gradients = options.zero_grads || batch.key.clears_gradients;
       batch.settings.skips = skipped || batch.key.is_idle;
-      if (!batch.has_work()) continue;
-      if (batch.on_host()) {
-        host_bytes += batch.bytes();
-        continue;
-      }
-      for (CudaStream other : streams) order_streams(other, batch.key.stream);
-      batch.upload(batch.key.stream);
-      batch.enqueue(nullptr, batch.key.stream);
-      for (CudaStream other : streams) order_streams(batch.key.stream, other);
-      if (batch.key.kernels.has_f16) with_f16 = &batch;
     }
-    const int workers = workers_for(cores(), host_bytes);
-    run_workers(workers, [&](int worker) {
-      for (const UpdateBatch& batch : parameters.batches) {
-        if (batch.on_host() && batch.has_work()) batch.run_share(worker, workers);
-      }
-    });
-    // Only f16 is likely enough to saturate to be worth a wait. Each batch's stream follows all the others.
-    if (with_f16 != nullptr) with_f16->key.kernels.wait(with_f16->key.stream);
+    run_batches(parameters.batches, cores(), written.streams, order_streams);
   }
 
   Lifetime lifetime_of_counts_ = Lifetime::begin();
-  GradList written_;
   ManagedGradients managed_{parameters};
-  Array<Record> records_;                      // of each clip group
-  std::uint64_t unequal_copies_possible_ = 0;  // as flags of the record
+  Array<Record> records_;  // of each clip group
   Problems step_problems_;
   Array<NamedValue> agreed_;
   Array<std::uint64_t> group_hashes_;
   Array<SharedValue> shared_;
-  bool checked_ = false;
-};
-
-/// The core with its groups' options.
-template <class Options>
-class CoreWith final : public OptimizerCore {
- public:
-  CoreWith(std::shared_ptr<MeshState> mesh_state, const Grid& ranks, const Options& options)
-      : OptimizerCore(std::move(mesh_state), ranks), groups{options} {}
-
-  std::deque<Options> groups;
-  /// The groups that have parameters with no state for momentum.
-  Array<int> stateless_groups;
-
-  void check_groups(Problems& found) const override {
-    for (const UpdateBatch& batch : parameters.batches) check_options(found, groups[batch.key.group]);
-    if constexpr (std::is_same_v<Options, SgdOptions>) {
-      for (const int group : stateless_groups) {
-        if (groups[group].momentum != 0)
-          found.add({"group ", group, " has no state for momentum; set it before adding parameters"});
-      }
-    }
-  }
-
-  [[nodiscard]] SkipRule skip_rule(const double& skip_above, const double& p) const override {
-    return SkipRule::of<Options>(skip_above, p);
-  }
-
-  void hash_groups(Array<std::uint64_t>& hashes) const override {
-    hashes.clear();
-    for (const Options& options : groups) hashes.push_back(hash_of_options(options));
-  }
-
-  [[nodiscard]] UpdateSettings settings_of(int group, double step) const override {
-    return settings_for(groups[group], step);
-  }
 };
 
 }  // namespace shardwise::detail

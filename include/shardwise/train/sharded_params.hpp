@@ -271,7 +271,7 @@ class ShardedParams {
     // The new values may differ between replicas.
     const auto tell = [](const auto& optimizers) {
       for (const auto& optimizer : optimizers) {
-        if (const auto core = optimizer.lock()) core->note_load();
+        if (const auto core = optimizer.lock()) core->replicas.note_load();
       }
     };
     std::apply([&](const auto&... attached) { (tell(attached), ...); }, optimizers_);

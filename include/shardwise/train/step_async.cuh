@@ -70,7 +70,7 @@ class AsyncSteps final : public DeviceSteps {
                                 batch.key.is_idle,      {}};
       has_host_parameters_ |= batch.on_host() && batch.bytes() > 0;
     }
-    streams_.set(core.streams);
+    streams_.set(core.written.streams);
     for (ClipGroup& group : core.clip_groups) group.first_copies.list(group.gradients->current());
     *progress_for_host_ = core.progress;
     outside_graphs([&](cudaStream_t stream) {
@@ -153,7 +153,7 @@ class AsyncSteps final : public DeviceSteps {
   }
 
   Problems note_outcome(bool failed) override {
-    core_.device_must_hash_copies |= failed;  // the trainer may mend them
+    core_.replicas.device_must_hash |= failed;  // the trainer may mend them
     return options_are_invalid_ ? option_problems_ : std::exchange(option_problems_, {});
   }
 
@@ -186,12 +186,12 @@ class AsyncSteps final : public DeviceSteps {
   /// If the parameters or their state have been set from outside, it hashes their copies for all later steps to
   /// compare. During a capture it cannot follow the trainer's earlier writes, so that is left to the next call.
   void hash_copies() {
-    if (core_.grid.size == 1 || !core_.device_must_hash_copies || streams_.capturing()) return;
-    core_.device_must_hash_copies = false;
+    if (core_.grid.size == 1 || !core_.replicas.device_must_hash || streams_.capturing()) return;
+    core_.replicas.device_must_hash = false;
     outside_graphs([&](cudaStream_t stream) {
       SHARDWISE_CUDA(cudaMemsetAsync, &state_->copies, 0, sizeof(Record), stream);
-      for (SetState& set : core_.copies) {
-        GradTable& table = set.current();
+      for (SetState* set : {&core_.replicas.parameters, &core_.replicas.state}) {
+        GradTable& table = set->current();
         if (!table.problems.empty() || !table.has_copies || !table.uses_cuda()) continue;
         gpu::Passes& passes = passes_of(table, core_.mesh->cuda.get());
         passes.begin(stream, false);
@@ -203,7 +203,7 @@ class AsyncSteps final : public DeviceSteps {
 
   [[nodiscard]] unsigned long long capture_id() const {
     unsigned long long id = 0;
-    for (CudaStream stream : core_.streams) id = larger(id, capture_id_of(stream));
+    for (CudaStream stream : core_.written.streams) id = larger(id, capture_id_of(stream));
     return larger(id, capture_id_of(streams_.work()));
   }
 

@@ -261,4 +261,31 @@ class UpdateBatch {
   int blocks_ = 0;
 };
 
+/// Runs the batches under their settings. Those on a GPU are enqueued in order with all of `streams`.
+inline void run_batches(std::span<UpdateBatch> batches, const Cores& cores, std::span<const CudaStream> streams,
+                        void (*order_streams)(CudaStream, CudaStream)) {
+  std::int64_t host_bytes = 0;
+  const UpdateBatch* with_f16 = nullptr;
+  for (UpdateBatch& batch : batches) {
+    if (!batch.has_work()) continue;
+    if (batch.on_host()) {
+      host_bytes += batch.bytes();
+      continue;
+    }
+    for (CudaStream other : streams) order_streams(other, batch.key.stream);
+    batch.upload(batch.key.stream);
+    batch.enqueue(nullptr, batch.key.stream);
+    for (CudaStream other : streams) order_streams(batch.key.stream, other);
+    if (batch.key.kernels.has_f16) with_f16 = &batch;
+  }
+  const int workers = workers_for(cores, host_bytes);
+  run_workers(workers, [&](int worker) {
+    for (const UpdateBatch& batch : batches) {
+      if (batch.on_host() && batch.has_work()) batch.run_share(worker, workers);
+    }
+  });
+  // Only f16 is likely enough to saturate to be worth a wait. Each batch's stream follows those before it.
+  if (with_f16 != nullptr) with_f16->key.kernels.wait(with_f16->key.stream);
+}
+
 }  // namespace shardwise::detail

@@ -33,6 +33,18 @@ class FirstCopies {
     return sum;
   }
 
+  /// Collective, if the folded record says that the table's copies are not bit-equal. It waits.
+  void pass_if_unequal(MeshState& mesh, const GradTable& table, const Record& record) {
+    if (record.measurement.hash == 0) return;
+    list(table);
+    if (!mesh.cuda || record.agreement.has(Agreement::has_copies_on_host)) {
+      pass_through_host(mesh.for_host_bytes(), table.device.get());
+    } else if (table.uses_cuda()) {
+      pass_on_device(*mesh.cuda, *table.device, nullptr, true);
+      mesh.cuda->wait();
+    }
+  }
+
   /// Collective over each group of holders. `device` is needed only for gradients on a GPU.
   void pass_through_host(Channel& channel, DevicePasses* device) {
     pass(channel, host_buffer_.resize(buffer_bytes()), [device](const Memory& memory, const Transfer& part) {

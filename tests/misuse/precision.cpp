@@ -127,3 +127,25 @@ TEST_CASE("the gradient of the cross-entropy refuses other logits than the forwa
     }
   });
 }
+
+TEST_CASE("an embedding and its gradient follow the strides of their operands") {
+  on_line(1, [](const Line& mesh) {
+    Floats values{1, 2, 3, 4};
+    const auto transposed = sw::view(mesh, values, sw::shape(2, 2), {.strides = {1, 2}});
+    const auto row = sw::embedding(mesh, transposed, Indices{1}, 1);
+    CHECK(std::ranges::equal(row.elements(), Floats{2, 4}));
+    const auto gradient = sw::embedding_backward(transposed, Indices{0, 0}, transposed);
+    CHECK(std::ranges::equal(gradient.elements(), Floats{3, 7, 0, 0}));
+    const auto narrow = sw::view(mesh, std::span(values).first(2), sw::shape(2, 1));
+    check_error([&] { std::ignore = sw::embedding_backward(transposed, Indices{0, 0}, narrow); }, {"as wide as"});
+  });
+}
+
+TEST_CASE("a variance with too large a correction is infinite, and a target cannot widen its own memory") {
+  on_line(1, [](const Line& mesh) {
+    Floats values{1, 3};
+    CHECK(std::isinf(sw::item(sw::variance<0>(sw::view(mesh, values), 3))));
+    const std::span halves(reinterpret_cast<sw::bf16*>(values.data()), 2);
+    check_error([&] { sw::assign(sw::view(mesh, values), sw::view(mesh, halves)); }, {"overlaps the operand"});
+  });
+}

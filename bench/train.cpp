@@ -47,7 +47,21 @@ std::vector<Timing> timings_of(const std::string& name) {
           {"statistics" + row + "/ordinary pass", timed(model, [](auto& m) { return sw::grad_norm(world(), m.set); })}};
 }
 
+/// On several ranks the plain tensors are replicas, which each step sketches and hashes.
+template <class T>
+void add_replicated() {
+  const std::string row = std::string("step/gpt2 ") + sw::name_of(sw::dtype_of<T>) + " (replicas over threads)";
+  add_group(row, [row] {
+    const auto step = [](auto& m) { return m.optimizer.step({.max_norm = 1}); };
+    return std::vector<Timing>{{row + "/ours", timed(std::make_shared<Model<T>>("gpt2"), step)}};
+  });
+}
+
 [[maybe_unused]] const bool registered = [] {
+  if (backend_name() == "threads") {
+    add_replicated<float>();
+    add_replicated<sw::bf16>();
+  }
   if (backend_name() != "solo") return false;
   add_group("step/gpt2 f32", [] { return timings_of<float>("gpt2"); });
   add_group("step/gpt2 bf16", [] { return timings_of<sw::bf16>("gpt2"); });

@@ -8,9 +8,11 @@ template <class V>
   return pinned(a + b);
 }
 
+inline constexpr std::uint32_t noise_step = 0x9e3779b9U;
+
 /// 32 random bits for each counter. The key is drawn anew for each step, which alone makes each element's bits uniform
 /// and independent of its earlier ones. Multiples of the golden ratio then spread them evenly over the elements.
-SHARDWISE_KERNEL Uints rounding_noise(Uints counters, std::uint32_t key) { return counters * 0x9e3779b9U + key; }
+SHARDWISE_KERNEL Uints rounding_noise(Uints counters, std::uint32_t key) { return counters * noise_step + key; }
 
 /// One of the two values of the 16-bit type `T` around x, each with a chance that makes x their mean. `noise` has 16
 /// random bits.
@@ -54,6 +56,15 @@ struct Moments {
   V second;
 };
 
+/// The new state, and what the new parameter needs of it.
+template <class V>
+struct Halfway {
+  V first;
+  V second;
+  V direction;
+  V root;  // of `second`
+};
+
 /// A step's settings in the type that they are used in.
 template <class V>
 struct Updater {
@@ -76,31 +87,33 @@ struct Updater {
         rounds_stochastically(s.rounds_stochastically),
         rounding_key(s.rounding_key) {}
 
-  /// The new values of one element, from its old ones and its gradient.
+  /// The first half of one element's update, from its old values and its gradient.
   template <UpdateRule Rule>
-  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Moments<V> next(const Moments<V>& old, V unscaled) const {
+  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Halfway<V> next_state(const Moments<V>& old, V unscaled) const {
     V grad = rounded_product(rounded_product(unscaled, scale[0]), scale[1]);
     if constexpr (Rule != UpdateRule::adamw) grad = rounded_sum(grad, rounded_product(decay, old.param));
-    if constexpr (Rule == UpdateRule::sgd) return {pinned(old.param - rounded_product(rate, grad)), V{}, V{}};
+    if constexpr (Rule == UpdateRule::sgd) return {V{}, V{}, grad, V{}};
     const V first = rounded_sum(rounded_product(first_kept, old.first), rounded_product(first_added, grad));
-    if constexpr (Rule == UpdateRule::sgd_with_momentum) {
-      const V direction = nesterov ? rounded_sum(grad, rounded_product(first_kept, first)) : first;
-      return {pinned(old.param - rounded_product(rate, direction)), first, V{}};
-    }
+    if constexpr (Rule == UpdateRule::sgd_with_momentum)
+      return {first, V{}, nesterov ? rounded_sum(grad, rounded_product(first_kept, first)) : first, V{}};
     const V second = rounded_sum(rounded_product(second_kept, old.second),
                                  rounded_product(rounded_product(second_added, grad), grad));
-    const V divisor = rounded_sum(rounded_product(square_root(second), second_correction), eps);
-    return {pinned(rounded_product(decay, old.param) - rounded_quotient(rounded_product(rate, first), divisor)), first,
-            second};
+    return {first, second, first, square_root(second)};
+  }
+
+  template <UpdateRule Rule>
+  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL V next_param(V param, V direction, V root) const {
+    if constexpr (Rule != UpdateRule::adamw) return pinned(param - rounded_product(rate, direction));
+    const V divisor = rounded_sum(rounded_product(root, second_correction), eps);
+    return pinned(rounded_product(decay, param) - rounded_quotient(rounded_product(rate, direction), divisor));
   }
 
   /// Rounds what is about to be stored in 16 bits, unless that is to be rounded to nearest. A step is often smaller
   /// than half the gap between two such weights, and rounding to nearest would then never move them.
   template <class Kind>
-  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Moments<V> rounded(Moments<V> values, Uints counters) const {
+  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Moments<V> rounded(Moments<V> values, Uints noise) const {
     if constexpr (sizeof(typename Kind::Param) == 2) {
       if (!rounds_stochastically) return values;
-      const Uints noise = rounding_noise(counters, rounding_key);
       values.param = rounded_at_random<typename Kind::Param>(values.param, noise >> 16);
       if constexpr (sizeof(typename Kind::State) == 2) {
         if constexpr (Kind::states > 0) values.first = rounded_at_random<bf16>(values.first, noise & 0xffff);
@@ -109,32 +122,4 @@ struct Updater {
     }
     return values;
   }
-
-  /// The same for element `i` of the streams.
-  template <class Kind>
-  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Moments<V> next(const UpdateStreams& streams,
-                                                                     std::int64_t i) const {
-    using State = typename Kind::State;
-    Moments<V> old{load_as<V>(static_cast<const typename Kind::Param*>(streams.at[UpdateStreams::param]) + i), V{},
-                   V{}};
-    if constexpr (Kind::states > 0)
-      old.first = load_as<V>(static_cast<const State*>(streams.at[UpdateStreams::first]) + i);
-    if constexpr (Kind::states > 1)
-      old.second = load_as<V>(static_cast<const State*>(streams.at[UpdateStreams::second]) + i);
-    return next<Kind::rule>(old,
-                            load_as<V>(static_cast<const typename Kind::Grad*>(streams.at[UpdateStreams::grad]) + i));
-  }
 };
-
-/// Calls `store(pointer, member)` for each stream that is written, with the member of `Moments` that goes there.
-template <class Kind, class V, class Store>
-[[gnu::always_inline]] SHARDWISE_KERNEL void store_moments(const UpdateStreams& streams, std::int64_t i,
-                                                           const Store& store) {
-  using State = typename Kind::State;
-  store(static_cast<typename Kind::Param*>(streams.at[UpdateStreams::param]) + i, &Moments<V>::param);
-  if constexpr (!std::is_void_v<typename Kind::Narrow>)
-    store(static_cast<typename Kind::Narrow*>(streams.at[UpdateStreams::copy]) + i, &Moments<V>::param);
-  if constexpr (Kind::states > 0) store(static_cast<State*>(streams.at[UpdateStreams::first]) + i, &Moments<V>::first);
-  if constexpr (Kind::states > 1)
-    store(static_cast<State*>(streams.at[UpdateStreams::second]) + i, &Moments<V>::second);
-}

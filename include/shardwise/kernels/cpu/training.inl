@@ -1,111 +1,107 @@
 // The loops of the training step: the update, and the census of a block.
 
-/// One vector of floats, or two of doubles.
-template <class V>
-struct StoreMoments {
-  Moments<V> values[sizeof(LaneOf<V>) / 4];
+/// How one step of the update's loop loads and stores its elements, as one or two vectors.
+template <class Kind>
+struct UpdateLanes {
+  using V = VectorOf<typename Kind::Real>;
+  /// If all streams are bf16, the vectors are the even and the odd elements, which takes no shuffle.
+  static constexpr bool in_pairs = std::is_same_v<Kind, UpdateKind<Kind::rule, bf16, bf16, void>>;
+  static constexpr int parts = in_pairs || std::is_same_v<V, Doubles> ? 2 : 1;
+  static constexpr int step = in_pairs ? 2 * float_lanes : float_lanes;
 
   template <class T>
-  [[gnu::always_inline]] SHARDWISE_KERNEL void operator()(T* to, V Moments<V>::* member) const {
-    prefetch_ahead<1>(to, 1024);
-    if constexpr (std::is_same_v<V, Floats>) {
-      store_floats(to, values[0].*member);
+  [[gnu::always_inline]] SHARDWISE_KERNEL static V load_part(const T* from, int part) {
+    if constexpr (in_pairs) {
+      return as<Floats>(part == 1 ? load<Uints>(from) & 0xffff0000 : load<Uints>(from) << 16);
     } else {
-      store_doubles(to, values[0].*member, values[1].*member);
+      return load_as<V>(from + part * double_lanes);
+    }
+  }
+
+  /// `last` is `first` where there is one part.
+  template <class T>
+  [[gnu::always_inline]] SHARDWISE_KERNEL static void store_parts(T* to, V first, V last, bool are_rounded) {
+    prefetch_ahead<1>(to, 1024);
+    if constexpr (in_pairs) {
+      // Every input is bf16, so a NaN has a zero lower half.
+      store(to, are_rounded ? as<Uints>(first) >> 16 | as<Uints>(last) : round_to_pairs(first, last));
+    } else if constexpr (parts == 1) {
+      store_floats(to, first);
+    } else {
+      store_doubles(to, first, last);
     }
   }
 };
 
-/// The even or the odd ones of bf16 elements, read in pairs, which takes no shuffle.
-template <bool Odd>
-struct OfPair {
-  std::uint32_t pair;
-};
-
-template <bool Odd>
-SHARDWISE_KERNEL Floats load_floats(const OfPair<Odd>* from) {
-  return as<Floats>(Odd ? load<Uints>(from) & 0xffff0000 : load<Uints>(from) << 16);
-}
-
-/// Every input is bf16, so a NaN has a zero lower half.
-struct StorePairs {
-  Moments<Floats> even;
-  Moments<Floats> odd;
-  bool are_rounded;
-
-  [[gnu::always_inline]] SHARDWISE_KERNEL void operator()(OfPair<false>* to, Floats Moments<Floats>::* member) const {
-    prefetch_ahead<1>(to, 1024);
-    store(to, are_rounded ? as<Uints>(even.*member) >> 16 | as<Uints>(odd.*member)
-                          : round_to_pairs(even.*member, odd.*member));
-  }
-};
-
-/// Saturates `count` elements of each stream that it is given.
-struct Saturate {
-  std::int64_t count;
-  bool& changed;
-
-  template <class T, class Member>
-  SHARDWISE_KERNEL void operator()(T* at, Member /*member*/) const {
-    for (std::int64_t i = 0; i < count; ++i) store(at + i, saturated<T>(load<BitsOf<T>>(at + i), changed));
-  }
-};
-
-/// Takes the bits of the run's largest parameters. Returns whether any element had overflowed.
-template <class Kind, class Sizes>
-SHARDWISE_KERNEL bool saturate_run(const UpdateStreams& streams, std::int64_t count, Sizes largest) {
-  bool changed = false;
-  if (may_overflow<Kind>(fold_lanes<Greatest>(largest)[0]))
-    store_moments<Kind, Floats>(streams, 0, Saturate{count, changed});
-  return changed;
-}
-
-template <UpdateRule Rule>
-SHARDWISE_KERNEL bool update_bf16_run(const UpdateSettings& settings, const UpdateStreams& shared, std::int64_t count) {
-  using Even = UpdateKind<Rule, OfPair<false>, OfPair<false>, void>;
-  using Odd = UpdateKind<Rule, OfPair<true>, OfPair<true>, void>;
-  const Updater<Floats> updater(settings);
-  const UpdateStreams streams = shared;
-  const bool zeroes = settings.zeroes_gradients;
-  auto* grad = static_cast<std::uint32_t*>(streams.at[UpdateStreams::grad]);
-  using Kind = UpdateKind<Rule, bf16, bf16, void>;
-  Shorts largest{};
-  Uints counters = 2 * lane_numbers() + streams.counter;
-  for (std::int64_t i = 0; i < count / 2; i += float_lanes, counters += 2 * float_lanes) {
-    prefetch_ahead<1>(grad + i, 1024);
-    store_moments<Even, Floats>(
-        streams, i,
-        StorePairs{updater.rounded<Kind>(updater.next<Even>(streams, i), counters),
-                   updater.rounded<Kind>(updater.next<Odd>(streams, i), counters + 1), updater.rounds_stochastically});
-    if (zeroes) store(grad + i, Uints{});
-    largest =
-        lane_max(largest, load<Shorts>(static_cast<std::uint32_t*>(streams.at[UpdateStreams::param]) + i) & 0x7fff);
-  }
-  return saturate_run<Kind>(streams, count, lane_max(as<Ints>(largest), as<Ints>(largest) << 16));
+template <class T>
+SHARDWISE_KERNEL void saturate_run(T* at, std::int64_t count, bool& changed) {
+  for (std::int64_t i = 0; i < count; ++i) store(at + i, saturated<T>(load<BitsOf<T>>(at + i), changed));
 }
 
 /// `count` is a multiple of `formula_step`. Returns whether any element saturated.
+///
+/// Each block is updated in two loops. One would be a chain too long for the processor to overlap with the next.
 template <class Kind>
-SHARDWISE_KERNEL bool update_run(const UpdateSettings& settings, const UpdateStreams& shared, std::int64_t count) {
-  if constexpr (std::is_same_v<Kind, UpdateKind<Kind::rule, bf16, bf16, void>>)
-    return update_bf16_run<Kind::rule>(settings, shared, count);
-  using V = VectorOf<typename Kind::Real>;
+SHARDWISE_KERNEL bool update_run(const UpdateSettings& settings, const UpdateStreams& streams, std::int64_t count) {
+  using Lanes = UpdateLanes<Kind>;
+  using V = typename Lanes::V;
+  constexpr int parts = Lanes::parts;
+  constexpr int steps = 8;
   const Updater<V> updater(settings);
-  const UpdateStreams streams = shared;
   const bool zeroes = settings.zeroes_gradients;
+  const bool rounds = updater.rounds_stochastically;
+  auto* param = static_cast<typename Kind::Param*>(streams.at[UpdateStreams::param]);
   auto* grad = static_cast<typename Kind::Grad*>(streams.at[UpdateStreams::grad]);
+  auto* copy = static_cast<typename Kind::Narrow*>(streams.at[UpdateStreams::copy]);
+  auto* first = static_cast<typename Kind::State*>(streams.at[UpdateStreams::first]);
+  auto* second = static_cast<typename Kind::State*>(streams.at[UpdateStreams::second]);
+  Uints block_noise = rounding_noise(lane_numbers() * parts + streams.counter, updater.rounding_key);
   IntsLike<V> largest{};
-  Uints counters = lane_numbers() + streams.counter;
-  for (std::int64_t i = 0; i < count; i += float_lanes, counters += float_lanes) {
-    prefetch_ahead<1>(grad + i, 1024);
-    StoreMoments<V> store;
-    store.values[0] = updater.template rounded<Kind>(updater.template next<Kind>(streams, i), counters);
-    if constexpr (std::is_same_v<V, Doubles>) store.values[1] = updater.template next<Kind>(streams, i + double_lanes);
-    store_moments<Kind, V>(streams, i, store);
-    if (zeroes) __builtin_memset(static_cast<void*>(grad + i), 0, float_lanes * sizeof *grad);
-    for (const Moments<V>& values : store.values) largest = lane_max(largest, size_bits(values.param));
+  for (std::int64_t begin = 0; begin < count;
+       begin += steps * Lanes::step, block_noise += noise_step * steps * Lanes::step) {
+    const std::int64_t end = smaller(count, begin + steps * Lanes::step);
+    V directions[steps][parts];
+    V roots[steps][parts];
+    Uints noise = block_noise;
+    for (std::int64_t i = begin, k = 0; i < end; i += Lanes::step, ++k, noise += noise_step * Lanes::step) {
+      prefetch_ahead<1>(grad + i, 1024);
+      Moments<V> next[parts];
+      SHARDWISE_UNROLL
+      for (int part = 0; part < parts; ++part) {
+        const Moments<V> old{Lanes::load_part(param + i, part),
+                             Kind::states > 0 ? Lanes::load_part(first + i, part) : V{},
+                             Kind::states > 1 ? Lanes::load_part(second + i, part) : V{}};
+        const Halfway<V> state = updater.template next_state<Kind::rule>(old, Lanes::load_part(grad + i, part));
+        directions[k][part] = state.direction;
+        roots[k][part] = state.root;
+        next[part] = updater.template rounded<Kind>({V{}, state.first, state.second}, noise + noise_step * part);
+      }
+      if constexpr (Kind::states > 0) Lanes::store_parts(first + i, next[0].first, next[parts - 1].first, rounds);
+      if constexpr (Kind::states > 1) Lanes::store_parts(second + i, next[0].second, next[parts - 1].second, rounds);
+      if (zeroes) __builtin_memset(static_cast<void*>(grad + i), 0, Lanes::step * sizeof *grad);
+    }
+    noise = block_noise;
+    for (std::int64_t i = begin, k = 0; i < end; i += Lanes::step, ++k, noise += noise_step * Lanes::step) {
+      V next[parts];
+      SHARDWISE_UNROLL
+      for (int part = 0; part < parts; ++part) {
+        const V exact = updater.template next_param<Kind::rule>(Lanes::load_part(param + i, part), directions[k][part],
+                                                                roots[k][part]);
+        largest = lane_max(largest, size_bits(exact));
+        next[part] = updater.template rounded<Kind>({exact, V{}, V{}}, noise + noise_step * part).param;
+      }
+      Lanes::store_parts(param + i, next[0], next[parts - 1], rounds);
+      if constexpr (!std::is_void_v<typename Kind::Narrow>)
+        Lanes::store_parts(copy + i, next[0], next[parts - 1], false);
+    }
   }
-  return saturate_run<Kind>(streams, count, largest);
+  if (!may_overflow<Kind>(fold_lanes<Greatest>(largest)[0])) return false;
+  bool changed = false;
+  saturate_run(param, count, changed);
+  if constexpr (!std::is_void_v<typename Kind::Narrow>) saturate_run(copy, count, changed);
+  if constexpr (Kind::states > 0) saturate_run(first, count, changed);
+  if constexpr (Kind::states > 1) saturate_run(second, count, changed);
+  return changed;
 }
 
 template <class T>

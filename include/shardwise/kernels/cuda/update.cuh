@@ -37,9 +37,11 @@ class StreamChunks {
     scalar::Moments<Real> next[length];
 #pragma unroll
     for (int slot = 0; slot < length; ++slot) {
-      next[slot] = updater.template next<Kind::rule>(
-          {param.template value<Real>(slot), first.template value<Real>(slot), second.template value<Real>(slot)},
-          grad.template value<Real>(slot));
+      const scalar::Moments<Real> old{param.template value<Real>(slot), first.template value<Real>(slot),
+                                      second.template value<Real>(slot)};
+      const auto state = updater.template next_state<Kind::rule>(old, grad.template value<Real>(slot));
+      next[slot] = {updater.template next_param<Kind::rule>(old.param, state.direction, state.root), state.first,
+                    state.second};
     }
     if constexpr (sizeof(typename Kind::Param) == 2) {
       const int in_whole = piece_.strides[UpdatePiece::in_whole_tensor];
@@ -47,7 +49,8 @@ class StreamChunks {
       for (int slot = 0; slot < length; ++slot) {
         const auto index = in_whole < 0 ? static_cast<std::uint32_t>(first_ + slot)
                                         : index_in_whole(all_strides_[in_whole], first_ + slot);
-        next[slot] = updater.template rounded<Kind>(next[slot], piece_.streams.counter + index);
+        next[slot] = updater.template rounded<Kind>(
+            next[slot], scalar::rounding_noise(piece_.streams.counter + index, updater.rounding_key));
       }
     }
     store<typename Kind::Param>(UpdateStreams::param, [&](int slot) { return next[slot].param; });

@@ -143,7 +143,7 @@ TEST_CASE("noise in a replicated gradient does not part the copies, and equal co
       std::ignore = backend.take_traffic();
       streams ? optimizer.step({}, stream) : optimizer.step();
       const Traffic traffic = backend.take_traffic();
-      if (step > 0) CHECK((traffic.collectives == 1 && (traffic.exchanges == 0) == (step % 4 == 3)));
+      if (step > 0) CHECK((traffic.collectives == 1 && traffic.exchanges == 0) == (step % 4 == 3));
       alone.step();
     }
     CHECK(bias == first_bias);

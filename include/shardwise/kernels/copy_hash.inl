@@ -3,9 +3,12 @@
 // It is the sum, modulo 2^32, of one term for each word of the tensor, so any division of the work gives the same one.
 // A word is an element, or half of an f64 element.
 
-/// A word's key is its index in the tensor, plus the tensor's seed. Zeros add nothing, so padding does no harm.
+inline constexpr std::uint32_t key_step = 0x9e3779b9U;
+
+/// A word's key is `key_step` times the sum of its index and the tensor's seed. Zeros add nothing, so padding does no
+/// harm.
 SHARDWISE_KERNEL Uints hash_term(Uints word, Uints key) {
-  Uints x = (word + key * 0x9e3779b9U) * 0x85ebca6bU;
+  Uints x = (word + key) * 0x85ebca6bU;
   x = (x ^ (x >> 16)) * 0xc2b2ae35U;
   return word == 0 ? Uints{} : x ^ (x >> 15);
 }

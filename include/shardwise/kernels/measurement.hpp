@@ -48,13 +48,18 @@ struct MeasureTask {
   bool census = false;
   /// A GPU may sum in compensated floats, to within 2^-39, instead of in double.
   bool allows_float_sums = false;
-  /// Also hash the pieces that are sketched.
+  /// Hash those pieces in place of sketching them, which tells whether copies differ at all, but not by how much.
   bool hashes = false;
 
   [[nodiscard]] SHARDWISE_HD bool wants_squares(const Piece& piece) const {
     return order == Order::two || sketch || census || !piece.counted();  // squares also reveal a NaN in a later copy
   }
-  [[nodiscard]] SHARDWISE_HD bool wants_sketch(const Piece& piece) const { return sketch && piece.copy.count > 1; }
+  [[nodiscard]] SHARDWISE_HD bool wants_sketch(const Piece& piece) const {
+    return sketch && !hashes && piece.copy.count > 1;
+  }
+  [[nodiscard]] SHARDWISE_HD bool wants_hash(const Piece& piece) const {
+    return sketch && hashes && piece.copy.count > 1;
+  }
   [[nodiscard]] SHARDWISE_HD bool wants_order(const Piece& piece) const {
     return order != Order::two && piece.counted();
   }

@@ -97,7 +97,9 @@ class StateLoader {
         call_.add_target(target.view, static_cast<int>(i));
       if (source.view.sharded != 0) call_.add(source.view, static_cast<int>(i));
       if (call_.sound() && target.view.sharded != 0 && (target.view.ragged | source.view.sharded) == 0)
-        wholes = mix(wholes, hash_of_some_elements(source.view.memory, source.view.local, source.copy_with_host));
+        wholes = mix(wholes,
+                     hash_of_some_elements(source.view.memory, source.view.count,
+                                           source.view.strided ? &source.view.local : nullptr, source.copy_with_host));
     }
     call_.share("values in its whole tensors", wholes, 0, call_.grid);
     call_.check();

@@ -71,10 +71,11 @@ class StreamState final : public Observer {
 
   Measurement measure(const Job& job, const MeasureTask& task) override {
     const Measurement total = streamed();
-    // Elements that were fed twice must count once, and the options may have changed since a bucket was fed. Then the
-    // pass is made after all.
-    const bool usable =
-        elements_of(job.table) == elements_ && !mixed_tasks_ && task.p == task_.p && (task_.sketch || !task.sketch);
+    // Elements that were fed twice must count once, the options may have changed since a bucket was fed, and a step
+    // needs hashes of replicas where other calls need sketches. Then the pass is made after all.
+    const bool usable = elements_of(job.table) == elements_ && !mixed_tasks_ && task.p == task_.p &&
+                        (!task.sketch || (task_.sketch && task_.hashes == task.hashes));
+    steps_end_rounds_ = task.hashes;
     return usable ? total : job.table.measure(task);
   }
 
@@ -84,9 +85,12 @@ class StreamState final : public Observer {
     std::uint64_t sum = 0;
     for (const Pieces* side : {&table.on_host, &table.on_cuda}) {
       for (const Piece& piece : side->pieces) {
+        const std::int64_t kind = ((piece.copy.index * std::int64_t{max_ranks} + piece.copy.count) * dtype_count +
+                                   static_cast<int>(piece.type)) *
+                                      2 +
+                                  (piece.pending ? 1 : 0);
         const auto address = [&](std::int64_t offset) {
-          return hash_of(reinterpret_cast<std::uintptr_t>(piece.data) + offset * size_of(piece.type), piece.type,
-                         piece.copy.index, piece.copy.count, piece.pending);
+          return mix(kind, reinterpret_cast<std::uintptr_t>(piece.data) + offset * size_of(piece.type));
         };
         if (piece.strides < 0 || !row_by_row) {
           sum += address(piece.count) - address(0) +
@@ -111,10 +115,15 @@ class StreamState final : public Observer {
 
   /// Of the tensors on the host. Those on a GPU would take a wait.
   static std::uint64_t samples_of(const GradTable& table) {
+    const auto fetch = [](void* to, const void* from, int size, CudaStream /*stream*/) {
+      copy_elements(static_cast<std::byte*>(to), 1, static_cast<const std::byte*>(from), 1, 1, size);
+    };
     std::uint64_t sum = 0;
     for (const Entry& entry : table.list.entries) {
       if (!entry.memory.on_cuda && entry.count() > 0)
-        sum += hash_of(hash_of_some_elements(entry.memory, entry.strides(), Local<Cpu>::copy_with_host));
+        sum += hash_of(
+            hash_of_some_elements(entry.memory, entry.count(),
+                                  entry.view != nullptr && entry.view->strided ? &entry.view->local : nullptr, fetch));
     }
     return sum;
   }
@@ -160,7 +169,7 @@ class StreamState final : public Observer {
   }
 
   void measure_bucket(const NormOptions& chosen) {
-    const Call call{.operation = "", .options = chosen, .hashes_copies = true};  // a step may end the round
+    const Call call{.operation = "", .options = chosen, .hashes_copies = steps_end_rounds_};
     if (!bucket_.problems.empty() && problems_.empty()) problems_ = bucket_.problems;
     if (problems_.empty()) call.check(problems_);
     if (!problems_.empty()) return;
@@ -185,6 +194,7 @@ class StreamState final : public Observer {
   NormOptions fed_options_;
   MeasureTask task_;  // of the latest bucket
   bool mixed_tasks_ = false;
+  bool steps_end_rounds_ = false;
   Measurement on_host_;
   std::int64_t elements_ = 0;
   std::uint64_t samples_ = 0;

@@ -37,8 +37,8 @@ struct BlockKernels {
   double (*magnitudes)(Run run);
   /// Also sets lanes[k] to the sum of data[i] * weights[i] over i % sketch_lanes == k.
   double (*squares_and_sketch)(Run run, const double* weights, double* lanes);
-  /// Takes the key of the run's first word.
-  std::uint32_t (*hash)(Run run, std::uint32_t key);
+  /// Also adds to a hash. `index` is that of the run's first word, plus the tensor's seed.
+  double (*squares_and_hash)(Run run, std::uint32_t index, std::uint32_t& hash);
   /// The bits, as a double, of the largest magnitude, or of a NaN.
   std::uint64_t (*peak)(Run run);
   void (*widen)(Run run, WideBlock& out);

@@ -43,8 +43,9 @@ class RunReader {
     for (int lane = 0; lane < sketch_lanes; ++lane) sketch[lane] += rotated[lane] * factors[lane];
   }
 
-  [[nodiscard]] std::uint32_t hash(std::uint32_t seed) const {
-    return kernels_.hash(run_, seed + static_cast<std::uint32_t>(index_) * (type_ == DType::f64 ? 2 : 1));
+  void add_squares_and_hash(std::uint32_t seed, std::uint32_t& hash) {
+    const std::uint32_t index = seed + static_cast<std::uint32_t>(index_) * (type_ == DType::f64 ? 2 : 1);
+    settle(sums_.squares, kernels_.squares_and_hash(run_, index, hash), 2);
   }
 
   void add_order(const MeasureTask& task) {
@@ -132,9 +133,13 @@ class HostPasses {
   /// The sketch and the hash go to `pool`. `also`, if not null, sees each run while it is in the cache.
   void measure(const Stretch& stretch, const MeasureTask& task, Sums& sums, Measurement& pool, RunVisitor also) const {
     const Piece& piece = stretch.piece;
-    if (!task.wants_sketch(piece)) return void(read(stretch, task, sums, nullptr, also));
+    if (!task.wants_sketch(piece)) {
+      const std::uint32_t hash = read(stretch, task, sums, nullptr, also);
+      if (hash != 0) pool.hash += hash * hash_factor(piece.copy);
+      return;
+    }
     double sketch[sketch_lanes] = {};
-    pool.hash += read(stretch, task, sums, sketch, also) * hash_factor(piece.copy);
+    read(stretch, task, sums, sketch, also);
     const PoolFactors factors(piece.copy, sketch_weights.value);
     for (int lane = 0; lane < sketch_lanes; ++lane) pool.sketch[lane] += factors[lane] * sketch[lane];
   }
@@ -204,7 +209,8 @@ class HostPasses {
       RunReader reader(kernels, run, piece.type, sums);
       if (sketch != nullptr) {
         reader.add_squares_and_sketch(piece.copy.seed, sketch);
-        if (task.hashes) hash += reader.hash(piece.copy.seed);
+      } else if (task.wants_hash(piece)) {
+        reader.add_squares_and_hash(piece.copy.seed, hash);
       } else if (task.wants_squares(piece)) {
         reader.add_squares();
       }

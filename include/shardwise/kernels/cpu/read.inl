@@ -88,20 +88,32 @@ SHARDWISE_KERNEL double squares_and_sketch(Run run, const double* weights, doubl
 }
 
 template <class T>
-SHARDWISE_KERNEL std::uint32_t hash_run(Run run, std::uint32_t key) {
-  constexpr int step = sizeof(T) == 8 ? double_lanes : float_lanes;
+SHARDWISE_KERNEL Uints load_words(const T* from) {
+  return sizeof(T) == 2 ? zero_extend(load<HalfUshorts>(from)) : load<Uints>(from);
+}
+
+template <class T>
+SHARDWISE_KERNEL double squares_and_hash(Run run, std::uint32_t index, std::uint32_t& hash) {
+  constexpr int words_step = sizeof(T) == 8 ? double_lanes : float_lanes;
+  constexpr int step = 2 * float_lanes;
+  static_assert(block_size / step + 4 + double_lanes <= max_plain_additions);
   const T* at = static_cast<const T*>(run.data);
   const int rest = run.count % step;
   const Tail<T, step> tail(at + (run.count - rest), rest);
-  Uints keys = lane_numbers() + key;
-  Uints sum{};
-  for (int i = 0; i < run.count; i += step, keys += float_lanes) {
+  Uints keys = (lane_numbers() + index) * key_step;
+  Uints terms{};
+  Doubles sum[4] = {};
+  for (int i = 0; i < run.count; i += step) {
     const T* from = i + rest < run.count ? at + i : tail.value;
-    // This run is in the cache, so keep memory busy with the next.
-    prefetch_ahead<1>(at + i, run.lead + run.count * static_cast<int>(sizeof(T)));
-    sum += hash_term(sizeof(T) == 2 ? zero_extend(load<HalfUshorts>(from)) : load<Uints>(from), keys);
+    prefetch_ahead<step * sizeof(T)>(at + i, run.lead);
+    SHARDWISE_UNROLL
+    for (int j = 0; j < 4; ++j) sum[j] = add_term<true>(sum[j], load_doubles(from + j * double_lanes));
+    SHARDWISE_UNROLL
+    for (int j = 0; j < step; j += words_step, keys += key_step * float_lanes)
+      terms += hash_term(load_words(from + j), keys);
   }
-  return fold_lanes<Total>(sum)[0];
+  hash += fold_lanes<Total>(terms)[0];
+  return lane_sum((sum[0] + sum[1]) + (sum[2] + sum[3]));
 }
 
 /// Signed integers as wide as `T`. With the sign cleared they sort as magnitudes do, NaN last.

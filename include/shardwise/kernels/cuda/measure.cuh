@@ -100,7 +100,7 @@ __device__ void read_run(const Piece& piece, const Strides* strides, std::int64_
         add_slowly(tile, Order::two, 2, sums, sketched);
       }
     }
-    if (sketched != nullptr && task.hashes) hash += hash_of_tile(tile, piece.copy.seed);
+    if (task.wants_hash(piece)) hash += hash_of_tile(tile, piece.copy.seed);
     if (task.census || task.wants_order(piece)) add_order_and_census(tile, task, task.wants_order(piece), sums);
   }
   if (hash != 0) target.pool->hash += hash * hash_factor(piece.copy);
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(block_threads, 3) measure_kernel(const __grid_
   __shared__ std::uint64_t words[block_threads][sizeof(Measurement) / 8 | 1];
   const auto measurement_of = [](int thread) { return reinterpret_cast<Measurement*>(words[thread]); };
   Measurement& mine = *measurement_of(thread_number()) = {};
-  if (job.task.sketch) SketchTable::fill();
+  if (job.task.sketch && !job.task.hashes) SketchTable::fill();
 
   const TileRange share =
       job.cuts != nullptr ? TileRange{job.cuts[blockIdx.x], job.cuts[blockIdx.x + 1]} : share_of_block(job.tiles);

@@ -15,10 +15,11 @@ __device__ __noinline__ std::uint32_t hash_of_tile(Tile<T> tile, std::uint32_t s
   std::uint32_t hash = 0;
 #pragma unroll
   for (int slot = 0; slot < Tile<T>::per_thread; ++slot) {
-    const std::uint32_t key =
+    const std::uint32_t index =
         first + (slot / Tile<T>::slots * block_threads * Tile<T>::slots + slot % Tile<T>::slots) * words;
-    hash += scalar::hash_term(static_cast<std::uint32_t>(values.bits(slot)), key);
-    if constexpr (words == 2) hash += scalar::hash_term(static_cast<std::uint32_t>(values.bits(slot) >> 32), key + 1);
+    hash += scalar::hash_term(static_cast<std::uint32_t>(values.bits(slot)), index * scalar::key_step);
+    if constexpr (words == 2)
+      hash += scalar::hash_term(static_cast<std::uint32_t>(values.bits(slot) >> 32), (index + 1) * scalar::key_step);
   }
   return hash;
 }

@@ -8,15 +8,16 @@
 
 namespace shardwise::detail {
 
-/// Hashes the first element, the last, and two between them. `fetch(to, from, bytes, stream)` copies to the host.
+/// Hashes the first element, the last, and two between them. `strides` is null if they are dense. `fetch(to, from,
+/// bytes, stream)` copies to the host.
 template <class Fetch>
-std::uint64_t hash_of_some_elements(const Memory& memory, const Strides& strides, Fetch fetch) {
-  const std::int64_t count = strides.count();
+std::uint64_t hash_of_some_elements(const Memory& memory, std::int64_t count, const Strides* strides, Fetch fetch) {
   const int size = size_of(memory.type);
   std::uint64_t hash = 0;
   for (int i = 0; count > 0 && i < 4; ++i) {
     std::uint64_t bits = 0;
-    const std::int64_t offset = strides.dims > 0 ? strides.offset_of((count - 1) * i / 3) : 0;
+    const std::int64_t index = (count - 1) * i / 3;
+    const std::int64_t offset = strides != nullptr ? strides->offset_of(index) : index;
     fetch(&bits, static_cast<const std::byte*>(memory.data) + offset * size, size, memory.stream);
     hash = hash * golden_ratio + bits;
   }

@@ -118,7 +118,7 @@ SHARDWISE_COLD inline Measurement measure_partials(const Job& job, const Measure
 /// Collective. Throws if copies differ by an amount that matters beside a global norm with these squares.
 inline void check_copies(const Job& job, const Record& record, const PowerSum& global_squares) {
   if (job.channel == nullptr || job.channel->size() == 1 || !job.call.options.check_replicas) return;
-  if (record.agreement.has(Agreement::compare_each_tensor) ||
+  if (record.agreement.has(Agreement::compare_each_tensor) || record.measurement.hash != 0 ||
       sketch_exceeds(record.measurement.sketch, suspicion_limit(global_squares))) {
     CopyCheck(*job.channel, job.table, &global_squares).run(job.call.operation);
   }

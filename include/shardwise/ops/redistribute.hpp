@@ -165,7 +165,7 @@ auto all_reduce(const Mesh<MeshAxes, B...>& mesh, G&& tensors) {
 }
 
 /// The same, but each rank gets only its part under the shards `P`, which nest inside the tensor's own.
-/// The view is of that part of the same memory. The rest is set to zero, so that the buffer can accumulate again.
+/// The view is of that part of the same memory. The rest is set to zero, so that a buffer of sums can accumulate again.
 template <class... P, class MeshAxes, class... B, class G>
 auto reduce_scatter(const Mesh<MeshAxes, B...>& mesh, G&& tensors) {
   static_assert(

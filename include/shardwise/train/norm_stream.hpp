@@ -85,10 +85,7 @@ class StreamState final : public Observer {
     std::uint64_t sum = 0;
     for (const Pieces* side : {&table.on_host, &table.on_cuda}) {
       for (const Piece& piece : side->pieces) {
-        const std::int64_t kind = ((piece.copy.index * std::int64_t{max_ranks} + piece.copy.count) * dtype_count +
-                                   static_cast<int>(piece.type)) *
-                                      2 +
-                                  (piece.pending ? 1 : 0);
+        const std::uint64_t kind = hash_of(piece.type, piece.pending ? -1 : piece.copy.index, piece.copy.count);
         const auto address = [&](std::int64_t offset) {
           return mix(kind, reinterpret_cast<std::uintptr_t>(piece.data) + offset * size_of(piece.type));
         };

@@ -40,6 +40,8 @@ add_library(test_support OBJECT support/main.cpp support/allocations.cpp)
 target_link_libraries(test_support PUBLIC doctest::doctest)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 target_compile_options(test_support PRIVATE -O0)
+# Under clang, doctest 2.4.9 includes <ciso646>, which libstdc++ 16 answers with a #warning.
+target_compile_options(test_support PUBLIC $<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-cpp>)
 shardwise_link_host_backends(test_support PUBLIC)
 if(SHARDWISE_SANITIZE STREQUAL "thread")
   # The tests replace operator new, which only the shared form of this runtime allows.

@@ -6,7 +6,7 @@ strict=(-Wall -Wextra -Werror -fopenmp)
 sets=("" avx2 baseline)
 run=()
 case $1 in
-  clang) compile=(clang++-22 -O3 -ffast-math "${strict[@]}") ;;
+  clang) compile=(clang++-22 -O3 -ffast-math "${strict[@]}" -Wno-cpp) ;; # doctest sets off a #warning
   nvcc) compile=(nvcc -x cu -O2 -arch=sm_90) ;;
   neon)
     compile=(aarch64-linux-gnu-g++ -O2 -idirafter /usr/include "${strict[@]}")

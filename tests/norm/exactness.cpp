@@ -315,7 +315,7 @@ TEST_CASE("16-bit conversions round to nearest even") {
       const float wide = from_bits<T>(bits);
       const std::uint64_t tie = oracle::round_to(DType::f32, format.midpoint_above(bits));
       const bool right =
-          oracle::compare(oracle::Format::of(DType::f32).value(bits_of(wide)), format.value(bits)) == 0 &&
+          std::is_eq(oracle::compare(oracle::Format::of(DType::f32).value(bits_of(wide)), format.value(bits))) &&
           T{from_bits<float>(tie)}.bits == bits + bits % 2 && T{from_bits<float>(tie - 1)}.bits == bits &&
           T{from_bits<float>(tie + 1)}.bits == bits + 1;
       if (!right) FAIL_CHECK("bits ", bits);

@@ -447,3 +447,15 @@ TEST_CASE("a stream's bucket must be final, and placed as the optimizer's gradie
     CHECK((optimizer.step({}, stream).norm == 7 && w[0] == -6));
   });
 }
+
+TEST_CASE("a step that looks for unused parameters is not held to an earlier call's lists") {
+  on_line(2, [](const Line& mesh) {
+    Params params(mesh);
+    params.add<float>("w", sw::shape(2));
+    sw::Sgd optimizer(mesh);
+    params.attach(optimizer);
+    Floats values(1 + mesh.rank());
+    check_error([&] { sw::all_reduce(mesh, sw::view<sw::Partial<dp>>(mesh, values)); }, {"must list the same ones"});
+    CHECK_FALSE(optimizer.step().skipped);
+  });
+}

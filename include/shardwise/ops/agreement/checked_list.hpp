@@ -42,6 +42,10 @@ struct CheckedList {
     problems.clear();
     problems.most_lines = Problems::usual_lines;
     list.clear();
+    // A call with no tensors does not enrol any, and must not meet those of the call before it.
+    fates.clear();
+    sharings.listings.clear();
+    has_partials = false;
     try {
       steps();
     } catch (const MeshFailure&) {

@@ -47,7 +47,7 @@ std::vector<Timing> timings_of(const std::string& name) {
           {"statistics" + row + "/ordinary pass", timed(model, [](auto& m) { return sw::grad_norm(world(), m.set); })}};
 }
 
-/// On several ranks the plain tensors are replicas, which each step sketches and hashes.
+/// On several ranks the plain tensors are replicas, which each step hashes to find copies that differ.
 template <class T>
 void add_replicated() {
   const std::string row = std::string("step/gpt2 ") + sw::name_of(sw::dtype_of<T>) + " (replicas over threads)";

@@ -160,7 +160,7 @@ struct ViewData {
     }
   }
 
-  /// Each operation that writes a sound view calls this.
+  /// Operations call this on their target, so that a `ShardedParams` rewrites its 16-bit copy before the next gather.
   void note_write() const {
     if (copy_is_stale != nullptr) *copy_is_stale = true;
   }

@@ -25,7 +25,7 @@ struct Transfer {
   std::int64_t first;
   std::int64_t count;
   void* buffer;
-  const bool* skipped = nullptr;  // if not null, in device memory
+  const bool* skipped = nullptr;  // if not null, a flag in device memory that cancels the copy
 };
 
 /// Each pass is started, and then finished, so that the host can work in between. Faults throw `MeshFailure`.

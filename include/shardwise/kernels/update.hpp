@@ -26,7 +26,7 @@ struct UpdateSettings {
   bool rounds_stochastically = true;
   std::uint32_t rounding_key = 0;  // from the seed and the step
   bool zeroes_gradients = false;
-  bool skips = false;  // so the gradients are at most zeroed
+  bool skips = false;  // leaves parameters and state alone, but may still zero the gradients
 
   /// Takes the clip's scale.
   SHARDWISE_HD void set_scale(double value) {
@@ -76,7 +76,7 @@ struct UpdateList {
   const Strides* strides = nullptr;
   int count = 0;
   std::int64_t tiles = 0;
-  bool* saturated = nullptr;  // in pinned memory; set if any element was
+  bool* saturated = nullptr;  // in pinned memory; the kernel sets it if it replaces an infinity
 };
 
 }  // namespace shardwise::detail

@@ -56,13 +56,13 @@ struct Moments {
   V second;
 };
 
-/// The new state, and what the new parameter needs of it.
+/// One element's new optimizer state, and the two values from which `next_param` then updates its parameter.
 template <class V>
 struct Halfway {
   V first;
   V second;
   V direction;
-  V root;  // of `second`
+  V root;  // the square root of `second`
 };
 
 /// A step's settings in the type that they are used in.

@@ -25,7 +25,7 @@ struct CrossEntropy {
   /// Over the whole batch: how many rows are not ignored, and their mean loss, which is NaN if there are none.
   std::int64_t kept_rows = 0;
   double mean_loss = 0;
-  /// For the gradient: what this came from.
+  /// The backward call compares its options, targets and logits with these.
   CrossEntropyOptions options{};
   std::uint64_t targets_hash = 0;
   std::int64_t vocabulary = 0;
@@ -149,8 +149,8 @@ template <AnyMesh M, detail::Placed X, TokenRange R>
 }
 
 /// The gradient of `scale` times the sum of the losses, in the logits' layout. It ignores the rows that
-/// `forward` did, so `options` need not be repeated. It does not communicate, and throws `Error` if the logits, the
-/// targets or the options are not those of `forward`.
+/// `forward` did, so `options` need not be repeated. It does not communicate. It throws `Error` if the targets, the
+/// options or the logits' shape are not those of `forward`, or on the host, if a sample of the logits has changed.
 template <detail::Placed X, TokenRange R, class Rows>
 [[nodiscard]] auto cross_entropy_backward(const X& logits, const R& targets, const CrossEntropy<Rows>& forward,
                                           double scale, const CrossEntropyOptions& options = {}) {

@@ -55,7 +55,7 @@ double nearest_beyond(const double& bound, bool upwards) {
   return value_of(static_cast<BitsOf<T>>(upwards != is_negative(nearest) ? bits + 1 : bits - 1));
 }
 
-/// Any integer. A bound or a mean in its place would shift the other arguments.
+/// A seed of any integer type. A floating-point one is refused, since it means that the caller left the seed out.
 struct Seed {
   template <class T>
     requires std::is_convertible_v<T, std::uint64_t>

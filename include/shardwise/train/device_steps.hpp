@@ -16,7 +16,8 @@ class DeviceSteps {
   virtual void push() = 0;
   /// After a step has ended. Throws if options are unpublished, and else completes the result.
   virtual void conclude(StepResult& result) = 0;
-  /// When the host takes a result. It gives what was wrong with the options that were published.
+  /// Called when the host takes a result. Returns what was wrong with the published options. After a failure, the next
+  /// step hashes the copies of the parameters again.
   virtual Problems note_outcome(bool failed) = 0;
 };
 

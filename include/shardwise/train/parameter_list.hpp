@@ -36,7 +36,7 @@ struct TrainedParameter {
   double missed_when_batched = 0;
   /// Its count of steps while it is in no such batch, and the state dict's entry for that count.
   double steps = 0;
-  std::shared_ptr<void> claim{};  // on a managed gradient
+  std::shared_ptr<void> claim{};  // a copy of `managed->claim`, or null while the parameter is frozen
 
   [[nodiscard]] bool takes_part() const { return !frozen && !sits_out && !unused; }
 

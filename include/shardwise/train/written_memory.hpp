@@ -19,7 +19,8 @@ class WrittenMemory {
     checked_ = false;
   }
 
-  /// It also prepares the batches. It does nothing unless they are new, or a tensor is new or gone.
+  /// Reports tensors that overlap, are gone or are on the wrong device, and prepares the batches. It does nothing if
+  /// neither the tensors nor the batches have changed since it last passed.
   void check(const Scope& scope, std::span<UpdateBatch> batches, bool batches_are_new, Problems& found) {
     if (batches_are_new || !checked_ || list_.any_expired()) check_all(scope, batches, found);
   }

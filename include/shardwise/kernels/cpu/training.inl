@@ -40,7 +40,8 @@ SHARDWISE_KERNEL void saturate_run(T* at, std::int64_t count, bool& changed) {
 
 /// `count` is a multiple of `formula_step`. Returns whether any element saturated.
 ///
-/// Each block is updated in two loops. One would be a chain too long for the processor to overlap with the next.
+/// One loop updates a block's state, and a second its parameters. In a single loop each element's instructions depend
+/// on each other for so long that the processor cannot start on the next element.
 template <class Kind>
 SHARDWISE_KERNEL bool update_run(const UpdateSettings& settings, const UpdateStreams& streams, std::int64_t count) {
   using Lanes = UpdateLanes<Kind>;

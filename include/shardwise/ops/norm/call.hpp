@@ -67,7 +67,7 @@ struct Call {
   bool rounds_to_float = true;
   bool writes = false;
   bool takes_partials = true;
-  /// It finds out whether copies are bit-equal.
+  /// Hash replicated gradients, to find out whether their copies are bit-equal.
   bool hashes_copies = false;
   /// Has measured the gradients already.
   Observer* stream = nullptr;

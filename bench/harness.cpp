@@ -5,7 +5,7 @@
 #include <chrono>
 #include <fstream>
 #include <optional>
-#include <shardwise/comm/launcher.hpp>
+#include <shardwise/backends/launcher.hpp>
 #include <sstream>
 
 #include "peer.hpp"

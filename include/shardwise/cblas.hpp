@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "ops/matmul.hpp"
+#include "math/matmul.hpp"
 #include "shardwise.hpp"
 
 namespace shardwise {

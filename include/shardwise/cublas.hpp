@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "cuda.cuh"
-#include "ops/matmul.hpp"
+#include "math/matmul.hpp"
 
 namespace shardwise {
 

@@ -5,7 +5,7 @@
 #include <cuda_fp16.h>
 
 #include "kernels/cuda/local.cuh"
-#include "ops/clip_async.cuh"
+#include "norm/clip_async.cuh"
 #include "shardwise.hpp"
 
 namespace shardwise {

@@ -1,5 +1,5 @@
 // The library with its MPI back end, sw::Mpi. Link MPI.
 #pragma once
 
-#include "comm/mpi.hpp"
+#include "backends/mpi.hpp"
 #include "shardwise.hpp"

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "../ops/norm/route.hpp"
+#include "../norm/dispatch.hpp"
 
 namespace shardwise {
 

@@ -4,8 +4,8 @@
 #include <type_traits>
 #include <utility>
 
-#include "../ops/redistribute.hpp"
-#include "../ops/reduce_along.hpp"
+#include "../collectives/redistribute.hpp"
+#include "../reductions/along.hpp"
 
 namespace shardwise {
 namespace detail {

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "../ops/agreement/some_elements.hpp"
+#include "../agreement/some_elements.hpp"
 #include "state_dict.hpp"
 
 namespace shardwise {

@@ -1,7 +1,7 @@
 // A dynamic loss scale, for host and device.
 #pragma once
 
-#include "../ops/norm/call.hpp"
+#include "../norm/call.hpp"
 
 namespace shardwise {
 

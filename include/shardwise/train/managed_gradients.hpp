@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "../ops/agreement/collective.hpp"
+#include "../agreement/collective_call.hpp"
 #include "parameter_list.hpp"
 
 namespace shardwise::detail {

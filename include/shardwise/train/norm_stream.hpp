@@ -6,8 +6,8 @@
 #include <memory>
 #include <utility>
 
-#include "../ops/agreement/some_elements.hpp"
-#include "../ops/clip.hpp"
+#include "../agreement/some_elements.hpp"
+#include "../norm/clip.hpp"
 
 namespace shardwise {
 namespace detail {

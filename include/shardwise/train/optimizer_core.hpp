@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "../ops/norm/first_copy.hpp"
+#include "../norm/first_copy.hpp"
 #include "device_steps.hpp"
 #include "loss_scaler.hpp"
 #include "managed_gradients.hpp"

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "../ops/norm/route.hpp"
+#include "../norm/dispatch.hpp"
 
 namespace shardwise::detail {
 

@@ -7,8 +7,8 @@
 #include <type_traits>
 
 #include "../core/error.hpp"
-#include "../kernels/decision.hpp"
-#include "../kernels/update.hpp"
+#include "../kernels/arguments/update.hpp"
+#include "../norm/clip_decision.hpp"
 
 namespace shardwise {
 namespace detail {

@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-#include "../ops/create.hpp"
+#include "../math/create.hpp"
 #include "optimizer.hpp"
 
 namespace shardwise {

@@ -12,8 +12,8 @@
 #include <utility>
 #include <vector>
 
-#include "../ops/norm/arguments.hpp"
-#include "../ops/scatter.hpp"
+#include "../collectives/gather_scatter.hpp"
+#include "../norm/arguments.hpp"
 
 namespace shardwise {
 namespace detail {

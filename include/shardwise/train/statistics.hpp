@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "../ops/norm.hpp"
+#include "../norm/grad_norm.hpp"
 
 namespace shardwise {
 

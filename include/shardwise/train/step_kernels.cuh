@@ -1,7 +1,7 @@
 // The kernels with which an asynchronous step keeps its options, counts and decision on the device.
 #pragma once
 
-#include "../kernels/cuda/decide.cuh"
+#include "../norm/clip_decision.cuh"
 #include "loss_scaler.hpp"
 #include "rules.hpp"
 

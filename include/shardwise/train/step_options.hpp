@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "../ops/norm/call.hpp"
+#include "../norm/call.hpp"
 
 namespace shardwise {
 

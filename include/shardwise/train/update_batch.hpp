@@ -9,7 +9,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "../ops/math/frame.hpp"
+#include "../math/operands.hpp"
 
 namespace shardwise::detail {
 

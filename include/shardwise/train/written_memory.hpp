@@ -4,7 +4,7 @@
 #include <span>
 #include <utility>
 
-#include "../ops/agreement/checked_list.hpp"
+#include "../agreement/checked_list.hpp"
 #include "update_batch.hpp"
 
 namespace shardwise::detail {

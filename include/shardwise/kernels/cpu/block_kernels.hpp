@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "../exact_sum.hpp"
-#include "../power_sum.hpp"
-#include "../sketch.hpp"
+#include "../measure/exact_sum.hpp"
+#include "../measure/power_sum.hpp"
+#include "../measure/sketch.hpp"
 
 namespace shardwise::detail {
 

@@ -2,14 +2,14 @@
 
 // clang-format off: each part uses those above it
 #include "elements.inl"
-#include "../powers.inl"
-#include "../copy_hash.inl"
+#include "../arithmetic/powers.inl"
+#include "../arithmetic/copy_hash.inl"
 #include "read.inl"
 #include "write.inl"
-#include "../functions.inl"
-#include "../evaluate.inl"
+#include "../arithmetic/functions.inl"
+#include "../arithmetic/evaluate.inl"
 #include "formulas.inl"
-#include "../update.inl"
+#include "../arithmetic/update.inl"
 #include "training.inl"
 // clang-format on
 

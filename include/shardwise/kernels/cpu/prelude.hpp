@@ -11,9 +11,9 @@
 #endif
 
 #include "../../core/element.hpp"
-#include "../formula.hpp"
-#include "../measurement.hpp"
-#include "../update.hpp"
+#include "../arguments/formula.hpp"
+#include "../arguments/update.hpp"
+#include "../measure/measurement.hpp"
 #include "block_kernels.hpp"
 
 // At -O2, g++ leaves short loops rolled and their accumulators in memory.

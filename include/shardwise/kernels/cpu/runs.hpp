@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "../measurement.hpp"
+#include "../measure/measurement.hpp"
 #include "block_kernels.hpp"
 
 namespace shardwise::detail {

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <span>
 
-#include "../formula.hpp"
+#include "../arguments/formula.hpp"
 #include "runs.hpp"
 
 namespace shardwise::detail {

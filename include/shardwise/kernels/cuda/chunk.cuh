@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "../scalar.hpp"
+#include "../arithmetic/scalar.hpp"
 #include "launch.cuh"
 
 namespace shardwise::detail::gpu {

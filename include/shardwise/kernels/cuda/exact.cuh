@@ -1,7 +1,7 @@
 // The kernel that sums squares or magnitudes in integers. It seldom runs, so one launch takes all element types.
 #pragma once
 
-#include "../exact_sum.hpp"
+#include "../measure/exact_sum.hpp"
 #include "block_total.cuh"
 #include "tile.cuh"
 

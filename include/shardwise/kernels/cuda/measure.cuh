@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "../record.hpp"
+#include "../measure/record.hpp"
 #include "block_total.cuh"
 #include "tile_hash.cuh"
 #include "tile_sketch.cuh"

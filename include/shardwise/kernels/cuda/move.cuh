@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "../device_passes.hpp"
+#include "../measure/device_passes.hpp"
 #include "chunk.cuh"
 
 namespace shardwise::detail::gpu {

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <memory>
 
-#include "../device_passes.hpp"
+#include "../measure/device_passes.hpp"
 #include "edit.cuh"
 #include "exact.cuh"
 #include "measure.cuh"

@@ -1,4 +1,4 @@
-// One thread's part of a piece's hash, which kernels/copy_hash.inl defines.
+// One thread's part of a piece's hash, which kernels/arithmetic/copy_hash.inl defines.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// One thread's part of a piece's sketch, which kernels/sketch.hpp defines.
+// One thread's part of a piece's sketch, which kernels/measure/sketch.hpp defines.
 #pragma once
 
 #include <cstdint>

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "../measurement.hpp"
+#include "../measure/measurement.hpp"
 
 namespace shardwise::detail::gpu {
 

@@ -1,0 +1,75 @@
+// The hardware's limits. This file alone is built for the machine that it runs on.
+#include <algorithm>
+#include <cstring>
+
+#include "harness.hpp"
+
+namespace {
+
+#ifdef __AVX512F__
+constexpr std::size_t width = 64;
+#elif defined(__AVX2__)
+constexpr std::size_t width = 32;
+#else
+constexpr std::size_t width = 16;
+#endif
+using Lanes [[gnu::vector_size(width), gnu::aligned(1), gnu::may_alias]] = std::uint64_t;
+constexpr std::size_t line = 64;
+
+template <bool Writes>
+void touch_line(char* at, Lanes& sum) {
+  __builtin_prefetch(at + 2048);
+  for (std::size_t part = 0; part < line; part += width) {
+    Lanes value = *reinterpret_cast<Lanes*>(at + part);
+    sum |= value;
+    if constexpr (Writes) {
+      asm("" : "+v"(value));
+      *reinterpret_cast<Lanes*>(at + part) = value;
+    }
+  }
+}
+
+int workers_for(std::size_t bytes) {
+  return sw::detail::workers_for({.share = world().core_share()}, static_cast<std::int64_t>(bytes));
+}
+
+}  // namespace
+
+void bare_read(std::span<const Stream> streams) {
+  std::size_t total = 0;
+  for (const Stream& stream : streams) total += stream.bytes;
+  const int workers = workers_for(total);
+  sw::detail::run_workers(workers, [&](int worker) {
+    const std::size_t from = total / workers * worker;
+    const std::size_t to = from + total / workers;
+    Lanes sum{};
+    std::size_t start = 0;
+    for (const Stream& stream : streams) {
+      const std::size_t end = std::min(to, start + stream.bytes);
+      for (std::size_t at = std::max(from, start); at + line <= end; at += line) {
+        touch_line<false>(static_cast<char*>(stream.data) + (at - start), sum);
+      }
+      start += stream.bytes;
+    }
+    asm volatile("" : : "v"(sum));
+  });
+}
+
+void bare_update(std::span<const Stream> streams, std::size_t read_only) {
+  std::size_t longest = 0;
+  for (const Stream& stream : streams) longest = std::max(longest, stream.bytes);
+  const int workers = workers_for(longest * streams.size());
+  const std::size_t steps = longest / (4 * line) / workers;
+  sw::detail::run_workers(workers, [&](int worker) {
+    Lanes sum{};
+    for (std::size_t step = steps * worker; step < steps * (worker + 1); ++step) {
+      for (std::size_t i = 0; i < streams.size(); ++i) {
+        const std::size_t bytes = streams[i].bytes == longest ? 4 * line : 2 * line;  // 16-bit streams go half as fast
+        char* at = static_cast<char*>(streams[i].data) + step * bytes;
+        for (const char* end = at + bytes; at < end; at += line)
+          i < read_only ? touch_line<false>(at, sum) : touch_line<true>(at, sum);
+      }
+    }
+    asm volatile("" : : "v"(sum));
+  });
+}

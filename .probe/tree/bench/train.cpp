@@ -1,0 +1,72 @@
+// The training step, its update pass alone, and the cost of statistics.
+#include <shardwise/train.hpp>
+
+#include "harness.hpp"
+
+namespace {
+
+template <class T>
+struct Model {
+  std::vector<std::vector<T>> values, grads;
+  std::vector<T> flat;  // as many bytes as the pass moves, for the bare loop
+  sw::AdamW<BenchMesh> optimizer{world()};
+  sw::NormStream<BenchMesh> stream{world()};
+  sw::GradSet<BenchMesh> set{world()};
+  sw::GradStats stats;
+
+  explicit Model(const std::string& name) {
+    std::size_t total = 0;
+    for (const std::int64_t size : model_sizes(name)) {
+      const std::string label = std::to_string(values.size());
+      optimizer.add(label, values.emplace_back(noise<T>(size)), grads.emplace_back(noise<T>(size)));
+      set.add(label, grads.back());
+      total += size + 100;  // so that the four streams do not meet in one set of the cache
+    }
+    flat = noise<T>(static_cast<std::int64_t>(4 * total));
+  }
+};
+
+template <class T>
+std::vector<Timing> timings_of(const std::string& name) {
+  const auto model = std::make_shared<Model<T>>(name);
+  const std::string row = "/" + name + " " + sw::name_of(sw::dtype_of<T>);
+  return {{"step" + row + "/ours", timed(model, [](auto& m) { return m.optimizer.step({.max_norm = 1}); })},
+          {"step" + row + " streamed/ours",
+           timed(model, [](auto& m) { return m.optimizer.step({.max_norm = 1}, m.stream); }),
+           [model] { model->stream.feed(model->grads); }},
+          {"step" + row + " streamed/limit", timed(model,
+                                                   [](auto& m) {
+                                                     const std::size_t each = m.flat.size() / 4;
+                                                     Stream streams[4];
+                                                     for (std::size_t i = 0; i < 4; ++i)
+                                                       streams[i] = {m.flat.data() + i * each, each * sizeof(T)};
+                                                     bare_update(streams, 1);
+                                                   })},
+          {"statistics" + row + "/ours",
+           timed(model, [](auto& m) { return sw::grad_norm(world(), {.statistics = &m.stats}, m.set); })},
+          {"statistics" + row + "/ordinary pass", timed(model, [](auto& m) { return sw::grad_norm(world(), m.set); })}};
+}
+
+/// On several ranks the plain tensors are replicas, which each step hashes to find copies that differ.
+template <class T>
+void add_replicated() {
+  const std::string row = std::string("step/gpt2 ") + sw::name_of(sw::dtype_of<T>) + " (replicas over threads)";
+  add_group(row, [row] {
+    const auto step = [](auto& m) { return m.optimizer.step({.max_norm = 1}); };
+    return std::vector<Timing>{{row + "/ours", timed(std::make_shared<Model<T>>("gpt2"), step)}};
+  });
+}
+
+[[maybe_unused]] const bool registered = [] {
+  if (backend_name() == "threads") {
+    add_replicated<float>();
+    add_replicated<sw::bf16>();
+  }
+  if (backend_name() != "solo") return false;
+  add_group("step/gpt2 f32", [] { return timings_of<float>("gpt2"); });
+  add_group("step/gpt2 bf16", [] { return timings_of<sw::bf16>("gpt2"); });
+  add_group("step/small f32", [] { return timings_of<float>("small"); });
+  return true;
+}();
+
+}  // namespace

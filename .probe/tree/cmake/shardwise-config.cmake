@@ -1,0 +1,17 @@
+include(${CMAKE_CURRENT_LIST_DIR}/shardwise-components.cmake)
+if(NOT TARGET shardwise::shardwise)
+  include(${CMAKE_CURRENT_LIST_DIR}/shardwise-targets.cmake)
+  shardwise_link_threads(shardwise::shardwise)
+endif()
+
+foreach(shardwise_component IN LISTS shardwise_FIND_COMPONENTS)
+  shardwise_add_component(${shardwise_component})
+  if(TARGET shardwise::${shardwise_component})
+    set(shardwise_${shardwise_component}_FOUND TRUE)
+  elseif(shardwise_FIND_REQUIRED_${shardwise_component})
+    list(JOIN SHARDWISE_COMPONENTS ", " shardwise_known)
+    set(shardwise_FOUND FALSE)
+    set(shardwise_NOT_FOUND_MESSAGE
+        "The library behind the component ${shardwise_component} was not found. The components are ${shardwise_known}.")
+  endif()
+endforeach()

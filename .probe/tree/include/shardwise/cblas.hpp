@@ -1,0 +1,42 @@
+// The library with matrix products on the host. Link a CBLAS.
+#pragma once
+
+#include <cblas.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "ops/matmul.hpp"
+#include "shardwise.hpp"
+
+namespace shardwise {
+
+/// Pass one to `matmul`. Keeping it keeps the scratch that 16-bit and oddly strided operands pass through.
+/// The CBLAS library chooses its own threads.
+struct Cblas : detail::BlasScratch<Cpu> {
+  template <class T>
+  static constexpr bool takes = std::is_floating_point_v<T>;
+
+  template <class T>
+  static void gemm(const detail::Gemm& job, CudaStream /*stream*/) {
+    const auto way = [](const detail::Matrix& matrix) { return matrix.transposed ? CblasTrans : CblasNoTrans; };
+    for (std::int64_t i = 0; i < job.batch; ++i) {
+      const auto call = [&](auto function) {
+        const auto at = [i](const detail::Matrix& matrix) {
+          return static_cast<T*>(matrix.data) + i * matrix.batch_stride;
+        };
+        function(CblasRowMajor, way(job.a), way(job.b), job.m, job.n, job.k, 1, at(job.a), job.a.lead, at(job.b),
+                 job.b.lead, job.accumulate ? 1 : 0, at(job.c), job.c.lead);
+      };
+      if constexpr (std::is_same_v<T, float>) call(cblas_sgemm);
+      if constexpr (std::is_same_v<T, double>) call(cblas_dgemm);
+    }
+  }
+};
+
+template <detail::Placed A, detail::Placed B>
+[[nodiscard]] auto matmul(const A& a, const B& b) {
+  return matmul(Cblas{}, a, b);
+}
+
+}  // namespace shardwise

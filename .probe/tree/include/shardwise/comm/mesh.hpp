@@ -1,0 +1,177 @@
+// A mesh: ranks arranged along typed axes, and the back ends that connect them.
+#pragma once
+
+#include <array>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+#include "../core/axes.hpp"
+#include "backend.hpp"
+#include "mesh_state.hpp"
+
+namespace shardwise {
+namespace detail {
+
+/// The back end among `B` for a device, or void.
+template <class Device, class... B>
+using BackendFor =
+    std::tuple_element_t<1 + first_true({std::is_same_v<typename B::device, Device>...}), std::tuple<void, B...>>;
+
+/// One extent of any integer type. An array of these, unlike `std::array`, refuses too few.
+struct Extent {
+  template <std::integral Integer>
+  Extent(Integer extent) : value(static_cast<std::int64_t>(extent)) {}
+  std::int64_t value;
+};
+
+}  // namespace detail
+
+/// Copies and reshapes share the back ends and scratch, so a call throws while another thread is in one.
+template <class MeshAxes, class... B>
+class Mesh : public Topology<MeshAxes> {
+ public:
+  /// Void where the mesh has none.
+  using host_backend = detail::BackendFor<Cpu, B...>;
+  using cuda_backend = detail::BackendFor<Cuda, B...>;
+
+  Mesh(const detail::Grid& grid, std::shared_ptr<detail::MeshState> state)
+      : Topology<MeshAxes>(grid), state_(std::move(state)) {}
+
+  // Moving only copies, so no mesh is ever left without its state.
+  Mesh(const Mesh&) = default;
+  Mesh& operator=(const Mesh&) = default;
+
+  /// Large host passes use this many OpenMP threads. 0 restores the default: this rank's share of the host's
+  /// cores, and no more than OpenMP's own limit. Operations that take no mesh follow the setting that their views were
+  /// made under.
+  void set_threads(int threads) {
+    if (threads < 0) detail::fail({"set_threads needs 0 or more threads, but got ", threads});
+    state_->cores.chosen = threads;
+    this->choose_threads(threads);
+  }
+
+  /// Bounds the memory through which bulk data moves, 64 MB by default. It must be the same on all ranks.
+  void set_scratch_limit(std::size_t bytes) { state_->scratch_limit = bytes; }
+
+  /// How many of the host's cores are this rank's.
+  [[nodiscard]] int core_share() const { return state_->cores.share; }
+
+  friend const std::shared_ptr<detail::MeshState>& state_of(const Mesh& mesh) { return mesh.state_; }
+
+ private:
+  std::shared_ptr<detail::MeshState> state_;
+};
+
+namespace detail {
+
+template <class T>
+inline constexpr bool is_mesh = false;
+template <class MeshAxes, class... B>
+inline constexpr bool is_mesh<Mesh<MeshAxes, B...>> = true;
+
+template <class M, class Device>
+using MeshBackend = std::conditional_t<std::is_same_v<Device, Cpu>, typename M::host_backend, typename M::cuda_backend>;
+
+}  // namespace detail
+
+template <class M>
+concept AnyMesh = detail::is_mesh<std::remove_cvref_t<M>>;
+
+/// The mesh can move bulk data of this device.
+template <class M, class Device>
+concept Serves = (!std::is_void_v<detail::MeshBackend<M, Device>>);
+
+template <class... B>
+concept OneBackendPerDevice = (sizeof...(B) > 0 && ((HostBackend<B> || CudaBackend<B>) && ...) &&
+                               (0 + ... + (HostBackend<B> ? 1 : 0)) <= 1 && (0 + ... + (CudaBackend<B> ? 1 : 0)) <= 1);
+
+namespace detail {
+
+template <class M, class Device>
+constexpr auto bulk_backend() {
+  static_assert(Serves<M, Device> || !std::is_same_v<Device, Cpu>,
+                "shardwise: no back end of this mesh serves the CPU; add sw::Mpi, sw::Gloo or threads in make_mesh.");
+  static_assert(Serves<M, Device> || !std::is_same_v<Device, Cuda>,
+                "shardwise: no back end of this mesh serves CUDA; add sw::Nccl in make_mesh.");
+  return std::type_identity<MeshBackend<M, Device>>{};
+}
+
+template <std::size_t AxisCount, std::size_t ExtentCount>
+constexpr bool require_extents() {
+  static_assert(AxisCount == ExtentCount, "shardwise: the extents do not match the axes; pass one for each axis.");
+  return AxisCount == ExtentCount;
+}
+
+template <class B>
+void attach(MeshState& state, B backend) {
+  if constexpr (HostBackend<B>) {
+    state.host = std::make_unique<ChannelOver<B>>(std::move(backend));
+  } else {
+    state.staged = std::make_unique<ChannelOver<decltype(backend.staged())>>(backend.staged());
+    state.cuda = std::make_unique<CudaChannelOver<B>>(std::move(backend));
+  }
+}
+
+template <class... A>
+auto stages_axis_of(Axes<A...> axes) -> std::tuple_element_t<1 + decltype(axes)::stage_axis, std::tuple<void, A...>>;
+
+template <class M>
+using StagesAxisOf = decltype(stages_axis_of(typename M::axes{}));
+
+}  // namespace detail
+
+/// The back end that carries bulk data of `Device`. A compile error if the mesh has none.
+template <class M, class Device>
+using bulk_backend_t = typename decltype(detail::bulk_backend<M, Device>())::type;
+
+/// Arranges the back ends' ranks row-major: the last axis varies fastest. Takes a host back end, a CUDA one, or both.
+/// Collective. Throws `Error` on all ranks if the extents differ between them or do not multiply to their number.
+template <class... A, std::size_t N, class... B>
+auto make_mesh(const detail::Extent (&extents)[N], B... backends) {
+  static_assert(OneBackendPerDevice<B...>,
+                "shardwise: these are not a mesh's back ends; pass one for the host, one for CUDA, or one of each.");
+  if constexpr (OneBackendPerDevice<B...> && detail::require_extents<sizeof...(A), N>()) {
+    std::array<std::int64_t, N> sizes{};
+    for (std::size_t axis = 0; axis < N; ++axis) sizes[axis] = extents[axis].value;
+    auto state = std::make_shared<detail::MeshState>();
+    (detail::attach(*state, std::move(backends)), ...);
+    state->join(sizes, Axes<A...>::stage_axis);
+    detail::Channel& channel = state->for_host_bytes();
+    auto grid = detail::make_grid(channel.rank(), channel.size(), sizes, Axes<A...>::stage_axis);
+    grid.cores = state->cores;
+    if constexpr (Axes<A...>::stage_axis >= 0) state->stage = std::make_unique<detail::StageChannel>(channel, grid);
+    return Mesh<Axes<A...>, B...>(grid, std::move(state));
+  }
+}
+
+template <class M, class NewAxes>
+concept KeepsStages =
+    (NewAxes::stage_axis < 0 || std::is_same_v<detail::StagesAxisOf<M>, detail::StagesAxisOf<Topology<NewAxes>>>);
+
+/// Another mesh over the same ranks and back ends. A `Stages` axis is kept: name it again with its extent, or
+/// leave it out and give axes that divide the ranks of one stage. It does not communicate.
+template <class... A, class MeshAxes, class... B, std::size_t N>
+auto reshape(const Mesh<MeshAxes, B...>& mesh, const detail::Extent (&extents)[N]) {
+  static_assert(KeepsStages<Topology<MeshAxes>, Axes<A...>>,
+                "shardwise: reshape keeps the mesh's Stages axis; name that one, or none.");
+  if constexpr (detail::require_extents<sizeof...(A), N>()) {
+    constexpr bool implicit = MeshAxes::stage_axis >= 0 && Axes<A...>::stage_axis < 0;
+    using NewAxes = std::conditional_t<implicit, Axes<detail::StagesAxisOf<Topology<MeshAxes>>, A...>, Axes<A...>>;
+    const detail::Grid& old = grid_of(mesh);
+    std::array<std::int64_t, NewAxes::count> sizes{old.stages};
+    for (std::size_t axis = 0; axis < N; ++axis) sizes[axis + (implicit ? 1 : 0)] = extents[axis].value;
+    auto grid = detail::make_grid(old.rank, old.size, sizes, NewAxes::stage_axis, old.stage_stride);
+    grid.cores = old.cores;
+    if (grid.stages != old.stages) {
+      detail::fail({"reshape keeps the mesh's ", old.stages, " stages, but ", grid.stages, " were asked for"});
+    }
+    return Mesh<NewAxes, B...>(grid, state_of(mesh));
+  }
+}
+
+}  // namespace shardwise

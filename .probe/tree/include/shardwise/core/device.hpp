@@ -1,0 +1,76 @@
+// Where memory lives, as types, and a span of CUDA memory that needs no CUDA header.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+struct CUevent_st;
+struct CUstream_st;
+
+namespace shardwise {
+
+struct Cpu {
+  static constexpr const char* name = "cpu";
+};
+
+struct Cuda {
+  static constexpr const char* name = "cuda";
+};
+
+/// The same type as `cudaStream_t`.
+using CudaStream = CUstream_st*;
+
+/// Device, pinned or managed memory, and the stream on which the trainer uses it.
+/// It is not a range, so that host code cannot iterate over it by accident.
+template <class T>
+class CudaSpan {
+ public:
+  using element_type = T;
+
+  CudaSpan() = default;
+  CudaSpan(T* pointer, std::size_t count, CudaStream stream) : data_(pointer), size_(count), stream_(stream) {}
+
+  [[nodiscard]] T* data() const { return data_; }
+  [[nodiscard]] std::size_t size() const { return size_; }
+  [[nodiscard]] CudaStream stream() const { return stream_; }
+
+ private:
+  T* data_ = nullptr;
+  std::size_t size_ = 0;
+  CudaStream stream_ = nullptr;
+};
+
+template <class T>
+CudaSpan<T> cuda_span(T* pointer, std::size_t count, CudaStream stream = nullptr) {
+  return {pointer, count, stream};
+}
+
+namespace detail {
+
+template <class T>
+inline constexpr bool is_cuda_span = false;
+template <class T>
+inline constexpr bool is_cuda_span<CudaSpan<T>> = true;
+
+/// Where a pointer really points, as the CUDA runtime tells it.
+struct Whereabouts {
+  enum class Kind : std::uint8_t { pageable, pinned, managed, device };
+  Kind kind = Kind::pageable;
+  int gpu = 0;
+};
+
+/// The stream that a mesh works on, and its ways of waiting for that stream, or for an event, within a time-out.
+class WorkStream {
+ public:
+  virtual CudaStream stream() = 0;
+  virtual int gpu() = 0;
+  virtual void wait() = 0;
+  virtual void wait_for(CUevent_st* event) = 0;
+
+ protected:
+  ~WorkStream() = default;
+};
+
+}  // namespace detail
+}  // namespace shardwise

@@ -1,0 +1,124 @@
+// The library's exceptions, and the text that goes into them.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <cstdio>
+#include <initializer_list>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "bits.hpp"
+
+namespace shardwise {
+
+/// Everything that the library throws. Unless it is a `MeshFailure`, nothing was written and the mesh stays usable.
+class Error : public std::runtime_error {
+ public:
+  SHARDWISE_COLD explicit Error(std::string_view reason) : std::runtime_error(std::string(prefix).append(reason)) {}
+
+  /// The message without the library's name.
+  [[nodiscard]] std::string_view reason() const noexcept { return what() + prefix.size(); }
+
+ private:
+  static constexpr std::string_view prefix = "shardwise: ";
+};
+
+/// A dead peer, a time-out or a device fault. The mesh refuses all further calls.
+class MeshFailure : public Error {
+ public:
+  using Error::Error;
+};
+
+namespace detail {
+
+/// One part of a message. It formats late, which keeps the code at each call site small.
+class Word {
+ public:
+  Word(std::string_view text) : pointer_(text.data()), number_(static_cast<std::int64_t>(text.size())) {}
+  Word(const char* text) : Word(std::string_view(text)) {}
+  Word(const std::string& text) : Word(std::string_view(text)) {}
+  Word(const double& number) : pointer_(&number), kind_(Kind::real) {}
+  Word(std::span<const std::int64_t> list)
+      : pointer_(list.data()), number_(static_cast<std::int64_t>(list.size())), kind_(Kind::list) {}
+  template <std::integral Integer>
+  Word(Integer number) : number_(static_cast<std::int64_t>(number)), kind_(Kind::integer) {}
+
+  SHARDWISE_COLD void append_to(std::string& out) const {
+    if (kind_ == Kind::list) {
+      Word("[").append_to(out);
+      for (std::int64_t i = 0; i < number_; ++i) {
+        Word(i == 0 ? "" : ", ").append_to(out);
+        Word(static_cast<const std::int64_t*>(pointer_)[i]).append_to(out);
+      }
+      return Word("]").append_to(out);
+    }
+    char digits[32];
+    const char* characters = digits;
+    std::int64_t length = number_;
+    if (kind_ == Kind::text) characters = static_cast<const char*>(pointer_);
+    if (kind_ == Kind::real)
+      length = std::snprintf(digits, sizeof digits, "%.9g", *static_cast<const double*>(pointer_));
+    if (kind_ == Kind::integer) length = std::snprintf(digits, sizeof digits, "%lld", static_cast<long long>(number_));
+    out.append(characters, length);
+  }
+
+ private:
+  enum class Kind : std::uint8_t { text, real, integer, list };
+  const void* pointer_ = nullptr;
+  std::int64_t number_ = 0;  // the integer, or a length
+  Kind kind_ = Kind::text;
+};
+
+SHARDWISE_COLD inline void append(std::string& out, std::initializer_list<Word> words) {
+  for (const Word& word : words) word.append_to(out);
+}
+
+SHARDWISE_COLD inline std::string text(std::initializer_list<Word> words) {
+  std::string out;
+  append(out, words);
+  return out;
+}
+
+template <class Exception = Error>
+[[noreturn]] SHARDWISE_COLD void fail(std::initializer_list<Word> words) {
+  throw Exception(text(words));
+}
+
+inline std::string_view reason_of(const std::exception& error) {
+  const auto* ours = dynamic_cast<const Error*>(&error);
+  return ours != nullptr ? ours->reason() : error.what();
+}
+
+/// What one rank has found wrong, a line each. Past a limit it only counts, so that messages stay readable.
+class Problems {
+ public:
+  static constexpr std::int64_t usual_lines = 32;
+  std::int64_t most_lines = usual_lines;
+
+  SHARDWISE_COLD void add(std::initializer_list<Word> words) {
+    if (++count_ > most_lines) return;
+    append(lines_, words);
+    lines_ += '\n';
+  }
+
+  [[nodiscard]] bool empty() const { return count_ == 0; }
+
+  void clear() {
+    lines_.clear();
+    count_ = 0;
+  }
+
+  [[nodiscard]] SHARDWISE_COLD std::string lines() const {
+    return count_ > most_lines ? text({lines_, "and ", count_ - most_lines, " more\n"}) : lines_;
+  }
+
+ private:
+  std::string lines_;
+  std::int64_t count_ = 0;
+};
+
+}  // namespace detail
+}  // namespace shardwise

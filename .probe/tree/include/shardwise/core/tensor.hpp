@@ -1,0 +1,70 @@
+// Tensors that own this rank's block.
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+#include "storage.hpp"
+#include "view.hpp"
+
+namespace shardwise {
+
+/// Dense and row-major. It can be moved but not copied, and a const tensor is read-only. Its views follow a move.
+/// Once it is destroyed or assigned another tensor, any call that uses one of them throws.
+template <class T, int Dims, class Device, class L>
+class Tensor : public detail::Distributed<T, Dims, Device, L> {
+ public:
+  Tensor(detail::ViewData data, detail::Storage storage)
+      : detail::Distributed<T, Dims, Device, L>(std::move(data)), storage_(std::move(storage)) {}
+
+  [[nodiscard]] T* data() { return static_cast<T*>(storage_.get()); }
+  [[nodiscard]] const T* data() const { return static_cast<const T*>(storage_.get()); }
+
+  /// The local block as a `std::span`, or on CUDA as a `CudaSpan`.
+  [[nodiscard]] auto elements() & { return span_of(data()); }
+  [[nodiscard]] auto elements() const& { return span_of(data()); }
+  void elements() && = delete;
+
+  [[nodiscard]] View<T, Dims, Device, L> view() & { return View<T, Dims, Device, L>(data_of(*this)); }
+  [[nodiscard]] View<const T, Dims, Device, L> view() const& { return View<const T, Dims, Device, L>(data_of(*this)); }
+  void view() && = delete;
+
+  /// Passes a CUDA tensor to a stream that is ordered after its own. It is then used, and freed, on that one.
+  friend void release_on(Tensor& tensor, CudaStream stream) {
+    tensor.storage_.get_deleter().stream = stream;
+    tensor.set_stream(stream);
+  }
+
+ private:
+  template <class Element>
+  auto span_of(Element* first) const {
+    if constexpr (std::is_same_v<Device, Cuda>) {
+      return cuda_span(first, this->local_size(), data_of(*this).memory.stream);
+    } else {
+      return std::span(first, this->local_size());
+    }
+  }
+
+  detail::Storage storage_;
+};
+
+namespace detail {
+
+template <class T, int Dims, class Device, class L>
+void as_distributed(const Distributed<T, Dims, Device, L>&);
+
+/// A view or an owning tensor.
+template <class G>
+concept Placed = requires(const std::remove_cvref_t<G>& tensor) { detail::as_distributed(tensor); };
+
+template <class G>
+inline constexpr bool is_owning = false;
+template <class T, int Dims, class Device, class L>
+inline constexpr bool is_owning<Tensor<T, Dims, Device, L>> = true;
+
+}  // namespace detail
+
+template <class M, class T, int Dims, class Device, class... P>
+using TensorOn = Tensor<T, Dims, Device, LayoutOn<M, Dims, P...>>;
+
+}  // namespace shardwise

@@ -1,0 +1,257 @@
+// All that a view knows, without its types: this rank's block, and whether the buffer fits it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "device.hpp"
+#include "element.hpp"
+#include "error.hpp"
+#include "lifetime.hpp"
+#include "placement.hpp"
+#include "rank_group.hpp"
+#include "strides.hpp"
+
+namespace shardwise {
+
+struct ViewOptions {
+  /// For `Tied`: the stages that hold a copy.
+  std::vector<int> stages{};
+  /// The local block's strides in elements, one for each dimension. Row-major and dense if empty.
+  std::vector<std::int64_t> strides{};
+  /// The buffer may be longer than the local block. What follows the block is never read or written.
+  bool padded = false;
+  /// For error messages.
+  std::string name{};
+};
+
+namespace detail {
+
+/// A buffer as the user passed it.
+struct Memory {
+  void* data = nullptr;
+  std::int64_t size = 0;
+  CudaStream stream = nullptr;
+  DType type = DType::f32;
+  bool on_cuda = false;
+  bool read_only = false;  // as only run time knew
+};
+
+/// The count of elements past which byte offsets could overflow.
+inline constexpr std::int64_t max_elements = std::int64_t{1} << 59;
+
+/// Why the memory cannot hold elements, or null.
+inline const char* defect_of(const Memory& memory) {
+  if (memory.size < 0 || memory.size > max_elements) return "has a negative or impossibly large length";
+  if (memory.size == 0) return nullptr;
+  if (memory.data == nullptr) return "is a null pointer with a nonzero length";
+  const auto address = reinterpret_cast<std::uintptr_t>(memory.data);
+  return (address & (size_of(memory.type) - 1)) != 0 ? "is not aligned to its element type" : nullptr;
+}
+
+/// A block of a whole tensor.
+struct Box {
+  int dims = 0;
+  std::array<std::int64_t, max_dims> offset{};
+  std::array<std::int64_t, max_dims> extent{};
+
+  /// Keeps one of `parts` pieces of ceil(n / parts) along a dimension.
+  void split(int dim, int part, int parts) {
+    const std::int64_t piece = ceil_div(extent[dim], parts);
+    const std::int64_t first = smaller(extent[dim], piece * part);
+    offset[dim] += first;
+    extent[dim] = smaller(piece, extent[dim] - first);
+  }
+};
+
+struct ViewData {
+  Memory memory;
+  std::int64_t count = 0;       // local elements
+  std::uint64_t signature = 0;  // equal on all ranks that describe the tensor alike
+  AxisMask sharded = 0;
+  AxisMask ragged = 0;
+  AxisMask partial = 0;
+  Reduction pending_op = Reduction::sum;
+  bool strided = false;
+  bool absent = false;  // tied between other stages than this one
+  bool only_wrong_length = false;
+  /// A view never throws, since only one rank might. The next call that uses it reports this on all ranks.
+  std::string problem;
+  Grid grid;
+  StageSet stages;
+  std::span<const PlacementInfo> placements;
+  std::shared_ptr<const void> placements_owner;  // for a layout made at run time
+  std::array<std::int64_t, max_dims> shape{};
+  std::array<std::int64_t, max_dims> offset{};  // of the local block in the whole tensor
+  Strides local;
+  std::string name;
+  OwnerWatch owner;
+  /// Not null for master weights whose 16-bit copy a `ShardedParams` gathers. It lives as long as their memory.
+  bool* copy_is_stale = nullptr;
+
+  /// Works out this rank's block. `bind` then gives it memory.
+  ViewData(const Grid& on, std::span<const PlacementInfo> layout, std::span<const std::int64_t> extents, DType type,
+           const ViewOptions& options)
+      : grid(on), placements(layout), name(options.name) {
+    memory.type = type;
+    local.dims = static_cast<int>(extents.size());
+    set_shape(extents);
+    set_stages(options.stages);
+    if (!problem.empty()) return;
+    for (const PlacementInfo& placement : placements) note(placement);
+    signature += hash_of(type);
+    const Box block = block_at(grid.coord);
+    offset = block.offset;
+    for (int dim = 0; dim < local.dims; ++dim) local.extent[dim] = absent ? 0 : block.extent[dim];
+    make_dense();
+    count = absent ? 0 : local.count();
+  }
+
+  void bind(const Memory& buffer, const ViewOptions& options) {
+    memory = buffer;
+    if (const char* defect = defect_of(buffer)) refuse({defect});
+    if (!problem.empty()) return;
+    const bool has_strides = !options.strides.empty();
+    const std::int64_t needed = has_strides ? set_strides(options.strides) : count;
+    const bool may_be_longer = (options.padded || has_strides) && !absent;
+    if (buffer.size == needed || (buffer.size > needed && may_be_longer)) return;
+    only_wrong_length = problem.empty();
+    if (absent) refuse({"is tied between stages ", stage_list(), ", but stage ", grid.stage, " holds elements of it"});
+    refuse({"should have ", may_be_longer ? "at least " : "", needed, " elements for its local block ", local_shape(),
+            ", but the buffer has ", buffer.size});
+  }
+
+  /// The block of the rank with these coordinates.
+  [[nodiscard]] Box block_at(const Coords& at) const {
+    Box box{.dims = local.dims, .extent = shape};
+    for (const PlacementInfo& p : placements) {
+      if (p.kind == PlacementKind::shard) box.split(p.dim, at[p.axis], grid.extent[p.axis]);
+    }
+    return box;
+  }
+
+  /// For new memory: the same block, row-major.
+  void make_dense() {
+    strided = false;
+    std::int64_t stride = 1;
+    for (int dim = local.dims - 1; dim >= 0; stride *= local.extent[dim--]) local.stride[dim] = stride;
+  }
+
+  /// For new memory: the same block, of other elements.
+  void retype(DType type) {
+    signature += hash_of(type) - hash_of(memory.type);
+    memory.type = type;
+  }
+
+  /// Points at some of another view's elements, starting at `first` and with these strides.
+  void adopt(const ViewData& from, void* first, const std::int64_t* strides) {
+    memory = from.memory;
+    memory.data = first;
+    owner = from.owner;
+    copy_is_stale = from.copy_is_stale;
+    if (count == 0) return;
+    for (int dim = 0; dim < local.dims; ++dim) {
+      strided |= local.extent[dim] > 1 && local.stride[dim] != strides[dim];
+      local.stride[dim] = strides[dim];
+    }
+  }
+
+  /// Operations call this on their target, so that a `ShardedParams` rewrites its 16-bit copy before the next gather.
+  void note_write() const {
+    if (copy_is_stale != nullptr) *copy_is_stale = true;
+  }
+
+  /// Why the view cannot be used, or null.
+  [[nodiscard]] const char* defect() const {
+    if (owner.expired()) return owner_is_gone;
+    return problem.empty() ? nullptr : problem.c_str();
+  }
+
+  [[nodiscard]] bool is_tied() const {
+    bool tied = false;
+    for (const PlacementInfo& placement : placements) tied |= placement.kind == PlacementKind::tied;
+    return tied;
+  }
+
+  [[nodiscard]] std::span<const std::int64_t> global_shape() const { return {shape.data(), shape.data() + local.dims}; }
+  [[nodiscard]] std::span<const std::int64_t> local_shape() const { return {local.extent, local.extent + local.dims}; }
+
+  /// For example "f32[4096, 1024] {Shard<0, dp>}".
+  [[nodiscard]] SHARDWISE_COLD std::string description() const {
+    return text({name_of(memory.type), global_shape(), " ", describe(placements)});
+  }
+
+  SHARDWISE_COLD void refuse(std::initializer_list<Word> words) {
+    if (problem.empty()) problem = text(words);
+    count = 0;
+  }
+
+ private:
+  [[nodiscard]] SHARDWISE_COLD std::string stage_list() const {
+    std::string list;
+    for (int stage = 0; stage < grid.stages; ++stage) {
+      if (stages.contains(stage)) append(list, {list.empty() ? "" : ", ", stage});
+    }
+    return list;
+  }
+
+  void set_shape(std::span<const std::int64_t> extents) {
+    std::int64_t product = 1;
+    for (int dim = 0; dim < local.dims; ++dim) {
+      const std::int64_t extent = shape[dim] = local.extent[dim] = extents[dim];
+      signature = mix(signature, extent);
+      if (extent < 0) refuse({"has a negative extent"});
+      if (extent > max_elements / product) refuse({"has more than 2^59 elements"});
+      if (problem.empty() && extent > 0) product *= extent;
+    }
+  }
+
+  void set_stages(const std::vector<int>& listed) {
+    const bool tied = is_tied();
+    if (tied && listed.empty()) refuse({"is Tied, so it needs its stages, as in {.stages = {0, 2}}"});
+    if (!tied && !listed.empty()) refuse({"lists stages, but it is not Tied"});
+    if (!tied) stages.insert(grid.stage);
+    for (const int stage : listed) {
+      if (stage < 0 || stage >= grid.stages) return refuse({"lists stage ", stage, ", but the mesh has ", grid.stages});
+      stages.insert(stage);
+    }
+    absent = !stages.contains(grid.stage);
+  }
+
+  void note(const PlacementInfo& placement) {
+    const int axis = placement.axis;
+    if (placement.kind == PlacementKind::ragged) ragged |= 1U << axis;
+    if (placement.kind == PlacementKind::shard) sharded |= 1U << axis;
+    if (placement.kind == PlacementKind::partial) {
+      partial |= 1U << axis;
+      pending_op = placement.op;
+    }
+    std::int64_t inner_ranks = 1;
+    for (int inner = axis + 1; inner < grid.axes; ++inner) inner_ranks *= grid.extent[inner];
+    const int code = (static_cast<int>(placement.kind) * 4 + static_cast<int>(placement.op)) * max_dims + placement.dim;
+    if (((sharded | partial) >> axis & 1) != 0)
+      signature = mix(signature + code, inner_ranks << 32 | grid.extent[axis]);
+  }
+
+  /// Returns how long the buffer must be.
+  SHARDWISE_COLD std::int64_t set_strides(std::span<const std::int64_t> strides) {
+    if (static_cast<int>(strides.size()) != local.dims) {
+      refuse({"has ", local.dims, " dimensions, but the strides ", strides});
+    }
+    if (count == 0) return 0;
+    adopt(*this, memory.data, strides.data());
+    const std::int64_t reach = local.in_memory_order().reach();
+    if (reach < 0) {
+      refuse({"has the strides ", strides, " for its local block ", local_shape(),
+              "; each must be positive and step past the dimensions with smaller strides"});
+    }
+    return reach;
+  }
+};
+
+}  // namespace detail
+}  // namespace shardwise

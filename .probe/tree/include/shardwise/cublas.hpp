@@ -1,0 +1,87 @@
+// The library with matrix products on CUDA. Link cuBLAS, and compile with nvcc.
+#pragma once
+
+#include <cublas_v2.h>
+
+#include <memory>
+#include <type_traits>
+
+#include "cuda.cuh"
+#include "ops/matmul.hpp"
+
+namespace shardwise {
+
+/// Borrows the trainer's handle. Each product runs on its target's stream, and leaves the handle as it was.
+class Cublas : public detail::BlasScratch<Cuda> {
+ public:
+  template <class T>
+  static constexpr bool takes = true;
+
+  explicit Cublas(cublasHandle_t handle) : handle_(handle) {
+    if (handle == nullptr) detail::fail({"sw::Cublas needs a handle, but got a null one"});
+  }
+
+  template <class T>
+  void gemm(const detail::Gemm& job, CudaStream stream) {
+    constexpr cudaDataType types[] = {CUDA_R_32F, CUDA_R_16BF, CUDA_R_16F, CUDA_R_64F};
+    constexpr cudaDataType type = types[static_cast<int>(dtype_of<T>)];
+    const detail::ComputeType<T> one = 1;
+    const detail::ComputeType<T> kept = job.accumulate ? 1 : 0;
+    const auto way = [](const detail::Matrix& matrix) { return matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
+    const Settings trainers = Settings::of(handle_);
+    cublasHandle_t handle = handle_on(stream);
+    // Without this flag, cuBLAS may add partial sums in the 16-bit type.
+    Settings{CUBLAS_POINTER_MODE_HOST,
+             static_cast<cublasMath_t>(trainers.math | CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)}
+        .apply(handle);
+    // cuBLAS is column-major, so it is asked for the transposed product.
+    const cublasStatus_t status = cublasGemmStridedBatchedEx(
+        handle, way(job.b), way(job.a), job.n, job.m, job.k, &one, job.b.data, type, job.b.lead, job.b.batch_stride,
+        job.a.data, type, job.a.lead, job.a.batch_stride, &kept, job.c.data, type, job.c.lead, job.c.batch_stride,
+        job.batch, std::is_same_v<T, double> ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+    trainers.apply(handle);
+    check(status);
+  }
+
+ private:
+  static void check(cublasStatus_t status) {
+    if (status != CUBLAS_STATUS_SUCCESS) detail::fail({"cuBLAS failed: ", cublasGetStatusString(status)});
+  }
+
+  struct Settings {
+    cublasPointerMode_t pointers = CUBLAS_POINTER_MODE_HOST;
+    cublasMath_t math = CUBLAS_DEFAULT_MATH;
+
+    static Settings of(cublasHandle_t handle) {
+      Settings settings;
+      check(cublasGetPointerMode(handle, &settings.pointers));
+      check(cublasGetMathMode(handle, &settings.math));
+      return settings;
+    }
+
+    void apply(cublasHandle_t handle) const {
+      check(cublasSetPointerMode(handle, pointers));
+      check(cublasSetMathMode(handle, math));
+    }
+  };
+
+  /// Setting a handle's stream drops the workspace that the trainer gave it, so other streams get a handle of ours.
+  cublasHandle_t handle_on(CudaStream stream) {
+    cudaStream_t trainers = nullptr;
+    check(cublasGetStream(handle_, &trainers));
+    if (stream == trainers) return handle_;
+    if (!own_) {
+      const detail::BesideCapture allowed;
+      cublasHandle_t made = nullptr;
+      check(cublasCreate(&made));
+      own_.reset(made);
+    }
+    check(cublasSetStream(own_.get(), stream));
+    return own_.get();
+  }
+
+  cublasHandle_t handle_;
+  std::unique_ptr<cublasContext, detail::ReleaseWith<cublasDestroy>> own_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,177 @@
+// Gradients whose element type, device and layout only run time knows.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "../ops/norm/route.hpp"
+
+namespace shardwise {
+
+struct AnyBuffer {
+  void* data = nullptr;
+  std::size_t count = 0;
+  DType dtype = DType::f32;
+  bool on_cuda = false;
+  CudaStream stream = nullptr;
+  bool read_only = false;
+};
+
+/// A placement as a config gives it. `axis` is the name of the axis's tag type.
+struct AnyPlacement {
+  enum Kind : std::uint8_t { shard = 1, replicate, partial, ragged, tied };
+  enum Op : std::uint8_t { sum, avg, max, min };
+
+  Kind kind;
+  std::string axis;
+  int dim = 0;  // for a shard
+  Op op = sum;  // for a partial
+};
+
+/// A whole tensor's shape and placements. With no shape, the local block is the whole.
+struct AnyLayout {
+  std::vector<std::int64_t> shape{};
+  std::vector<AnyPlacement> placements{};
+  /// For `tied`: the stages that hold a copy.
+  std::vector<int> stages{};
+};
+
+/// A gradient argument. The rules that types would enforce are checked by the call that uses it, on all ranks.
+class AnyView {
+ public:
+  AnyView(detail::ViewData data, void (*enable)(detail::GradList&)) : data_(std::move(data)), enable_(enable) {}
+
+  friend const detail::ViewData& data_of(const AnyView& view) { return view.data_; }
+  friend void enable_for(const AnyView& view, detail::GradList& list) { view.enable_(list); }
+
+ private:
+  detail::ViewData data_;
+  void (*enable_)(detail::GradList&);
+};
+
+namespace detail {
+
+template <class... A>
+std::span<const std::string_view> names_of(Axes<A...> /*axes*/) {
+  static constexpr std::string_view names[] = {short_name<AxisTag<A>>()...};
+  return names;
+}
+
+/// In canonical order. `problem` gets the first rule that they break.
+inline std::vector<PlacementInfo> resolve(const std::vector<AnyPlacement>& given,
+                                          std::span<const std::string_view> axes, int stage_axis, int dims,
+                                          std::string& problem) {
+  std::vector<PlacementInfo> placements;
+  for (const AnyPlacement& p : given) {
+    std::size_t axis = 0;
+    while (axis < axes.size() && axes[axis] != p.axis) ++axis;
+    if (axis == axes.size()) problem = text({"names the axis \"", p.axis, "\", which is not in the mesh"});
+    if (p.kind < p.shard || p.kind > p.tied || p.op > p.min) problem = "has a placement of no known kind";
+    if (!problem.empty()) return {};
+    placements.push_back({static_cast<PlacementKind>(p.kind), p.kind == p.shard ? p.dim : 0,
+                          static_cast<Reduction>(p.kind == p.partial ? p.op : p.sum), static_cast<int>(axis),
+                          axes[axis]});
+  }
+  if (const unsigned faults = faults_of(placements, stage_axis, dims); faults != 0) {
+    constexpr const char* rules[] = {"use an axis twice",      "shard a dimension that it lacks",
+                                     "mix Partial operations", "replicate over stages; use tied",
+                                     "split over stages",      "tie over an axis that is not Stages"};
+    problem = text({"has the placements ", describe(placements), ", which ", rules[__builtin_ctz(faults)]});
+    return {};
+  }
+  const Selection order = canonical_order(placements, stage_axis);
+  std::vector<PlacementInfo> sorted(order.count);
+  for (std::size_t i = 0; i < order.count; ++i) sorted[i] = placements[order.index[i]];
+  return sorted;
+}
+
+/// What an adapter found: memory, and if it knows them, the local block's extents and strides.
+struct Described {
+  AnyBuffer buffer;
+  std::span<const std::int64_t> extents{};
+  bool has_extents = false;
+  std::string problem{};
+};
+
+inline ViewData describe_any(const Grid& grid, std::span<const std::string_view> axes, const Described& found,
+                             const AnyLayout& layout, ViewOptions options) {
+  const AnyBuffer& buffer = found.buffer;
+  const auto length = static_cast<std::int64_t>(buffer.count);
+  std::span<const std::int64_t> shape = layout.shape;
+  if (shape.empty()) shape = found.has_extents ? found.extents : std::span(&length, 1);
+  std::string problem = found.problem;
+  if (shape.size() > max_dims) problem = text({"has ", shape.size(), " dimensions, but the most is ", max_dims});
+  if (buffer.dtype > DType::f64) problem = "has no known element type";
+  const auto placements = std::make_shared<std::vector<PlacementInfo>>();
+  if (problem.empty())
+    *placements = resolve(layout.placements, axes, grid.stage_axis, static_cast<int>(shape.size()), problem);
+  if (options.stages.empty() && problem.empty()) options.stages = layout.stages;
+  const DType type = smaller(buffer.dtype, DType::f64);
+  ViewData view(grid, *placements, shape.first(smaller<std::size_t>(shape.size(), max_dims)), type, options);
+  view.placements_owner = placements;
+  if (!problem.empty()) {
+    view.problem.clear();
+    view.refuse({problem});
+  }
+  if (layout.shape.empty() && view.sharded != 0) view.refuse({"is sharded, so it needs the whole tensor's shape"});
+  bool extents_fit = found.extents.size() == view.local_shape().size();
+  for (std::size_t dim = 0; extents_fit && dim < found.extents.size(); ++dim)
+    extents_fit = found.extents[dim] == view.local.extent[dim];
+  if (found.has_extents && !extents_fit && !view.absent)
+    view.refuse({"should have the local block ", view.local_shape(), ", but has ", found.extents});
+  view.bind({buffer.data, length, buffer.stream, type, buffer.on_cuda, buffer.read_only}, options);
+  return view;
+}
+
+template <class Device>
+auto enabler_for(DType type, bool pending) {
+  using Enable = void (*)(GradList&);
+  constexpr Enable table[][2] = {{enable<float, Device, false>, enable<float, Device, true>},
+                                 {enable<bf16, Device, false>, enable<bf16, Device, true>},
+                                 {enable<f16, Device, false>, enable<f16, Device, true>},
+                                 {enable<double, Device, false>, enable<double, Device, true>}};
+  return table[static_cast<int>(type)][pending ? 1 : 0];
+}
+
+/// `Widest` is `Cuda` if the memory may be there.
+template <class Widest, class M>
+AnyView make_any_view(const M& mesh, const Described& found, const AnyLayout& layout, ViewOptions options) {
+  ViewData view = describe_any(grid_of(mesh), names_of(typename M::axes{}), found, layout, std::move(options));
+  const bool on_cuda = view.memory.on_cuda;
+  if (on_cuda && std::is_same_v<Widest, Cpu>)
+    view.refuse({"is on CUDA; pass sw::Cuda as the template argument, in a .cu file"});
+  if (on_cuda && view.partial != 0 && !Serves<M, Cuda>)
+    view.refuse({"is Partial on CUDA, which needs sw::Nccl in the mesh"});
+  const auto enable = (on_cuda ? enabler_for<Widest> : enabler_for<Cpu>)(view.memory.type, view.partial != 0);
+  return {std::move(view), enable};
+}
+
+/// How many elements a buffer with these strides must have. 0 if it is empty or the strides are impossible.
+inline std::size_t reach_of(std::span<const std::int64_t> extents, std::span<const std::int64_t> strides) {
+  Strides block{.dims = static_cast<int>(smaller<std::size_t>(extents.size(), max_dims))};
+  std::int64_t dense = 1;
+  for (int dim = block.dims - 1; dim >= 0; dense *= extents[dim--]) {
+    if (extents[dim] <= 0 || extents[dim] > max_elements / dense) return 0;
+    block.extent[dim] = extents[dim];
+    block.stride[dim] = strides.empty() ? dense : strides[dim];
+  }
+  return static_cast<std::size_t>(larger<std::int64_t>(0, block.in_memory_order().reach()));
+}
+
+}  // namespace detail
+
+/// Describes a buffer from a config. If it may be on CUDA, call `any_view<sw::Cuda>` in a file that includes cuda.cuh.
+/// It neither communicates nor throws `Error`: what does not fit is reported on all ranks by the call that uses it.
+template <class Widest = Cpu, AnyMesh M>
+[[nodiscard]] AnyView any_view(const M& mesh, const AnyBuffer& buffer, const AnyLayout& layout = {},
+                               ViewOptions options = {}) {
+  return detail::make_any_view<Widest>(mesh, {buffer}, layout, std::move(options));
+}
+
+}  // namespace shardwise

@@ -1,0 +1,57 @@
+// The functions that an instruction set provides for one element type.
+#pragma once
+
+#include <cstdint>
+
+#include "../exact_sum.hpp"
+#include "../power_sum.hpp"
+#include "../sketch.hpp"
+
+namespace shardwise::detail {
+
+/// Readers take at most this many elements a call: one period of the sketch, and 8 KB once widened.
+inline constexpr int block_size = sketch_period;
+
+/// A block as doubles, with room to round its length up to whole steps of the widest vectors.
+struct alignas(64) WideBlock {
+  static constexpr int step = 16;
+  double value[block_size + step];
+};
+
+/// Elements that lie side by side.
+struct Run {
+  static constexpr int dense_lead = 2048;
+  void* data;
+  int count;
+  /// Kernels prefetch this many bytes ahead of each element. Hardware prefetchers stop at each page and each gap.
+  int lead = dense_lead;
+};
+
+[[gnu::always_inline]] inline void prefetch(const void* from, std::int64_t bytes_on) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie past the buffer, where pointers may not go.
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + bytes_on));
+}
+
+struct BlockKernels {
+  double (*squares)(Run run);
+  double (*magnitudes)(Run run);
+  /// Also sets lanes[k] to the sum of data[i] * weights[i] over i % sketch_lanes == k.
+  double (*squares_and_sketch)(Run run, const double* weights, double* lanes);
+  /// Also adds to a hash. `index` is that of the run's first word, plus the tensor's seed.
+  double (*squares_and_hash)(Run run, std::uint32_t index, std::uint32_t& hash);
+  /// The bits, as a double, of the largest magnitude, or of a NaN.
+  std::uint64_t (*peak)(Run run);
+  void (*widen)(Run run, WideBlock& out);
+
+  double (*whole_powers)(const WideBlock& block, int count, int p);
+  /// The sum of (|x| / peak)^p. It spoils the block.
+  double (*relative_powers)(WideBlock& block, int count, double peak, double p);
+  /// Adds the squares or magnitudes of widened floats, and spoils the block.
+  void (*add_exactly)(WideBlock& block, int count, bool squared, ExactSum& sum);
+
+  void (*scale_in_float)(Run run, float scale);
+  void (*scale_in_double)(Run run, double scale);
+  void (*clamp)(Run run, const double& limit);
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,244 @@
+// The host's passes over a list of pieces: measure, sum exactly, and edit.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "../../core/array.hpp"
+#include "dispatch.hpp"
+#include "runs.hpp"
+#include "workers.hpp"
+
+namespace shardwise::detail {
+
+struct alignas(64) SketchWeights {
+  // A run's last step of lanes may reach past the period, over zeros.
+  double value[sketch_period + sketch_lanes] = {};
+
+  constexpr SketchWeights() {
+    for (int i = 0; i < sketch_period; ++i) value[i] = sketch_weight(i);
+  }
+};
+
+inline constexpr SketchWeights sketch_weights;
+
+/// Measures one run of elements into a set of sums.
+class RunReader {
+ public:
+  RunReader(const BlockKernels& kernels, const Runs& run, DType type, Sums& sums)
+      : kernels_(kernels), run_(*run), index_(run.index()), type_(type), sums_(sums) {}
+
+  void add_squares() { settle(sums_.squares, kernels_.squares(run_), 2); }
+
+  void add_squares_and_sketch(std::uint32_t seed, double* sketch) {
+    const int phase = static_cast<int>(index_ % sketch_period);
+    double lanes[2 * sketch_lanes];
+    settle(sums_.squares, kernels_.squares_and_sketch(run_, sketch_weights.value + phase, lanes), 2);
+    const double* rotated = lanes;
+    if (phase % sketch_lanes != 0) {
+      std::memcpy(lanes + sketch_lanes, lanes, sketch_lanes * sizeof(double));
+      rotated += sketch_lanes - phase % sketch_lanes;
+    }
+    const double* factors = sketch_weights.value + sketch_shift(seed, index_ / sketch_period);
+    for (int lane = 0; lane < sketch_lanes; ++lane) sketch[lane] += rotated[lane] * factors[lane];
+  }
+
+  void add_squares_and_hash(std::uint32_t seed, std::uint32_t& hash) {
+    const std::uint32_t index = seed + static_cast<std::uint32_t>(index_) * (type_ == DType::f64 ? 2 : 1);
+    settle(sums_.squares, kernels_.squares_and_hash(run_, index, hash), 2);
+  }
+
+  void add_order(const MeasureTask& task) {
+    if (task.order == Order::one) {
+      settle(sums_.powers, kernels_.magnitudes(run_), 1);
+    } else if (task.order == Order::infinity) {
+      sums_.peak = larger(sums_.peak, kernels_.peak(run_));
+    } else {
+      add_other_order(task.p);
+    }
+  }
+
+ private:
+  void settle(PowerSum& into, const double& sum, double p) {
+    if (needs_rescaling(sum, type_ == DType::f64, p)) return add_relative(into, p);
+    into.add(sum, 1, p);
+  }
+
+  [[gnu::noinline]] void add_other_order(double p) {
+    if (p < 3 || p > 8 || p != static_cast<int>(p)) return add_relative(sums_.powers, p);
+    WideBlock wide;
+    kernels_.widen(run_, wide);
+    settle(sums_.powers, kernels_.whole_powers(wide, run_.count, static_cast<int>(p)), p);
+  }
+
+  [[gnu::noinline]] void add_relative(PowerSum& into, double p) {
+    const std::uint64_t peak = kernels_.peak(run_);
+    sums_.peak = larger(sums_.peak, peak);
+    if (peak == 0 || peak >= infinity_bits) return;
+    WideBlock wide;
+    kernels_.widen(run_, wide);
+    into.add(kernels_.relative_powers(wide, run_.count, bit_cast<double>(peak), p), bit_cast<double>(peak), p);
+  }
+
+  const BlockKernels& kernels_;
+  Run run_;
+  std::int64_t index_;
+  DType type_;
+  Sums& sums_;
+};
+
+/// Kernels are compiled only for the element types that a program uses, so each use leaves one of these.
+using KernelSource = const BlockKernels& (*)();
+using KernelSources = std::array<KernelSource, dtype_count>;
+
+template <DType Type>
+const BlockKernels& kernels_of() {
+  return SHARDWISE_DISPATCH(block_kernels<Number<Type>>);
+}
+
+using RunVisitor = void (*)(Run run, Sums& sums);
+
+class HostPasses {
+ public:
+  void enable(const KernelSources& sources) {
+    for (int type = 0; type < dtype_count; ++type) {
+      if (sources[type] != nullptr) kernels_[type] = &sources[type]();
+    }
+  }
+
+  [[nodiscard]] const BlockKernels& kernels_for(DType type) const { return *kernels_[static_cast<int>(type)]; }
+
+  /// Makes room for the passes over this list, which then neither allocate nor throw.
+  void prepare(const PieceList& list, const Cores& cores) {
+    workers_ = workers_for(cores, list.length);
+    partials_.resize(workers_ - 1);
+  }
+
+  Measurement measure(const PieceList& list, const MeasureTask& task) {
+    Measurement total;
+    run_workers(workers_, [&](int worker) {
+      Measurement mine;
+      const Share share(list, worker, workers_);
+      for (int i = share.first(); i <= share.last(); ++i) measure(share.part_of(i), task, mine);
+      (worker == 0 ? total : partials_[worker - 1].measurement) = mine;
+    });
+    for (int worker = 1; worker < workers_; ++worker) total.add(partials_[worker - 1].measurement, task.p);
+    return total;
+  }
+
+  void measure(const Stretch& stretch, const MeasureTask& task, Measurement& into) const {
+    measure(stretch, task, into.sums_for(stretch.piece), into, nullptr);
+  }
+
+  /// The sketch and the hash go to `pool`. `also`, if not null, sees each run while it is in the cache.
+  void measure(const Stretch& stretch, const MeasureTask& task, Sums& sums, Measurement& pool, RunVisitor also) const {
+    const Piece& piece = stretch.piece;
+    if (!task.wants_sketch(piece)) {
+      const std::uint32_t hash = read(stretch, task, sums, nullptr, also);
+      if (hash != 0) pool.hash += hash * hash_factor(piece.copy);
+      return;
+    }
+    double sketch[sketch_lanes] = {};
+    read(stretch, task, sums, sketch, also);
+    const PoolFactors factors(piece.copy, sketch_weights.value);
+    for (int lane = 0; lane < sketch_lanes; ++lane) pool.sketch[lane] += factors[lane] * sketch[lane];
+  }
+
+  [[nodiscard]] int workers() const { return workers_; }
+
+  [[nodiscard]] Profile profile(const PieceList& list, int index) const {
+    Profile profile;
+    Sums sums;
+    read(whole_piece(list, index), {}, sums, profile.sketch, nullptr);
+    profile.squares = sums.squares;
+    return profile;
+  }
+
+  /// The counted pieces' squares or magnitudes. They must be finite, and not f64.
+  ExactSum sum_exactly(const PieceList& list, bool squared) {
+    ExactSum total;
+    run_workers(workers_, [&](int worker) {
+      ExactSum mine;
+      const Share share(list, worker, workers_);
+      for (int i = share.first(); i <= share.last(); ++i) {
+        if (list.pieces[i].counted()) sum_exactly(share.part_of(i), squared, mine);
+      }
+      mine.carry();
+      (worker == 0 ? total : partials_[worker - 1].exact) = mine;
+    });
+    for (int worker = 1; worker < workers_; ++worker) total.add(partials_[worker - 1].exact);
+    return total;
+  }
+
+  void sum_exactly(const Stretch& stretch, bool squared, ExactSum& into) const {
+    const BlockKernels& kernels = kernels_for(stretch.piece.type);
+    WideBlock wide;
+    for (Runs run(stretch); run.next();) {
+      kernels.widen(*run, wide);
+      kernels.add_exactly(wide, (*run).count, squared, into);
+    }
+  }
+
+  /// Each worker goes backwards through its share, to start on what measuring left in its cache.
+  void edit(const PieceList& list, const Edit& change) const {
+    constexpr std::int64_t chunk = std::int64_t{256} * block_size;
+    run_workers(workers_, [&](int worker) {
+      const Share share(list, worker, workers_);
+      for (int i = share.last(); i >= share.first(); --i) {
+        const Stretch part = share.part_of(i);
+        for (std::int64_t end = part.end; end > part.begin; end -= chunk) {
+          edit({part.piece, part.strides, larger(part.begin, end - chunk), end}, change);
+        }
+      }
+    });
+  }
+
+ private:
+  struct Partials {
+    Measurement measurement;
+    ExactSum exact;
+  };
+
+  /// Returns the hash, if the task asks for it.
+  std::uint32_t read(const Stretch& stretch, const MeasureTask& task, Sums& sums, double* sketch,
+                     RunVisitor also) const {
+    std::uint32_t hash = 0;
+    const Piece& piece = stretch.piece;
+    const BlockKernels& kernels = kernels_for(piece.type);
+    for (Runs run(stretch); run.next();) {
+      RunReader reader(kernels, run, piece.type, sums);
+      if (sketch != nullptr) {
+        reader.add_squares_and_sketch(piece.copy.seed, sketch);
+      } else if (task.wants_hash(piece)) {
+        reader.add_squares_and_hash(piece.copy.seed, hash);
+      } else if (task.wants_squares(piece)) {
+        reader.add_squares();
+      }
+      if (task.wants_order(piece)) reader.add_order(task);
+      if (also != nullptr) also(*run, sums);
+    }
+    return hash;
+  }
+
+  void edit(const Stretch& stretch, const Edit& change) const {
+    const BlockKernels& kernels = kernels_for(stretch.piece.type);
+    const bool in_float = change.scales_in_float();
+    for (Runs run(stretch); run.next(); run.commit()) {
+      if (change.kind == Edit::Kind::zero) {
+        std::memset((*run).data, 0, static_cast<std::size_t>((*run).count) * size_of(stretch.piece.type));
+      } else if (change.kind == Edit::Kind::clamp) {
+        kernels.clamp(*run, change.value);
+      } else if (in_float) {
+        kernels.scale_in_float(*run, static_cast<float>(change.value));
+      } else {
+        kernels.scale_in_double(*run, change.value);
+      }
+    }
+  }
+
+  std::array<const BlockKernels*, dtype_count> kernels_{};
+  Array<Partials> partials_;
+  int workers_ = 1;
+};
+
+}  // namespace shardwise::detail

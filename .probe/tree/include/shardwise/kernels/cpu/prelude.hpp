@@ -1,0 +1,24 @@
+// What the kernel sources need, included here because they themselves are included inside a namespace.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "../../core/element.hpp"
+#include "../formula.hpp"
+#include "../measurement.hpp"
+#include "../update.hpp"
+#include "block_kernels.hpp"
+
+// At -O2, g++ leaves short loops rolled and their accumulators in memory.
+#if defined(__CUDA_ARCH__)
+#define SHARDWISE_UNROLL
+#else
+#define SHARDWISE_UNROLL _Pragma("GCC unroll 16")
+#endif

@@ -1,0 +1,231 @@
+// The kernels that read a block.
+
+template <std::size_t Bytes>
+SHARDWISE_KERNEL void prefetch_ahead(const void* at, int lead) {
+  SHARDWISE_UNROLL
+  for (std::int64_t line = 0; line < std::int64_t{Bytes}; line += 64) prefetch(at, lead + line);
+}
+
+template <bool Squared>
+SHARDWISE_KERNEL Doubles add_term(Doubles sum, Doubles x) {
+  return Squared ? multiply_add(x, x, sum) : sum + magnitude(x);
+}
+
+/// Eight accumulators cover two arithmetic units with four cycles of latency each.
+template <class T, bool Squared>
+SHARDWISE_KERNEL double sum_of(Run run) {
+  constexpr int accumulators = 8;
+  constexpr int step = accumulators * double_lanes;
+  static_assert(block_size / step + 2 * accumulators + double_lanes <= max_plain_additions);
+  const T* at = static_cast<const T*>(run.data);
+  int count = run.count;
+  Doubles sum[accumulators] = {};
+  for (; count >= step; count -= step, at += step) {
+    prefetch_ahead<step * sizeof(T)>(at, run.lead);
+    SHARDWISE_UNROLL
+    for (int i = 0; i < accumulators; ++i) sum[i] = add_term<Squared>(sum[i], load_doubles(at + i * double_lanes));
+  }
+  Doubles total = ((sum[0] + sum[1]) + (sum[2] + sum[3])) + ((sum[4] + sum[5]) + (sum[6] + sum[7]));
+  for (; count >= double_lanes; count -= double_lanes, at += double_lanes) {
+    total = add_term<Squared>(total, load_doubles(at));
+  }
+  if (count > 0) total = add_term<Squared>(total, load_doubles(Tail<T, double_lanes>(at, count).value));
+  return lane_sum(total);
+}
+
+template <class T>
+struct SketchSums {
+  static constexpr int vectors = sketch_lanes / double_lanes;
+  Doubles squares[vectors];
+  Doubles sketch[vectors];
+
+  SHARDWISE_KERNEL void add(const T* at, const double* weights) {
+    SHARDWISE_UNROLL
+    for (int i = 0; i < vectors; ++i) {
+      const Doubles x = load_doubles(at + i * double_lanes);
+      squares[i] = multiply_add(x, x, squares[i]);
+      sketch[i] = multiply_add(x, load<Doubles>(weights + i * double_lanes), sketch[i]);
+    }
+  }
+};
+
+template <class T>
+SHARDWISE_KERNEL double squares_and_sketch(Run run, const double* weights, double* lanes) {
+  static_assert(block_size / sketch_lanes + sketch_lanes <= max_plain_additions);
+  const T* at = static_cast<const T*>(run.data);
+  int count = run.count;
+  SketchSums<T> sums{};
+  if (const int rest = count % sketch_lanes; rest > 0) {
+    count -= rest;
+    sums.add(Tail<T, sketch_lanes>(at + count, rest).value, weights + count);
+  }
+  int done = 0;
+  if constexpr (SketchSums<T>::vectors < 4) {
+    // The widest vectors make too few chains to cover the latency, so every other step goes to a second set.
+    SketchSums<T> others{};
+    for (; done + 2 * sketch_lanes <= count; done += 2 * sketch_lanes) {
+      prefetch_ahead<sizeof(T) * 2 * sketch_lanes>(at + done, run.lead);
+      sums.add(at + done, weights + done);
+      others.add(at + done + sketch_lanes, weights + done + sketch_lanes);
+    }
+    SHARDWISE_UNROLL
+    for (int i = 0; i < sums.vectors; ++i) {
+      sums.squares[i] += others.squares[i];
+      sums.sketch[i] += others.sketch[i];
+    }
+  }
+  for (; done < count; done += sketch_lanes) {
+    prefetch_ahead<sketch_lanes * sizeof(T)>(at + done, run.lead);
+    sums.add(at + done, weights + done);
+  }
+  Doubles total{};
+  SHARDWISE_UNROLL
+  for (int i = 0; i < sums.vectors; ++i) {
+    store(lanes + i * double_lanes, sums.sketch[i]);
+    total += sums.squares[i];
+  }
+  return lane_sum(total);
+}
+
+template <class T>
+SHARDWISE_KERNEL Uints load_words(const T* from) {
+  return sizeof(T) == 2 ? zero_extend(load<HalfUshorts>(from)) : load<Uints>(from);
+}
+
+template <class T>
+SHARDWISE_KERNEL double squares_and_hash(Run run, std::uint32_t index, std::uint32_t& hash) {
+  constexpr int words_step = sizeof(T) == 8 ? double_lanes : float_lanes;
+  constexpr int step = 2 * float_lanes;
+  static_assert(block_size / step + 4 + double_lanes <= max_plain_additions);
+  const T* at = static_cast<const T*>(run.data);
+  const int rest = run.count % step;
+  const Tail<T, step> tail(at + (run.count - rest), rest);
+  Uints keys = (lane_numbers() + index) * key_step;
+  Uints terms{};
+  Doubles sum[4] = {};
+  for (int i = 0; i < run.count; i += step) {
+    const T* from = i + rest < run.count ? at + i : tail.value;
+    prefetch_ahead<step * sizeof(T)>(at + i, run.lead);
+    SHARDWISE_UNROLL
+    for (int j = 0; j < 4; ++j) sum[j] = add_term<true>(sum[j], load_doubles(from + j * double_lanes));
+    SHARDWISE_UNROLL
+    for (int j = 0; j < step; j += words_step, keys += key_step * float_lanes)
+      terms += hash_term(load_words(from + j), keys);
+  }
+  hash += fold_lanes<Total>(terms)[0];
+  return lane_sum((sum[0] + sum[1]) + (sum[2] + sum[3]));
+}
+
+/// Signed integers as wide as `T`. With the sign cleared they sort as magnitudes do, NaN last.
+template <class T>
+struct Patterns {
+  using Lane = std::make_signed_t<BitsOf<T>>;
+  static constexpr int lanes = vector_bytes / sizeof(T);
+  static constexpr Lane no_sign = static_cast<Lane>(static_cast<BitsOf<T>>(-1) >> 1);
+
+  SHARDWISE_KERNEL static auto load_from(const T* at) {
+    if constexpr (sizeof(T) == 2) {
+      return load<Shorts>(at);
+    } else if constexpr (sizeof(T) == 4) {
+      return load<Ints>(at);
+    } else {
+      return load<Longs>(at);
+    }
+  }
+};
+
+template <class T>
+SHARDWISE_KERNEL std::uint64_t peak(Run run) {
+  using P = Patterns<T>;
+  const T* at = static_cast<const T*>(run.data);
+  int count = run.count;
+  decltype(P::load_from(at)) top{};
+  for (; count >= 2 * P::lanes; count -= 2 * P::lanes, at += 2 * P::lanes) {
+    prefetch_ahead<std::size_t{2} * vector_bytes>(at, run.lead);
+    top = lane_max(top, lane_max(P::load_from(at) & P::no_sign, P::load_from(at + P::lanes) & P::no_sign));
+  }
+  if (count > 0) {
+    const Tail<T, 2 * P::lanes> tail(at, count);
+    top = lane_max(top,
+                   lane_max(P::load_from(tail.value) & P::no_sign, P::load_from(tail.value + P::lanes) & P::no_sign));
+  }
+  return widen_bits<T>(static_cast<BitsOf<T>>(fold_lanes<Greatest>(top)[0]));
+}
+
+template <class T>
+SHARDWISE_KERNEL void widen(Run run, WideBlock& out) {
+  const T* at = static_cast<const T*>(run.data);
+  int count = run.count;
+  const int rest = count % WideBlock::step;
+  const Tail<T, WideBlock::step> tail(at + (count - rest), rest);
+  for (int i = 0; i < count; i += WideBlock::step) {
+    const T* from = i + WideBlock::step <= count ? at + i : tail.value;
+    prefetch_ahead<WideBlock::step * sizeof(T)>(from, run.lead);
+    SHARDWISE_UNROLL
+    for (int j = 0; j < WideBlock::step; j += double_lanes) store(out.value + i + j, load_doubles(from + j));
+  }
+}
+
+SHARDWISE_KERNEL double whole_powers(const WideBlock& block, int count, int p) {
+  Doubles sum[2] = {};
+  for (int i = 0; i < count; i += 2 * double_lanes) {
+    const Doubles x[2] = {magnitude(load<Doubles>(block.value + i)),
+                          magnitude(load<Doubles>(block.value + i + double_lanes))};
+    Doubles power[2] = {x[0] * x[0], x[1] * x[1]};
+    for (int more = 3; more < p; ++more) {
+      power[0] *= x[0];
+      power[1] *= x[1];
+    }
+    sum[0] = multiply_add(power[0], x[0], sum[0]);
+    sum[1] = multiply_add(power[1], x[1], sum[1]);
+  }
+  return lane_sum(sum[0] + sum[1]);
+}
+
+/// In two loops, because one would be a chain too long for the processor to overlap with the next.
+SHARDWISE_KERNEL double relative_powers(WideBlock& block, int count, double peak, double p) {
+  const Log2<Doubles> unit = split_log2(splat(peak));
+  for (int i = 0; i < count; i += double_lanes) {
+    const Doubles x = magnitude(load<Doubles>(block.value + i));
+    store(block.value + i, x > Doubles{} ? log2_ratio(split_log2(x), unit) * p : splat(-1000));
+  }
+  Doubles sum{};
+  for (int i = 0; i < count; i += double_lanes) sum += bounded_exp2(load<Doubles>(block.value + i));
+  return lane_sum(sum);
+}
+
+/// Each round takes the top 41 bits off every term. Those parts lie on one grid, so their sum in double is exact.
+/// Rounds go on until nothing is left: two for most data, one for small integers.
+SHARDWISE_KERNEL void add_exactly(WideBlock& block, int count, bool squared, ExactSum& sum) {
+  static_assert(block_size <= 1 << 10);
+  Doubles top{};
+  for (int i = 0; i < count + double_lanes && i < block_size; i += double_lanes) {
+    const Doubles x = i < count ? magnitude(load<Doubles>(block.value + i)) : Doubles{};
+    const Doubles term = squared ? x * x : x;
+    store(block.value + i, term);
+    top = lane_max(top, term);
+  }
+  for (;;) {
+    const std::int64_t highest = fold_lanes<Greatest>(as<Longs>(top))[0];
+    // Non-finite terms come only from gradients that changed under the call, and must not index past the limbs.
+    if (highest == 0 || highest >= static_cast<std::int64_t>(infinity_bits)) return;
+    const Doubles grid = splat(1.5 * power_of_two(static_cast<int>(highest >> 52) - 1023 + 12));
+    Doubles parts[2] = {};
+    top = Doubles{};
+    for (int i = 0; i < count; i += 2 * double_lanes) {
+      Doubles rest[2];
+      SHARDWISE_UNROLL
+      for (int j = 0; j < 2; ++j) {
+        const auto term = load<Doubles>(block.value + i + j * double_lanes);
+        const Doubles part = pinned(pinned(term + grid) - grid);
+        rest[j] = pinned(term - part);
+        store(block.value + i + j * double_lanes, rest[j]);
+        parts[j] += part;
+      }
+      top = lane_max(top, lane_max(magnitude(rest[0]), magnitude(rest[1])));
+    }
+    const double total = lane_sum(parts[0] + parts[1]);
+    if (!is_finite(total)) return;
+    sum.add(total);
+  }
+}

@@ -1,0 +1,167 @@
+// Walks a share of a piece list as dense runs of elements, whatever the pieces' strides.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "../measurement.hpp"
+#include "block_kernels.hpp"
+
+namespace shardwise::detail {
+
+/// On the host a piece's length in its list is its bytes, plus about what starting on it costs.
+inline std::int64_t host_length(const Piece& piece) { return piece.count * size_of(piece.type) + 256; }
+
+/// Elements [begin, end) of a piece, counted in memory order.
+struct Stretch {
+  const Piece& piece;
+  const Strides* strides;  // null if dense
+  std::int64_t begin;
+  std::int64_t end;
+};
+
+inline Stretch whole_piece(const PieceList& list, int index) {
+  const Piece& piece = list.pieces[index];
+  return {piece, piece.strides < 0 ? nullptr : &list.strides[piece.strides], 0, piece.count};
+}
+
+/// One worker's equal part of a list's bytes. Pieces are cut only between blocks.
+class Share {
+ public:
+  Share(const PieceList& list, int worker, int workers)
+      : list_(list),
+        from_(list.length / workers * worker),
+        to_(worker + 1 == workers ? list.length : list.length / workers * (worker + 1)),
+        first_(list.index_at(from_)),
+        last_(list.count == 0 ? -1 : list.index_at(to_)) {}
+
+  [[nodiscard]] int first() const { return first_; }
+  [[nodiscard]] int last() const { return last_; }
+
+  [[nodiscard]] Stretch part_of(int index) const {
+    Stretch stretch = whole_piece(list_, index);
+    if (index == first_) stretch.begin = element_at(stretch.piece, from_);
+    if (index == last_) stretch.end = element_at(stretch.piece, to_);
+    return stretch;
+  }
+
+ private:
+  static std::int64_t element_at(const Piece& piece, std::int64_t position) {
+    return smaller(piece.count, ceil_div((position - piece.start) / size_of(piece.type), block_size) * block_size);
+  }
+
+  const PieceList& list_;
+  std::int64_t from_;
+  std::int64_t to_;
+  int first_;
+  int last_;
+};
+
+template <class Word>
+void copy_words(std::byte* to, std::int64_t to_step, const std::byte* from, std::int64_t from_step,
+                std::int64_t count) {
+  constexpr auto size = static_cast<std::int64_t>(sizeof(Word));
+  for (std::int64_t i = 0; i < count; ++i) std::memcpy(to + i * to_step * size, from + i * from_step * size, size);
+}
+
+inline void copy_elements(std::byte* to, std::int64_t to_step, const std::byte* from, std::int64_t from_step,
+                          std::int64_t count, int size) {
+  if (to_step == 1 && from_step == 1 && count * size >= 32) {
+    std::memcpy(to, from, count * size);
+  } else if (to_step == 1 && from_step == 0 && count > 16) {
+    copy_elements(to, 1, from, 0, 16, size);
+    for (std::int64_t done = 16; done < count; done *= 2)
+      std::memcpy(to + done * size, to, smaller(done, count - done) * size);
+  } else if (size == 2) {
+    copy_words<std::uint16_t>(to, to_step, from, from_step, count);
+  } else if (size == 4) {
+    copy_words<std::uint32_t>(to, to_step, from, from_step, count);
+  } else {
+    copy_words<std::uint64_t>(to, to_step, from, from_step, count);
+  }
+}
+
+/// Copies elements [first, first + count) of a strided block, in row-major order, to or from a dense buffer.
+[[gnu::noinline]] inline void transfer(Direction direction, void* block, const Strides& strides, int size,
+                                       std::int64_t first, std::int64_t count, void* buffer) {
+  const int inner = strides.dims - 1;
+  const std::int64_t step = strides.stride[inner];
+  auto* dense = static_cast<std::byte*>(buffer);
+  while (count > 0) {
+    // Within one sheet of rows, each next row is an addition away.
+    std::int64_t column = first % strides.extent[inner];
+    std::int64_t row = strides.offset_of(first - column);
+    std::int64_t rows =
+        inner == 0 ? 1 : strides.extent[inner - 1] - first / strides.extent[inner] % strides.extent[inner - 1];
+    for (; rows > 0 && count > 0; --rows, column = 0, row += strides.stride[larger(inner - 1, 0)]) {
+      const std::int64_t length = smaller(count, strides.extent[inner] - column);
+      std::byte* spread = static_cast<std::byte*>(block) + (row + column * step) * size;
+      if (direction == Direction::pack) {
+        copy_elements(dense, 1, spread, step, length, size);
+      } else {
+        copy_elements(spread, step, dense, 1, length, size);
+      }
+      dense += length * size;
+      first += length;
+      count -= length;
+    }
+  }
+}
+
+/// Gives a stretch's elements a dense run at a time. A run never crosses a multiple of `block_size`.
+/// Rows too short for vectors are packed into a buffer first.
+class Runs {
+ public:
+  explicit Runs(const Stretch& stretch)
+      : stretch_(stretch), size_(size_of(stretch.piece.type)), index_(stretch.begin) {}
+
+  /// Moves to the next run, if there is one.
+  bool next() {
+    index_ += count_;
+    if (index_ >= stretch_.end) return false;
+    count_ = static_cast<int>(smaller(stretch_.end - index_, block_size - index_ % block_size));
+    if (stretch_.strides == nullptr) {
+      data_ = static_cast<std::byte*>(stretch_.piece.data) + index_ * size_;
+    } else {
+      find_strided();
+    }
+    return true;
+  }
+
+  Run operator*() const { return {data_, count_, lead_}; }
+  /// Of the run's first element.
+  [[nodiscard]] std::int64_t index() const { return index_; }
+
+  /// Call after changing the run.
+  void commit() {
+    if (data_ == buffer_)
+      transfer(Direction::unpack, stretch_.piece.data, *stretch_.strides, size_, index_, count_, buffer_);
+  }
+
+ private:
+  [[gnu::noinline]] void find_strided() {
+    const Strides& strides = *stretch_.strides;
+    if (const std::int64_t run = strides.run(); run >= 128) {
+      count_ = static_cast<int>(smaller<std::int64_t>(count_, run - index_ % run));
+      data_ = static_cast<std::byte*>(stretch_.piece.data) + strides.offset_of(index_) * size_;
+      // In a short row, what comes next is the next row and not the gap.
+      if (run > 4 * block_size) return;
+      lead_ = static_cast<int>(smaller<std::int64_t>(strides.stride[strides.dims - 2] * size_, INT32_MAX));
+      // An unaligned row ends in one more cache line than the kernels prefetch.
+      prefetch(data_, std::int64_t{count_} * size_ - 1 + lead_);
+    } else {
+      transfer(Direction::pack, stretch_.piece.data, strides, size_, index_, count_, data_ = buffer_);
+    }
+  }
+
+  const Stretch& stretch_;
+  int size_;
+  std::int64_t index_;
+  int count_ = 0;
+  int lead_ = Run::dense_lead;
+  void* data_ = nullptr;
+  alignas(64) std::byte buffer_[block_size * sizeof(double)];
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,111 @@
+// The tensor math's local operations on a GPU. They are only enqueued, unless they return a number.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+
+#include "../../core/cuda_pool.hpp"
+#include "map.cuh"
+#include "move.cuh"
+#include "reduce.cuh"
+#include "update.cuh"
+
+namespace shardwise::detail {
+
+/// This is a template, so that a file compiles only the kernels of the members that it uses.
+template <std::same_as<Cuda> Device>
+struct Local<Device> {
+  static Storage allocate(std::size_t bytes, CudaStream stream) { return allocate_from_pool(bytes, stream); }
+
+  /// Device memory that belongs to no stream or graph, so that any replay of a graph may use it.
+  static Storage allocate_lasting(std::size_t bytes) {
+    return {allocate_on_gpu<std::byte>(bytes).release(),
+            {[](void* data, const Release& /*self*/) { ReleaseWith<cudaFree>{}(data); }}};
+  }
+
+  static Storage allocate_pinned(std::size_t bytes, CudaStream /*stream*/) {
+    return {detail::allocate_pinned<std::byte>(larger<std::size_t>(bytes, 1)).release(),
+            {[](void* data, const Release& /*self*/) { ReleaseWith<cudaFreeHost>{}(data); }}};
+  }
+
+  static Storage make_stream() {
+    return {detail::make_stream().release(),
+            {[](void* stream, const Release& /*self*/) { cudaStreamDestroy(static_cast<cudaStream_t>(stream)); }}};
+  }
+
+  static bool is_capturing(CudaStream stream) { return detail::is_capturing(stream); }
+
+  /// How many blocks an update of this kind is spread over.
+  template <class Kind>
+  static int update_blocks() {
+    return gpu::resident_blocks(gpu::update_kernel<Kind>);
+  }
+
+  /// Enqueues one update of a list of parameters, which is in device memory, as `live` is unless it is null.
+  template <class Kind>
+  static void update(const UpdateList& list, const UpdateSettings& settings, const UpdateSettings* live, int blocks,
+                     CudaStream stream) {
+    gpu::launch(gpu::update_kernel<Kind>, {list, settings, live}, smaller<std::int64_t>(list.tiles, blocks), stream);
+  }
+
+  static void zero(void* data, std::size_t bytes, CudaStream stream) {
+    if (bytes > 0) SHARDWISE_CUDA(cudaMemsetAsync, data, 0, bytes, stream);
+  }
+
+  static void order(CudaStream leader, CudaStream follower) {
+    if (leader != follower) order_streams(leader, follower, make_event());
+  }
+
+  template <class T>
+  static void transfer_as(Direction direction, void* block, const Strides& strides, int /*size*/, std::int64_t first,
+                          std::int64_t count, void* buffer, CudaStream stream) {
+    gpu::enqueue_transfer<BitsOf<T>>({direction, block, strides, first, count, buffer}, stream);
+  }
+
+  template <class T, class Out>
+  static void combine(const Combination& job, const Venue& venue) {
+    gpu::enqueue_combination<T, Out>(job, venue.stream);
+  }
+
+  template <class C, class Out, class Formula>
+  static void map(const Formula& formula, Space<Formula::inputs + 1>& space, const Venue& venue) {
+    gpu::enqueue_map<C, Out>(formula, space, venue.stream);
+  }
+
+  /// `total` is written in stream order; the caller waits.
+  template <class C, class Op, class Formula>
+  static void reduce(const Formula& formula, Space<Formula::inputs + 1>& space, const Venue& venue, double* total) {
+    gpu::enqueue_reduction<C, Op, double, Formula, gpu::Unchanged>(formula, space, true, {total, {}}, venue.stream);
+  }
+
+  template <class C, class Op, class Out, class Formula, class Finish>
+  static void reduce_last(const Formula& formula, Space<Formula::inputs + 1>& space, Finish finish, Out* out,
+                          const Venue& venue) {
+    for (int dim = 0; dim + 1 < space.dims; ++dim) {
+      if (space.extent[dim] == 0) return;
+    }
+    gpu::enqueue_reduction<C, Op, Out, Formula, Finish>(formula, space, false, {out, finish}, venue.stream);
+  }
+
+  template <class Work>
+  static void for_each(std::int64_t count, std::int64_t /*bytes*/, const Work& work, const Venue& venue) {
+    if (count > 0)
+      gpu::launch(gpu::each_kernel<Work>, {work, count}, ceil_div(count, gpu::block_threads), venue.stream);
+  }
+
+  /// In either direction. Outside a capture, a pageable source has been read by the time that it returns.
+  static void enqueue_copy(void* to, const void* from, std::size_t bytes, CudaStream stream) {
+    copy_async(to, from, bytes, stream);
+  }
+
+  static void copy_with_host(void* to, const void* from, std::size_t bytes, CudaStream stream) {
+    if (is_capturing(stream)) refuse_blocking_under_capture();
+    copy_async(to, from, bytes, stream);
+    wait(stream);
+  }
+
+  static void wait(CudaStream stream) { SHARDWISE_CUDA(cudaStreamSynchronize, stream); }
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,139 @@
+// The kernel that updates a list of parameters of one kind in one launch.
+#pragma once
+
+#include <cstdint>
+
+#include "tile.cuh"
+
+namespace shardwise::detail::gpu {
+
+struct UpdateArguments {
+  UpdateList list;
+  UpdateSettings settings;
+  /// If not null, the settings are read from here, on the device.
+  const UpdateSettings* live = nullptr;
+};
+
+/// One chunk of each of a parameter's streams.
+template <class Kind>
+class StreamChunks {
+ public:
+  using Real = scalar::VectorOf<typename Kind::Real>;
+  using Copy = std::conditional_t<std::is_void_v<typename Kind::Narrow>, typename Kind::Param, typename Kind::Narrow>;
+  /// The narrowest stream fills one packet.
+  static constexpr int length =
+      packet_bytes / smaller(sizeof(Copy), smaller(sizeof(typename Kind::Param), sizeof(typename Kind::Grad)));
+
+  __device__ StreamChunks(const UpdatePiece& piece, const Strides* all_strides, std::int64_t first)
+      : piece_(piece), all_strides_(all_strides), first_(first), valid_(SlotRange::of(first, piece.count, length)) {}
+
+  /// All streams are loaded before any is used, so that they are in flight together.
+  __device__ void update(const scalar::Updater<Real>& updater, bool* saturated) const {
+    using State = Chunk<typename Kind::State, length>;
+    const auto param = load<typename Kind::Param>(UpdateStreams::param);
+    const auto grad = load<typename Kind::Grad>(UpdateStreams::grad);
+    const State first = Kind::states > 0 ? load<typename Kind::State>(UpdateStreams::first) : State{};
+    const State second = Kind::states > 1 ? load<typename Kind::State>(UpdateStreams::second) : State{};
+    scalar::Moments<Real> next[length];
+#pragma unroll
+    for (int slot = 0; slot < length; ++slot) {
+      const scalar::Moments<Real> old{param.template value<Real>(slot), first.template value<Real>(slot),
+                                      second.template value<Real>(slot)};
+      const auto state = updater.template next_state<Kind::rule>(old, grad.template value<Real>(slot));
+      next[slot] = {updater.template next_param<Kind::rule>(old.param, state.direction, state.root), state.first,
+                    state.second};
+    }
+    if constexpr (sizeof(typename Kind::Param) == 2) {
+      const int in_whole = piece_.strides[UpdatePiece::in_whole_tensor];
+#pragma unroll
+      for (int slot = 0; slot < length; ++slot) {
+        const auto index = in_whole < 0 ? static_cast<std::uint32_t>(first_ + slot)
+                                        : index_in_whole(all_strides_[in_whole], first_ + slot);
+        next[slot] = updater.template rounded<Kind>(
+            next[slot], scalar::rounding_noise(piece_.streams.counter + index, updater.rounding_key));
+      }
+    }
+    store<typename Kind::Param>(UpdateStreams::param, [&](int slot) { return next[slot].param; });
+    if constexpr (!std::is_void_v<typename Kind::Narrow>)
+      store<Copy>(UpdateStreams::copy, [&](int slot) { return next[slot].param; });
+    if constexpr (Kind::states > 0)
+      store<typename Kind::State>(UpdateStreams::first, [&](int slot) { return next[slot].first; });
+    if constexpr (Kind::states > 1)
+      store<typename Kind::State>(UpdateStreams::second, [&](int slot) { return next[slot].second; });
+    scalar::IntsLike<Real> largest = 0;
+#pragma unroll
+    for (const auto& values : next) largest = larger(largest, scalar::size_bits(values.param));
+    if (!scalar::may_overflow<Kind>(largest)) return;
+    saturate<typename Kind::Param>(block(UpdateStreams::param), first_, valid_, saturated);
+    if constexpr (!std::is_void_v<typename Kind::Narrow>)
+      saturate<Copy>(block(UpdateStreams::copy), first_, valid_, saturated);
+#pragma unroll
+    for (int i = 0; i < Kind::states; ++i)
+      saturate<typename Kind::State>(block(UpdateStreams::first + i), first_, valid_, saturated);
+  }
+
+  __device__ void zero_gradient() const {
+    Chunk<typename Kind::Grad, length>{}.store(block(UpdateStreams::grad), first_, valid_);
+  }
+
+ private:
+  template <class T>
+  __device__ __noinline__ static void saturate(Block block, std::int64_t first, SlotRange valid, bool* flag) {
+    bool changed = false;
+#pragma unroll 1
+    for (std::int64_t index = first; index < first + valid.end; ++index) {
+      auto& bits =
+          static_cast<BitsOf<T>*>(block.data)[block.strides != nullptr ? block.strides->offset_of(index) : index];
+      bits = scalar::saturated<T>(bits, changed);
+    }
+    if (changed) *flag = true;
+  }
+
+  __device__ __noinline__ static std::uint32_t index_in_whole(const Strides& strides, std::int64_t index) {
+    return static_cast<std::uint32_t>(strides.offset_of(index));
+  }
+
+  [[nodiscard]] __device__ Block block(int stream) const {
+    const bool strided = stream < UpdatePiece::may_be_strided && piece_.strides[stream] >= 0;
+    return {piece_.streams.at[stream], strided ? all_strides_ + piece_.strides[stream] : nullptr};
+  }
+
+  template <class T>
+  [[nodiscard]] __device__ Chunk<T, length> load(int stream) const {
+    return Chunk<T, length>::load(block(stream), first_, valid_);
+  }
+
+  template <class T, class ValueAt>
+  __device__ void store(int stream, ValueAt value_at) const {
+    Chunk<T, length>::of_values(value_at).store(block(stream), first_, valid_);
+  }
+
+  const UpdatePiece& piece_;
+  const Strides* all_strides_;
+  std::int64_t first_;
+  SlotRange valid_;
+};
+
+template <class Kind>
+__global__ void __launch_bounds__(block_threads, 3) update_kernel(const __grid_constant__ UpdateArguments job) {
+  using Chunks = StreamChunks<Kind>;
+  static_assert(UpdatePiece::tile % (block_threads * Chunks::length) == 0);
+  const UpdateSettings& settings = job.live != nullptr ? *job.live : job.settings;
+  const bool skips = settings.skips;
+  const bool zeroes = settings.zeroes_gradients;
+  if (skips && !zeroes) return;
+  const scalar::Updater<typename Chunks::Real> updater(settings);
+  const TileRange share = share_of_block({0, job.list.tiles});
+  for_each_piece(job.list.pieces, job.list.count, share, [&](const UpdatePiece& piece, TileRange tiles) {
+    const std::int64_t end = smaller(piece.count, (tiles.last - piece.start) * UpdatePiece::tile);
+    std::int64_t first = (tiles.first - piece.start) * UpdatePiece::tile + thread_number() * Chunks::length;
+#pragma unroll 1
+    for (; first < end; first += block_threads * Chunks::length) {
+      const Chunks chunks(piece, job.list.strides, first);
+      if (!skips) chunks.update(updater, job.list.saturated);
+      if (zeroes) chunks.zero_gradient();
+    }
+  });
+}
+
+}  // namespace shardwise::detail::gpu

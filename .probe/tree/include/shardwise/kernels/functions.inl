@@ -1,0 +1,163 @@
+// The pointwise functions, written once for floats and doubles, scalars and vectors.
+
+template <class V>
+SHARDWISE_KERNEL IntsLike<V> size_bits(V x) {
+  return pinned(as<IntsLike<V>>(x)) & Anatomy<V>::no_sign;
+}
+
+template <class V>
+SHARDWISE_KERNEL V infinite() {
+  return as<V>(IntsLike<V>{} + Anatomy<V>::infinity);
+}
+
+template <class V>
+SHARDWISE_KERNEL V compute(op::Add /*op*/, V a, V b) {
+  return a + b;
+}
+template <class V>
+SHARDWISE_KERNEL V compute(op::Subtract /*op*/, V a, V b) {
+  return a - b;
+}
+template <class V>
+SHARDWISE_KERNEL V compute(op::Multiply /*op*/, V a, V b) {
+  return a * b;
+}
+template <class V>
+SHARDWISE_KERNEL V compute(op::Divide /*op*/, V a, V b) {
+  return a / b;
+}
+template <class V>
+SHARDWISE_KERNEL V compute(op::Negate /*op*/, V x) {
+  return -x;
+}
+template <class V>
+SHARDWISE_KERNEL V compute(op::Abs /*op*/, V x) {
+  return magnitude(x);
+}
+template <class V>
+SHARDWISE_KERNEL V compute(op::Square /*op*/, V x) {
+  return x * x;
+}
+template <class V>
+SHARDWISE_KERNEL V compute(op::Sqrt /*op*/, V x) {
+  return square_root(x);
+}
+
+// NaN is told by its bits, which fast-math cannot assume away.
+
+template <class V>
+SHARDWISE_KERNEL V compute(op::Maximum /*op*/, V a, V b) {
+  const V plain = b > a ? b : a;
+  const V kept = size_bits(a) > Anatomy<V>::infinity ? a : plain;
+  return size_bits(b) > Anatomy<V>::infinity ? b : kept;
+}
+
+template <class V>
+SHARDWISE_KERNEL V compute(op::Minimum /*op*/, V a, V b) {
+  return -compute(op::Maximum{}, -a, -b);
+}
+
+template <class V>
+SHARDWISE_KERNEL V compute(op::IsZero test, V x) {
+  return size_bits(x) <= size_bits(splat_variable<V>(test.limit)) ? splat<V>(1) : V{};
+}
+
+template <class V>
+SHARDWISE_KERNEL V compute(op::IsNonFinite test, V x) {
+  // Infinity is not converted, since fast-math assumes that it never occurs.
+  const V limit = is_finite(test.limit) ? splat_variable<V>(test.limit) : infinite<V>();
+  return size_bits(x) >= size_bits(limit) ? splat<V>(1) : V{};
+}
+
+/// x - n ln 2, with ln 2 in two parts, the first of which multiplies exactly.
+template <class V>
+SHARDWISE_KERNEL V less_logs_of_two(V x, V n) {
+  constexpr double high = Anatomy<V>::wide ? 0x1.62e42feep-1 : 0x1.62ep-1;
+  constexpr double low = Anatomy<V>::wide ? 1.9082149292705877e-10 : 3.194618494528623e-05;
+  return pinned(pinned(x - n * splat<V>(high)) - n * splat<V>(low));
+}
+
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL V compute(op::Exp /*op*/, V x) {
+  // What would vanish is set aside first, since arithmetic that underflows is slow on some processors.
+  const auto vanishes = x < splat<V>(Anatomy<V>::wide ? -746 : -104);
+  const V highest = splat<V>(Anatomy<V>::wide ? 710 : 89);
+  x = vanishes ? V{} : x;
+  x = x > highest ? highest : x;
+  const V n = nearest_whole(x * splat<V>(1.4426950408889634));
+  const V half = nearest_whole(n * splat<V>(0.5));  // in two factors, to reach subnormals and infinity
+  const V result =
+      pinned((splat<V>(1) + expm1_near_zero(less_logs_of_two(x, n))) * two_to(half)) * two_to(pinned(n - half));
+  return vanishes ? V{} : result;
+}
+
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL V compute(op::Log /*op*/, V x) {
+  const auto special = size_bits(x) >= Anatomy<V>::infinity;
+  const Log2<V> log = split_log2(special ? splat<V>(1) : magnitude(x));
+  V result = special ? x : (log.whole + log.fraction) * splat<V>(0.6931471805599453);
+  result = x < V{} ? as<V>(IntsLike<V>{} + Anatomy<V>::no_sign) : result;
+  return size_bits(x) == 0 ? -infinite<V>() : result;
+}
+
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL V compute(op::Tanh /*op*/, V x) {
+  const V size = magnitude(x);
+  const V twice = size > splat<V>(20) ? splat<V>(40) : size + size;
+  const V n = nearest_whole(twice * splat<V>(1.4426950408889634));
+  const V expm1 = two_to(n) * expm1_near_zero(less_logs_of_two(twice, n)) + pinned(two_to(n) - splat<V>(1));
+  const V result = expm1 / (expm1 + splat<V>(2));
+  return x < V{} ? -result : result;
+}
+
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL V compute(op::Sigmoid /*op*/, V x) {
+  const V small = compute(op::Exp{}, -magnitude(x));
+  return (x < V{} ? small : splat<V>(1)) / (splat<V>(1) + small);
+}
+
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL V compute(op::Silu /*op*/, V x) {
+  return x * compute(op::Sigmoid{}, x);
+}
+
+/// The tanh form: (1 + tanh u) / 2 is sigmoid(2 u).
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL V compute(op::Gelu /*op*/, V x) {
+  return x *
+         compute(op::Sigmoid{}, x * (splat<V>(1.5957691216057308) + x * x * splat<V>(1.5957691216057308 * 0.044715)));
+}
+
+template <class Function, class V, class... Others>
+SHARDWISE_KERNEL V compute(const op::User<Function>& user, V first, Others... others) {
+  return each_lane<V>(user.function, first, others...);
+}
+
+/// In (0, 1), from the top `Count` of the bits.
+template <int Count>
+SHARDWISE_KERNEL Doubles unit_interval(Ulongs bits) {
+  constexpr std::uint64_t one = std::uint64_t{1023} << 52;
+  return as<Doubles>((bits >> (64 - Count) << (52 - Count)) | (one | std::uint64_t{1} << (51 - Count))) - 1.0;
+}
+
+/// SplitMix64's output function, for counters that are the golden ratio apart.
+SHARDWISE_KERNEL Ulongs random_bits(Ulongs x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+/// From one counter for each lane.
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL V draw(const Random& random, const std::uint64_t* counters) {
+  constexpr int lanes = sizeof(Ulongs) / 8;
+  const Ulongs first = random_bits(load<Ulongs>(counters));
+  const Ulongs second = sizeof(V) > lanes * sizeof(LaneOf<V>) ? random_bits(load<Ulongs>(counters + lanes)) : first;
+  if (!random.normal) return pinned(narrowed<V>(unit_interval<51>(first), unit_interval<51>(second)));
+  // Box and Muller's transform, with a sine over half a turn.
+  const Log2<V> log = split_log2(pinned(narrowed<V>(unit_interval<40>(first), unit_interval<40>(second))));
+  const V turn = pinned(narrowed<V>(unit_interval<24>(first << 40), unit_interval<24>(second << 40)));
+  const V angle = (turn - splat<V>(0.5)) * splat<V>(3.141592653589793);
+  return square_root((log.whole + log.fraction) * splat<V>(-1.3862943611198906)) * angle *
+         series<InverseFactorial, 1, 2, Anatomy<V>::wide ? 9 : 6>(-angle * angle);
+}

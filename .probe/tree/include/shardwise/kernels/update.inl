@@ -1,0 +1,125 @@
+// The optimizers' arithmetic, as in torch.optim. Written once for scalars and vectors.
+//
+// Replicas must stay bit-equal whatever runs them, so every operation is rounded by itself: none is fused, reordered or
+// approximated.
+
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL V rounded_sum(V a, V b) {
+  return pinned(a + b);
+}
+
+inline constexpr std::uint32_t noise_step = 0x9e3779b9U;
+
+/// 32 random bits for each counter. The key is drawn anew for each step, which alone makes each element's bits uniform
+/// and independent of its earlier ones. Multiples of the golden ratio then spread them evenly over the elements.
+SHARDWISE_KERNEL Uints rounding_noise(Uints counters, std::uint32_t key) { return counters * noise_step + key; }
+
+/// One of the two values of the 16-bit type `T` around x, each with a chance that makes x their mean. `noise` has 16
+/// random bits.
+template <class T>
+[[gnu::always_inline]] SHARDWISE_KERNEL Floats rounded_at_random(Floats x, Uints noise) {
+  if constexpr (std::is_same_v<T, f16>) {
+    // f16's subnormal numbers lie as far apart as those just above 2^-14.
+    const Floats size = magnitude(x);
+    const Floats offset = size < splat<Floats>(0x1p-14) ? splat<Floats>(0x1p-14) : Floats{};
+    const auto shifted = as<Uints>(rounded_sum(size, offset));
+    const Floats rounded = pinned(as<Floats>((shifted + (noise >> 3)) & 0xffffe000) - offset);
+    return size_bits(x) >= Anatomy<Floats>::infinity ? x : as<Floats>(as<Uints>(rounded) | (as<Uints>(x) & 0x80000000));
+  } else {
+    const auto rounded = as<Floats>((as<Uints>(x) + noise) & 0xffff0000);
+    // A GPU's NaN has all its lower bits set, so adding to it would carry into the sign. A CPU's has none set.
+    if constexpr (sizeof(Floats) == sizeof(float)) return size_bits(x) >= Anatomy<Floats>::infinity ? x : rounded;
+    return rounded;
+  }
+}
+
+/// Whether a parameter whose magnitude has these bits may be stored as an infinity, itself or in its copy.
+template <class Kind>
+SHARDWISE_KERNEL bool may_overflow(std::int64_t size) {
+  constexpr bool has_f16 = std::is_same_v<typename Kind::Param, f16> || std::is_same_v<typename Kind::Narrow, f16>;
+  return size >=
+         bit_cast<std::make_signed_t<BitsOf<typename Kind::Real>>>(typename Kind::Real{has_f16 ? 65504 : 0x1p127});
+}
+
+/// The largest finite number of its sign in place of an infinity.
+template <class T>
+SHARDWISE_KERNEL BitsOf<T> saturated(BitsOf<T> bits, bool& changed) {
+  const bool infinite = static_cast<BitsOf<T>>(bits << 1) >> 1 == narrow_bits<T>(infinity_bits);
+  changed |= infinite;
+  return infinite ? bits - 1 : bits;
+}
+
+template <class V>
+struct Moments {
+  V param;
+  V first;
+  V second;
+};
+
+/// One element's new optimizer state, and the two values from which `next_param` then updates its parameter.
+template <class V>
+struct Halfway {
+  V first;
+  V second;
+  V direction;
+  V root;  // the square root of `second`
+};
+
+/// A step's settings in the type that they are used in.
+template <class V>
+struct Updater {
+  V scale[2], rate, decay, first_kept, first_added, second_kept, second_added, second_correction, eps;
+  bool nesterov;
+  bool rounds_stochastically;
+  std::uint32_t rounding_key;
+
+  SHARDWISE_KERNEL explicit Updater(const UpdateSettings& s)
+      : scale{splat_variable<V>(s.scale[0]), splat_variable<V>(s.scale[1])},
+        rate(splat_variable<V>(s.rate)),
+        decay(splat_variable<V>(s.decay)),
+        first_kept(splat_variable<V>(s.first_kept)),
+        first_added(splat_variable<V>(s.first_added)),
+        second_kept(splat_variable<V>(s.second_kept)),
+        second_added(splat_variable<V>(s.second_added)),
+        second_correction(splat_variable<V>(s.second_correction)),
+        eps(splat_variable<V>(s.eps)),
+        nesterov(s.nesterov),
+        rounds_stochastically(s.rounds_stochastically),
+        rounding_key(s.rounding_key) {}
+
+  /// The first half of one element's update, from its old values and its gradient.
+  template <UpdateRule Rule>
+  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Halfway<V> next_state(const Moments<V>& old, V unscaled) const {
+    V grad = rounded_product(rounded_product(unscaled, scale[0]), scale[1]);
+    if constexpr (Rule != UpdateRule::adamw) grad = rounded_sum(grad, rounded_product(decay, old.param));
+    if constexpr (Rule == UpdateRule::sgd) return {V{}, V{}, grad, V{}};
+    const V first = rounded_sum(rounded_product(first_kept, old.first), rounded_product(first_added, grad));
+    if constexpr (Rule == UpdateRule::sgd_with_momentum)
+      return {first, V{}, nesterov ? rounded_sum(grad, rounded_product(first_kept, first)) : first, V{}};
+    const V second = rounded_sum(rounded_product(second_kept, old.second),
+                                 rounded_product(rounded_product(second_added, grad), grad));
+    return {first, second, first, square_root(second)};
+  }
+
+  template <UpdateRule Rule>
+  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL V next_param(V param, V direction, V root) const {
+    if constexpr (Rule != UpdateRule::adamw) return pinned(param - rounded_product(rate, direction));
+    const V divisor = rounded_sum(rounded_product(root, second_correction), eps);
+    return pinned(rounded_product(decay, param) - rounded_quotient(rounded_product(rate, direction), divisor));
+  }
+
+  /// Rounds what is about to be stored in 16 bits, unless that is to be rounded to nearest. A step is often smaller
+  /// than half the gap between two such weights, and rounding to nearest would then never move them.
+  template <class Kind>
+  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Moments<V> rounded(Moments<V> values, Uints noise) const {
+    if constexpr (sizeof(typename Kind::Param) == 2) {
+      if (!rounds_stochastically) return values;
+      values.param = rounded_at_random<typename Kind::Param>(values.param, noise >> 16);
+      if constexpr (sizeof(typename Kind::State) == 2) {
+        if constexpr (Kind::states > 0) values.first = rounded_at_random<bf16>(values.first, noise & 0xffff);
+        if constexpr (Kind::states > 1) values.second = rounded_at_random<bf16>(values.second, (noise >> 8) & 0xffff);
+      }
+    }
+    return values;
+  }
+};

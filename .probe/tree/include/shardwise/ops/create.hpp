@@ -1,0 +1,121 @@
+// New tensors, and seeded random values. None of this communicates.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "pointwise.hpp"
+
+namespace shardwise {
+namespace detail {
+
+template <class T, class Device, class... P, class MeshAxes, std::size_t Dims>
+auto make_zeros(const Topology<MeshAxes>& mesh, const Shape<Dims>& global, const ViewOptions& options,
+                CudaStream stream) {
+  if constexpr (require_elements<Element<T>>() && require_kernels<Device>()) {
+    using Result = TensorOn<Topology<MeshAxes>, T, Dims, Device, P...>;
+    if (!options.strides.empty()) fail({"an owning tensor is dense, so it takes no strides"});
+    auto result = allocate<Result>({grid_of(mesh), Result::layout::placements, global, dtype_of<T>, options}, stream);
+    Local<Device>::zero(result.data(), result.local_size() * sizeof(T), stream);
+    return result;
+  }
+}
+
+}  // namespace detail
+
+/// Throws `Error` for an impossible shape or stage list.
+template <class T, class... P, class MeshAxes, std::size_t Dims>
+[[nodiscard]] auto zeros(const Topology<MeshAxes>& mesh, const Shape<Dims>& global, const ViewOptions& options = {}) {
+  return detail::make_zeros<T, Cpu, P...>(mesh, global, options, nullptr);
+}
+
+/// On the current GPU. The stream must outlive the tensor.
+template <class T, class... P, class MeshAxes, std::size_t Dims>
+[[nodiscard]] auto cuda_zeros(const Topology<MeshAxes>& mesh, const Shape<Dims>& global, CudaStream stream,
+                              const ViewOptions& options = {}) {
+  return detail::make_zeros<T, Cuda, P...>(mesh, global, options, stream);
+}
+
+/// Every element has one place in one whole tensor.
+template <class X>
+concept WhollyDefined = (!detail::has_kind<typename std::remove_cvref_t<X>::layout>(detail::PlacementKind::partial) &&
+                         !detail::has_kind<typename std::remove_cvref_t<X>::layout>(detail::PlacementKind::ragged));
+
+namespace detail {
+
+/// The smallest `T` that is at least `bound`, or else the largest that is below it.
+template <class T>
+double nearest_beyond(const double& bound, bool upwards) {
+  const auto value_of = [](BitsOf<T> bits) { return bit_cast<double>(widen_bits<T>(bits)); };
+  const BitsOf<T> bits = narrow_bits<T>(bits_of(bound));
+  const double nearest = value_of(bits);
+  if (upwards ? nearest >= bound : nearest < bound) return nearest;
+  if (is_zero(nearest)) return upwards ? value_of(1) : -value_of(1);
+  return value_of(static_cast<BitsOf<T>>(upwards != is_negative(nearest) ? bits + 1 : bits - 1));
+}
+
+/// A seed of any integer type. A floating-point one is refused, since it means that the caller left the seed out.
+struct Seed {
+  template <class T>
+    requires std::is_convertible_v<T, std::uint64_t>
+  Seed(const T& seed) : value(static_cast<std::uint64_t>(seed)) {
+    static_assert(!std::is_floating_point_v<T>,
+                  "shardwise: the seed is missing; pass an integer before the other numbers.");
+  }
+
+  std::uint64_t value;
+};
+
+template <class X>
+void fill_random(X&& target, std::uint64_t seed, const Random& random) {
+  static_assert(WhollyDefined<X>,
+                "shardwise: a Partial or Ragged tensor has no one whole to fill; fill a Shard or a plain one.");
+  if constexpr (require_writable<X>()) {
+    using Bare = std::remove_cvref_t<X>;
+    const ViewData& data = data_of(target);
+    if (is_elsewhere(data)) return;
+    require_sound(data);
+    data.note_write();
+    Space<2> space{.dims = Bare::dims,
+                   .operand = {align(data, shifted(0), data), {.size = sizeof(std::uint64_t), .key = hash_of(seed)}}};
+    std::int64_t stride = 1;
+    for (int dim = Bare::dims - 1; dim >= 0; stride *= data.shape[dim--]) {
+      space.extent[dim] = data.local.extent[dim];
+      space.operand[1].stride[dim] = stride;
+      space.operand[1].origin += data.offset[dim] * stride;
+    }
+    Local<typename Bare::device>::template map<ComputeType<typename Bare::element_type>,
+                                               Number<dtype_of<typename Bare::element_type>>>(
+        random, space, {data.grid.cores, data.memory.stream});
+  }
+}
+
+}  // namespace detail
+
+/// Fills a tensor with values in [low, high). Each element depends only on the seed and its index, so any layout gives
+/// the same whole tensor. Throws `Error` if the element type has no value in that range.
+template <class X>
+void fill_uniform(X&& target, detail::Seed seed, const double& low = 0, const double& high = 1) {
+  using T = detail::Number<dtype_of<typename std::remove_cvref_t<X>::element_type>>;
+  const detail::Random random{
+      false, low, high - low, detail::nearest_beyond<T>(low, true),
+      low == high ? detail::nearest_beyond<T>(low, true) : detail::nearest_beyond<T>(high, false)};
+  if (!detail::is_finite(low) || !detail::is_finite(high) || !detail::is_finite(random.spread) || low > high ||
+      !detail::is_finite(random.lowest) || random.lowest > random.highest) {
+    detail::fail({"fill_uniform needs a finite range that holds an ", name_of(dtype_of<T>), " value, but got [", low,
+                  ", ", high, ")"});
+  }
+  detail::fill_random(std::forward<X>(target), seed.value, random);
+}
+
+/// The same with normal values. Throws `Error` unless both numbers are finite and the deviation is 0 or more.
+template <class X>
+void fill_normal(X&& target, detail::Seed seed, const double& mean = 0, const double& deviation = 1) {
+  if (!detail::is_finite(mean) || !detail::is_finite(deviation) || detail::is_negative(deviation))
+    detail::fail(
+        {"fill_normal needs a finite mean and a finite deviation of 0 or more, but got ", mean, " and ", deviation});
+  detail::fill_random(std::forward<X>(target), seed.value, {true, mean, deviation});
+}
+
+}  // namespace shardwise

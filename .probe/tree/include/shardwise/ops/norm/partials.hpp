@@ -1,0 +1,36 @@
+// Measures Partial gradients: each rank reduces a part of each, in double, and measures that part.
+#pragma once
+
+#include <span>
+#include <type_traits>
+
+#include "../agreement/workspace.hpp"
+#include "protocol.hpp"
+
+namespace shardwise::detail {
+
+template <class Device, class T>
+void measure_pending(const Job& job, std::span<const Keyed> entries, const MeasureTask& task, Measurement& into) {
+  GradTable& table = job.table;
+  auto measure = [&](double* values, std::int64_t count) {
+    if constexpr (std::is_same_v<Device, Cuda>) {
+      into.add(table.device->measure_doubles(values, count, task), task.p);
+    } else {
+      const Piece piece{.data = values, .count = count, .copy = {}, .type = DType::f64};
+      table.host.measure({piece, nullptr, 0, count}, task, into);
+    }
+  };
+  const Sink sink{[](void* context, double* values, std::int64_t count) {
+                    (*static_cast<decltype(measure)*>(context))(values, count);
+                  },
+                  &measure};
+  Array<Move>& moves = MeshScratch::of(*job.mesh).moves;
+  moves.clear();
+  for (const Keyed& entry : entries)
+    moves.push_back({table.list.entries[entry.index].view, table.list.entries[entry.index].view});
+  const AxisMask axes = moves[0].from->partial;
+  mover_for(*job.mesh, MoveKernels::of<Device, T, double>(), sink)
+      .run(moves, {.reduced = axes, .to = {.shared = axes}});
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,129 @@
+// A checked list of gradients, as pieces for each device, and the passes over them.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "../agreement/checked_list.hpp"
+
+namespace shardwise::detail {
+
+/// One device's share of a table.
+struct Pieces {
+  Array<Piece> pieces;
+  Array<Strides> strides;
+  std::int64_t length = 0;
+
+  void clear() {
+    pieces.clear();
+    strides.clear();
+    length = 0;
+  }
+
+  [[nodiscard]] PieceList list() const { return {pieces.data(), strides.data(), pieces.size(), length}; }
+};
+
+struct GradTable : CheckedList {
+  Pieces on_host;
+  Pieces on_cuda;
+  HostPasses host;
+  std::unique_ptr<DevicePasses> device;
+  Array<Keyed> pending_order;
+  bool has_copies = false;
+  bool has_copies_on_host = false;
+  bool counts_f64 = false;
+  bool has_narrow_elements = false;
+
+  /// Refills the list by `fill(list)`, checks it, and makes it ready for the passes.
+  template <class Fill>
+  void build(const Scope& scope, Fill fill) {
+    refill([&] {
+      fill(list);
+      arrange(scope);
+    });
+  }
+
+  [[nodiscard]] bool uses_cuda() const { return !on_cuda.pieces.empty(); }
+
+  /// The mesh's, or without one, those that the first view was made under.
+  [[nodiscard]] Cores cores_on(const MeshState* state) const {
+    if (state != nullptr) return state->cores;
+    return !list.entries.empty() && list.entries[0].view != nullptr ? list.entries[0].view->grid.cores : Cores{};
+  }
+
+  void set_threads(const MeshState* state) { host.prepare(on_host.list(), cores_on(state)); }
+
+  // In each pass the GPU starts first, so that both devices work at once.
+
+  Measurement measure(const MeasureTask& task) {
+    if (uses_cuda()) device->start_measuring(task);
+    Measurement measurement = host.measure(on_host.list(), task);
+    if (uses_cuda()) measurement.add(device->finish_measuring(), task.p);
+    return measurement;
+  }
+
+  ExactSum sum_exactly(bool squared) {
+    if (uses_cuda()) device->start_exact_sum(squared);
+    ExactSum sum = host.sum_exactly(on_host.list(), squared);
+    if (uses_cuda()) sum.add(device->finish_exact_sum());
+    return sum;
+  }
+
+  void edit(const Edit& change) {
+    if (change.changes_nothing()) return;
+    if (uses_cuda()) device->start_edit(change);
+    host.edit(on_host.list(), change);
+    if (uses_cuda()) device->finish_edit();
+  }
+
+ private:
+  [[gnu::noinline]] void arrange(const Scope& scope) {
+    on_host.clear();
+    on_cuda.clear();
+    has_copies = has_copies_on_host = counts_f64 = has_narrow_elements = false;
+    host.enable(list.kernels);
+    check_entries(scope);
+    if (!problems.empty()) return;
+    CudaChannel* channel = scope.state != nullptr ? scope.state->cuda.get() : nullptr;
+    if ((any_on_cuda || (lists_partials && channel != nullptr && list.device_passes != nullptr)) && !device)
+      device = list.device_passes(channel);
+    if (device) device->enable(list.device_kernels);
+    check_whereabouts(channel, any_on_cuda ? device.get() : nullptr);
+    find_aliases();
+    enrol(scope);
+    on_host.pieces.reserve(list.entries.size());
+    for (int i = 0; i < list.entries.size(); ++i) place(i);
+    if (problems.empty() && uses_cuda()) device->load(on_cuda.pieces, on_cuda.strides, streams);
+    set_threads(scope.state);
+  }
+
+  void place(int index) {
+    const Entry& entry = list.entries[index];
+    Fate& fate = fates[index];
+    const Copy copy = sharings.copy_of(fate.standing);
+    has_copies |= copy.count > 1;
+    if (entry.count() == 0) return;
+    has_copies_on_host |= copy.count > 1 && !entry.memory.on_cuda;
+    if (const int original = original_of(index); original != index) {
+      fate.piece = fates[original].piece;
+      fate.on_cuda = fates[original].on_cuda;
+      return;
+    }
+    Pieces& side = entry.memory.on_cuda ? on_cuda : on_host;
+    fate.piece = side.pieces.size();
+    fate.on_cuda = entry.memory.on_cuda;
+    Piece& piece = side.pieces.push_back(
+        {entry.memory.data, entry.count(), side.length, -1, copy, entry.memory.type, fate.pending.sharing >= 0});
+    side.length += host_length(piece);
+    has_narrow_elements |= piece.type != DType::f64;
+    counts_f64 |= piece.counted() && piece.type == DType::f64;
+    if (entry.view != nullptr && entry.view->strided) {
+      const Strides strides = entry.view->local.in_memory_order();
+      if (strides.dense()) return;
+      piece.strides = side.strides.size();
+      side.strides.push_back(strides);
+    }
+  }
+};
+
+}  // namespace shardwise::detail

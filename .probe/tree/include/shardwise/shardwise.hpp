@@ -1,0 +1,21 @@
+// Everything that needs only the standard library.
+#pragma once
+
+#include "comm/mesh.hpp"
+#include "comm/threads.hpp"
+#include "core/tensor.hpp"
+#include "core/view.hpp"
+#include "interop/any_view.hpp"
+#include "nn/cross_entropy.hpp"
+#include "nn/embedding.hpp"
+#include "nn/softmax.hpp"
+#include "ops/clip.hpp"
+#include "ops/create.hpp"
+#include "ops/grad_set.hpp"
+#include "ops/norm.hpp"
+#include "ops/pointwise.hpp"
+#include "ops/redistribute.hpp"
+#include "ops/reduce.hpp"
+#include "ops/reduce_along.hpp"
+#include "ops/scatter.hpp"
+#include "ops/views.hpp"

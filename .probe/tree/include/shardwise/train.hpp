@@ -1,0 +1,13 @@
+// The library with the training step: optimizers, the streamed norm, statistics, sharded parameters and state dicts.
+#pragma once
+
+#include "shardwise.hpp"
+#include "train/load_state.hpp"
+#include "train/norm_stream.hpp"
+#include "train/optimizer.hpp"
+#include "train/sharded_params.hpp"
+#include "train/statistics.hpp"
+
+#if defined(__CUDACC__)
+#include "train/step_async.cuh"
+#endif

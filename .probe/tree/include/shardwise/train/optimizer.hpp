@@ -1,0 +1,314 @@
+// AdamW and SGD with the clip fused in.
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include "option_groups.hpp"
+
+namespace shardwise {
+
+struct ParamOptions {
+  /// From `add_group`; 0 has the constructor's options.
+  int group = 0;
+  /// From `add_clip_group`; 0 is clipped to the step's `max_norm`.
+  int clip_group = 0;
+};
+
+/// Defined where nvcc compiles train.hpp.
+class DeviceStepResult;
+
+namespace detail {
+
+template <class Options>
+class AsyncSteps;
+
+template <class X>
+using ViewOf = decltype(as_view(std::declval<X&>()));
+
+template <class X>
+concept OneTensor = Placed<X> || PlainBuffer<X>;
+
+}  // namespace detail
+
+/// Each rank holds the same elements of both, on one device.
+template <class A, class B>
+concept PlacedAlike =
+    std::is_same_v<typename detail::ViewOf<A>::device, typename detail::ViewOf<B>::device> &&
+    (std::is_same_v<typename detail::ViewOf<A>::layout, typename detail::ViewOf<B>::layout> ||
+     (detail::ViewOf<A>::layout::placements.empty() && detail::ViewOf<B>::layout::placements.empty()));
+
+/// It borrows its parameters and gradients, and owns their state, which lives on each parameter's device.
+template <class M, class Options>
+class Optimizer {
+ public:
+  explicit Optimizer(const M& mesh, const Options& options = {})
+      : core_(std::make_shared<detail::CoreWith<Options>>(state_of(mesh), grid_of(mesh), options)) {}
+
+  Optimizer(Optimizer&&) noexcept = default;
+  Optimizer& operator=(Optimizer&&) noexcept = default;
+
+  /// Returns the index of a new group, which has the first group's present options but for those that are named.
+  int add_group(const GroupOptions<Options>& changes) { return add_group(changes.over(core_->groups[0])); }
+
+  /// The same with a whole set of options.
+  template <std::same_as<Options> Whole>
+  int add_group(const Whole& options) {
+    core_->groups.push_back(options);
+    return static_cast<int>(core_->groups.size()) - 1;
+  }
+
+  /// Change these between steps, as a schedule does with `lr`. Throws `Error` if there is no such group.
+  Options& group(int index = 0) {
+    if (std::cmp_greater_equal(static_cast<unsigned>(index), core_->groups.size()))
+      detail::fail({"the optimizer has no group ", index});
+    return core_->groups[index];
+  }
+
+  /// Leaves a parameter out of the next step, as PyTorch does one whose gradient is `None`: its gradient does not count
+  /// towards the norm, and it keeps its value, its state and its count of steps. Ranks that share it must all do so.
+  void sit_out(std::string_view name) { set(name, &detail::TrainedParameter::sits_out, true); }
+
+  /// The same for all steps until `unfreeze`.
+  void freeze(std::string_view name) { set(name, &detail::TrainedParameter::frozen, true); }
+  void unfreeze(std::string_view name) { set(name, &detail::TrainedParameter::frozen, false); }
+
+  /// Its parameters are clipped by their own norm, at the cost of one more collective. All ranks add the same ones.
+  int add_clip_group(const double& max_norm) { return core_->add_clip_group(max_norm); }
+
+  /// A parameter may join at any step, and counts its own steps from then on. It does not communicate: bad input is
+  /// reported on all ranks by the next step.
+  template <detail::OneTensor P, detail::OneTensor G>
+  auto add(std::string_view name, P&& parameter, G&& gradient, ParamOptions options = {}) {
+    refuse_empty_containers(name, parameter, gradient);
+    if constexpr (accepts<P, G>()) enrol(name, detail::as_view(parameter), detail::as_view(gradient), nullptr, options);
+  }
+
+  /// With a 16-bit copy of f32 master weights, which each step and each load rewrites.
+  template <detail::OneTensor P, detail::OneTensor G, detail::OneTensor Copy>
+  auto add(std::string_view name, P&& master, G&& gradient, Copy&& copy, ParamOptions options = {}) {
+    constexpr bool narrows = dtype_of<typename detail::ViewOf<P>::element_type> == DType::f32 &&
+                             sizeof(typename detail::ViewOf<Copy>::element_type) == 2;
+    static_assert(narrows,
+                  "shardwise: a copy is a 16-bit one of f32 master weights; pass the master first and the copy last.");
+    refuse_empty_containers(name, master, gradient, copy);
+    if constexpr (narrows && accepts<P, G>() && accepts<P, Copy>()) {
+      enrol(name, detail::as_view(master), detail::as_view(gradient), detail::as_view(copy), options);
+    }
+  }
+
+  /// Reads the gradients once for their norm, and then unscales, clips and updates in one pass. The gradients are
+  /// not scaled in memory. Collective. All ranks skip together, or throw `Error` together with nothing changed.
+  StepResult step(const StepOptions& options = {}) { return core_->step(options, nullptr); }
+
+  /// The same, with the norm already streamed. The stream must have been fed exactly this optimizer's gradients.
+  StepResult step(const StepOptions& options, NormStream<M>& stream) { return core_->step(options, &state_of(stream)); }
+
+  /// Enqueues `step`, with the same bits, for parameters that are all on the GPU. It never waits, allocates only the
+  /// first time, and can be captured in a CUDA graph. It publishes the options as they are now. Collective. An error
+  /// suppresses the step on all ranks, and is thrown by `out.get()`.
+  void step_async(DeviceStepResult& out, const StepOptions& options = {}) {
+    on_device("step_async", [&](auto& steps) { steps.enqueue(out, options); });
+  }
+
+  /// Enqueues a copy of the groups' options to the GPU, for the replays that are launched after it. It neither waits
+  /// nor communicates. Invalid options make the next step fail on all ranks.
+  void publish_options() {
+    on_device("publish_options", [](auto& steps) { steps.publish_groups(); });
+  }
+
+  /// Gives all later steps and replays this loss scale, in place of `NormOptions::loss_scale`. It waits for the
+  /// asynchronous steps so far, and does not communicate.
+  void set_loss_scale(const double& scale) { core_->set_loss_scale({.scale = scale}, false); }
+
+  /// The same with a scale that each step updates. An asynchronous step does so on the GPU.
+  void set_loss_scale(const LossScaler& scaler) { core_->set_loss_scale(scaler, true); }
+
+  template <std::same_as<LossScaler> Named>
+  void set_loss_scale(Named& /*scaler*/) {
+    static_assert(sizeof(Named) == 0,
+                  "shardwise: the optimizer updates its own copy of the scaler, so yours would go stale; pass "
+                  "sw::LossScaler{...}, and read optimizer.loss_scaler().");
+  }
+
+  /// What `set_loss_scale` was given, as the steps since have left it. It waits for asynchronous ones.
+  [[nodiscard]] LossScaler loss_scaler() const {
+    require_loss_scale("loss_scaler");
+    core_->pull();
+    return core_->progress.scaler;
+  }
+
+  /// That scale in device memory, for the kernel that scales the next loss. Call it after the last `add`.
+  [[nodiscard]] const float* device_loss_scale() {
+    require_loss_scale("device_loss_scale");
+    return on_device("device_loss_scale", [](auto& steps) { return steps.loss_scale(); });
+  }
+
+  /// Views of each parameter under its name, of its state under `name.exp_avg` and `name.exp_avg_sq` or
+  /// `name.momentum_buffer`, and of its count of steps under `name.step`. The optimizer's own count is `step`.
+  [[nodiscard]] const StateDict& state() const { return core_->state; }
+
+  /// Lets the step use this rank's share of the host's cores, whatever OMP_NUM_THREADS says.
+  void use_all_cores() { core_->uses_all_cores = true; }
+
+ private:
+  template <class, class, class>
+  friend class ShardedParams;
+
+  using Allocate = detail::Storage (*)(std::size_t, CudaStream);
+
+  explicit Optimizer(std::shared_ptr<detail::CoreWith<Options>> core) : core_(std::move(core)) {}
+
+  void set(std::string_view name, bool detail::TrainedParameter::* reason, bool value) {
+    core_->require_no_device_part("a parameter cannot sit out, or be frozen or unfrozen,");
+    core_->parameters.set(core_->parameters.named(name), reason, value);
+  }
+
+  template <class... X>
+  void refuse_empty_containers(std::string_view name, const X&... tensors) {
+    if (!(detail::is_empty_container(tensors) || ...)) return;
+    core_->problems.add(
+        {"the parameter \"", name,
+         "\": an empty vector will have its elements at another address; size it first, or pass a std::span"});
+  }
+
+  template <class P, class G>
+  static constexpr bool accepts() {
+    if constexpr (detail::require_gradients<detail::Use::write, P, G>() && detail::require_reduced<P, G>()) {
+      static_assert(PlacedAlike<P, G>,
+                    "shardwise: a parameter and its gradient differ in placement or device; "
+                    "bring the gradient to the parameter's with sw::redistribute, sw::to_host or sw::to_cuda.");
+      static_assert((sizeof(typename detail::ViewOf<G>::element_type) < 8) ||
+                        (sizeof(typename detail::ViewOf<P>::element_type) == 8),
+                    "shardwise: an f64 gradient needs an f64 parameter; convert it with sw::cast.");
+      return PlacedAlike<P, G> && detail::require_kernels<typename detail::ViewOf<P>::device>();
+    }
+    return false;
+  }
+
+  template <class P, class G, class Copy>
+  void enrol(std::string_view name, const P& parameter, const G& gradient, const Copy& copy, ParamOptions options,
+             Allocate allocate = nullptr, const std::shared_ptr<detail::ManagedGradient>& managed = nullptr) {
+    using detail::UpdateRule;
+    try {
+      core_->require_no_device_part("it was added");
+      if (std::is_null_pointer_v<Copy> && data_of(parameter).copy_is_stale != nullptr)
+        detail::fail(
+            {"its 16-bit copy in a ShardedParams would go stale; call params.attach(optimizer), or pass .working too"});
+      if (std::cmp_greater_equal(static_cast<unsigned>(options.group), core_->groups.size()))
+        detail::fail({"there is no group ", options.group});
+      if (std::cmp_greater_equal(static_cast<unsigned>(options.clip_group), core_->clip_groups.size()))
+        detail::fail({"there is no clip group ", options.clip_group});
+      if constexpr (std::is_same_v<Options, AdamWOptions>) {
+        enrol_as<UpdateRule::adamw>(name, parameter, gradient, copy, options, allocate, managed);
+      } else if (core_->groups[options.group].momentum != 0) {
+        enrol_as<UpdateRule::sgd_with_momentum>(name, parameter, gradient, copy, options, allocate, managed);
+      } else {
+        if (std::ranges::count(core_->stateless_groups, options.group) == 0)
+          core_->stateless_groups.push_back(options.group);
+        enrol_as<UpdateRule::sgd>(name, parameter, gradient, copy, options, allocate, managed);
+      }
+    } catch (const std::exception& error) {
+      core_->problems.add({"the parameter \"", name, "\": ", detail::reason_of(error)});
+    }
+  }
+
+  template <class X>
+  static auto number_of() {
+    if constexpr (std::is_null_pointer_v<X>) {
+      return std::type_identity<void>{};
+    } else {
+      return std::type_identity<detail::Number<dtype_of<typename X::element_type>>>{};
+    }
+  }
+
+  template <detail::UpdateRule Rule, class P, class G, class Copy>
+  void enrol_as(std::string_view name, const P& parameter, const G& gradient, const Copy& copy, ParamOptions options,
+                Allocate allocate, const std::shared_ptr<detail::ManagedGradient>& managed) {
+    using Device = typename P::device;
+    using Kind =
+        detail::UpdateKind<Rule, typename decltype(number_of<P>())::type, typename decltype(number_of<G>())::type,
+                           typename decltype(number_of<Copy>())::type>;
+    std::optional<detail::ViewData> views[detail::UpdateStreams::count] = {data_of(parameter), data_of(gradient)};
+    const auto note_load = [core = std::weak_ptr(core_.get())] {
+      if (const auto alive = core.lock()) alive->replicas.note_load();
+    };
+    std::function<void()> after_load = note_load;
+    if constexpr (!std::is_null_pointer_v<Copy>) views[detail::UpdateStreams::copy] = data_of(copy);
+    const detail::ViewData* streams[detail::UpdateStreams::count] = {};
+    for (int s = 0; s < detail::UpdatePiece::may_be_strided; ++s) {
+      auto& given = views[s];
+      if (given)
+        streams[s] = &detail::match(*given, data_of(parameter),
+                                    detail::text({name, s == 1   ? ".grad"
+                                                        : s == 2 ? ".copy"
+                                                                 : ""}));
+    }
+    if constexpr (!std::is_null_pointer_v<Copy>) {
+      static_assert(Copy::dims == P::dims,
+                    "shardwise: a copy has its master's dimensions; make both views with one shape.");
+      after_load = [=] {
+        note_load();
+        assign(copy, parameter);
+      };
+    }
+    core_->state.add(name, parameter, after_load);
+    core_->replicas.parameters.add(name, parameter);
+    for (int i = 0; i < Kind::states; ++i) {
+      detail::ViewData& state = views[detail::UpdateStreams::first + i].emplace(data_of(parameter));
+      state.make_dense();
+      state.retype(dtype_of<typename Kind::State>);
+      core_->storage.push_back(detail::furnish(state, allocate != nullptr ? allocate : detail::Local<Device>::allocate,
+                                               state.memory.stream, state.memory.on_cuda));
+      detail::Local<Device>::zero(state.memory.data, state.count * sizeof(typename Kind::State), state.memory.stream);
+      const std::string state_name =
+          detail::text({name, Kind::states == 1 ? ".momentum_buffer" : (i == 0 ? ".exp_avg" : ".exp_avg_sq")});
+      const View<typename Kind::State, P::dims, Device, typename P::layout> view(state);
+      core_->state.add(state_name, view, note_load);
+      core_->replicas.state.add(state_name, view);
+      streams[detail::UpdateStreams::first + i] = &state;
+    }
+    if constexpr (std::is_same_v<Device, Cuda>) core_->order_streams = detail::Local<Device>::order;
+    core_->clip_groups[options.clip_group].gradients->add(name, gradient);
+    core_->add(name, streams,
+               {options.group, options.clip_group, detail::UpdateKernels::of<Device, Kind>(), streams[0]->memory.stream,
+                managed != nullptr},
+               managed);
+  }
+
+  void require_loss_scale(const char* operation) const {
+    if (!core_->owns_loss_scale)
+      detail::fail({operation, ": the optimizer has no loss scale; call set_loss_scale first"});
+  }
+
+  /// Runs `use` on the optimizer's part on the device, which the first call makes.
+  template <class Use>
+  auto on_device(const char* operation, Use use) {
+    static_assert(
+        requires { sizeof(detail::AsyncSteps<Options>); },
+        "shardwise: an asynchronous step needs the CUDA kernels; compile this file with nvcc.");
+    detail::require_device_route<M>();
+    return core_->mesh->run(operation, [&] { return use(detail::AsyncSteps<Options>::of(*core_)); });
+  }
+
+  detail::Unmoved<std::shared_ptr<detail::CoreWith<Options>>> core_;  // a `ShardedParams` watches it
+};
+
+template <class M>
+struct AdamW : Optimizer<M, AdamWOptions> {
+  explicit AdamW(const M& mesh, const AdamWOptions& options = {}) : Optimizer<M, AdamWOptions>(mesh, options) {}
+};
+
+template <class M>
+struct Sgd : Optimizer<M, SgdOptions> {
+  explicit Sgd(const M& mesh, const SgdOptions& options = {}) : Optimizer<M, SgdOptions>(mesh, options) {}
+};
+
+}  // namespace shardwise

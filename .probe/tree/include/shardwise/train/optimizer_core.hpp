@@ -1,0 +1,316 @@
+// The optimizer's step without its types: norms, one agreed decision, and one pass.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "../ops/norm/first_copy.hpp"
+#include "device_steps.hpp"
+#include "loss_scaler.hpp"
+#include "managed_gradients.hpp"
+#include "norm_stream.hpp"
+#include "replicas.hpp"
+#include "rules.hpp"
+#include "state_dict.hpp"
+#include "step_options.hpp"
+#include "written_memory.hpp"
+
+namespace shardwise::detail {
+
+struct ClipGroup {
+  std::unique_ptr<SetState> gradients;
+  double max_norm = 0;
+  FirstCopies first_copies{};
+};
+
+class OptimizerCore {
+ public:
+  OptimizerCore(std::shared_ptr<MeshState> mesh_state, const Grid& ranks) : mesh(std::move(mesh_state)), grid(ranks) {
+    add_clip_group(0);
+    for (SetState* set : {&replicas.parameters, &replicas.state}) attach(*set);
+    // A parameter that is left out of a load keeps its own count, though the optimizer's changes.
+    const auto bring_up_to_date = [this] {
+      pull();
+      for (TrainedParameter& parameter : parameters.all) parameter.update_count(progress.steps);
+    };
+    const auto take_counts = [this] {
+      for (TrainedParameter& parameter : parameters.all) parameters.take_count(parameter, progress.steps);
+      push();
+    };
+    add_count("step", progress.steps, bring_up_to_date, take_counts);
+  }
+
+  OptimizerCore(const OptimizerCore&) = delete;
+  OptimizerCore& operator=(const OptimizerCore&) = delete;
+
+  // Asynchronous steps may still be using the members.
+  virtual ~OptimizerCore() { on_device.reset(); }
+
+  std::shared_ptr<MeshState> mesh;
+  Grid grid;
+  std::vector<ClipGroup> clip_groups;
+  std::vector<ClipResult> results;  // one for each of those
+  ParameterList parameters;
+  std::vector<Storage> storage;
+  Replicas replicas;
+  WrittenMemory written;
+  StateDict state;
+  StepProgress progress;
+  /// Whether `progress` has the loss scale, and not each step's options.
+  bool owns_loss_scale = false;
+  bool uses_all_cores = false;
+  /// What `add` found. It cannot throw, since only one rank might.
+  Problems problems;
+  void (*order_streams)(CudaStream, CudaStream) = nullptr;
+  std::shared_ptr<DeviceSteps> on_device;
+
+  virtual void check_groups(Problems& found) const = 0;
+  virtual void hash_groups(Array<std::uint64_t>& hashes) const = 0;
+  [[nodiscard]] virtual SkipRule skip_rule(const double& skip_above, const double& p) const = 0;
+  [[nodiscard]] virtual UpdateSettings settings_of(int group, double step) const = 0;
+
+  int add_clip_group(const double& max_norm) {
+    attach(*clip_groups.emplace_back(ClipGroup{std::make_unique<SetState>(), max_norm}).gradients);
+    results.resize(clip_groups.size());
+    return static_cast<int>(clip_groups.size()) - 1;
+  }
+
+  /// Views are in the order of `UpdateStreams`. The gradient has just been added to its clip group.
+  void add(std::string_view name, std::span<const ViewData* const> views, const BatchKey& key,
+           std::shared_ptr<ManagedGradient> managed) {
+    // Stages may have their own names for a tied parameter, and must still round it alike.
+    const ParameterPiece piece(views, views[0]->is_tied() ? 0 : hash_of_text(name));
+    const int place = clip_groups[key.clip_group].gradients->fixed.entries.size() - 1;
+    TrainedParameter& parameter = parameters.add(name, {piece, key, place, std::move(managed)});
+    if (parameter.managed) managed_.add(parameter);
+    const auto bring_up_to_date = [this, &parameter] {
+      pull();
+      parameter.update_count(progress.steps);
+    };
+    const auto take_count = [this, &parameter] {
+      parameters.take_count(parameter, progress.steps);
+      if (parameters.changed()) push();  // so that a replay fails
+    };
+    if (!views[0]->absent) add_count(text({name, ".step"}), parameter.steps, bring_up_to_date, take_count, "step");
+    for (int s = 0; s < UpdatePiece::may_be_strided; ++s) {
+      if (views[s] != nullptr) written.add(*views[s], s);
+    }
+    replicas.note_new_parameter();
+  }
+
+  void require_no_device_part(const char* what) const {
+    if (on_device)
+      fail({what, " after step_async, publish_options or device_loss_scale, which fix the list of parameters"});
+  }
+
+  void pull() const {
+    if (on_device) on_device->pull();
+  }
+
+  void push() const {
+    if (on_device) on_device->push();
+  }
+
+  void set_loss_scale(const LossScaler& scaler, bool adapts) {
+    pull();
+    progress.scaler = scaler;
+    progress.adapts_scale = adapts;
+    owns_loss_scale = true;
+    push();
+  }
+
+  /// Brings the batches up to date, and checks the tensors if they may have changed.
+  void check_tensors(Problems& found) {
+    check_list_is_fixed(found);
+    if (!problems.empty() || (on_device && parameters.changed())) return;
+    const bool changed = parameters.changed();
+    if (changed) {
+      parameters.make_batches(progress.steps);
+      leave_out_gradients();
+    }
+    written.check({&grid, mesh.get()}, parameters.batches, changed, found);
+  }
+
+  void check_list_is_fixed(Problems& found) {
+    if (on_device && parameters.changed() && parameters.differs_from_batches())
+      found.add({"after step_async, all steps need the same parameters, each having missed as many steps as before"});
+  }
+
+  /// Comes before the part on the device is made, which keeps the batches as they then are.
+  void fix_list() {
+    if (parameters.any_sits_out()) fail({"a parameter cannot sit out an asynchronous step; use step"});
+    managed_.assume_all_used();
+    Problems found_again_by_each_step;
+    check_tensors(found_again_by_each_step);
+  }
+
+  void begin_async_step(Problems& found) {
+    managed_.begin_async_step(found);
+    check_tensors(found);
+  }
+
+  void check_step(const StepOptions& options, Problems& found) const {
+    if (!problems.empty()) found = problems;
+    if (is_nan(options.skip_above) || is_negative(options.skip_above))
+      found.add({"skip_above must be 0 or more, but is ", options.skip_above});
+    check_one_loss_scale(options.norm, found);
+  }
+
+  /// One clip group's norm. It refers to this object, and holds until the next such call. An asynchronous step
+  /// leaves out the progress, which its kernels compare.
+  Call norm_call(int clip_group, const StepOptions& options, const NormOptions& norm, bool with_progress) {
+    Call call = clip_call<Use::read>(clip_group == 0 ? options.max_norm : clip_groups[clip_group].max_norm, norm);
+    call.operation = "step";
+    agreed_.clear();
+    agreed_.push_back({"skip_above", options.skip_above});
+    agreed_.push_back({"zero_grads", options.zero_grads});
+    agreed_.push_back({"clip groups", clip_groups.size()});
+    if (with_progress) agreed_.push_back({"steps taken", progress.steps});
+    if (with_progress && owns_loss_scale) agreed_.push_back({"hash of the loss scaler", progress.hash()});
+    call.more = agreed_;
+    if (clip_group > 0) call.options.statistics = nullptr;
+    return call;
+  }
+
+  /// Ranks that share a parameter must give it the same options. The result holds until the next such call.
+  std::span<const SharedValue> shared_options(int clip_group) {
+    const GradTable& table = clip_groups[clip_group].gradients->current();
+    shared_.clear();
+    if (grid.size == 1 || !table.problems.empty() || !problems.empty() || parameters.changed()) return shared_;
+    hash_groups(group_hashes_);
+    for (const Listing& listing : table.sharings.listings)
+      shared_.push_back({{listing.ranks}, "options for its parameter groups, or counts of steps,"});
+    int entry = 0;
+    for (const TrainedParameter& parameter : parameters.all) {
+      if (parameter.key.clip_group != clip_group || !parameter.batched) continue;
+      const Standing standing = table.fates[entry++].standing;
+      if (standing.sharing < 0) continue;
+      shared_[table.sharings.kinds[standing.sharing].listing].listing.hash +=
+          hash_of(standing.ordinal, group_hashes_[parameter.key.group], bits_of(parameter.key.missed_steps));
+    }
+    return shared_;
+  }
+
+  StepResult step(const StepOptions& options, StreamState* stream) {
+    return mesh->run("step", [&] {
+      const IeeeMode ieee;
+      pull();
+      managed_.find_unused(*mesh, grid);
+      step_problems_.clear();
+      check_step(options, step_problems_);
+      check_tensors(step_problems_);
+      check_groups(step_problems_);
+      check_scaler(step_problems_, progress.scaler);
+      StepResult result = measure(options, stream);
+      for (int i = 0; !result.skipped && i < records_.size(); ++i)
+        clip_groups[i].first_copies.pass_if_unequal(*mesh, clip_groups[i].gradients->table, records_[i]);
+      update(options, result.skipped);
+      result.saturated = parameters.take_saturated();
+      managed_.end_step();
+      parameters.end_step();
+      progress.advance(result.finite, result.skipped);
+      push();
+      return result;
+    });
+  }
+
+ private:
+  [[nodiscard]] Cores cores() const {
+    return uses_all_cores && mesh->cores.chosen == 0 ? Cores{mesh->cores.share, mesh->cores.share} : mesh->cores;
+  }
+
+  void attach(SetState& set) const {
+    set.mesh = mesh;
+    set.grid = grid;
+  }
+
+  void add_count(std::string_view name, double& count, std::function<void()> before_use,
+                 std::function<void()> after_load, const char* older_name = nullptr) {
+    StateData entry(name, as_view(std::span(&count, 1)));
+    entry.view.owner = lifetime_of_counts_.watch();
+    entry.before_use = std::move(before_use);
+    entry.after_load = std::move(after_load);
+    entry.is_count = true;
+    entry.older_name = older_name;
+    state.add(StateEntry(std::move(entry)));
+  }
+
+  SHARDWISE_COLD void leave_out_gradients() {
+    for (const ClipGroup& group : clip_groups) {
+      group.gradients->left_out.clear();
+      group.gradients->stale = true;
+    }
+    for (const TrainedParameter& parameter : parameters.all) {
+      if (!parameter.batched)
+        clip_groups[parameter.key.clip_group].gradients->left_out.push_back(parameter.place_in_clip_group);
+    }
+  }
+
+  void check_one_loss_scale(const NormOptions& norm, Problems& found) const {
+    if (owns_loss_scale && bits_of(norm.loss_scale) != bits_of(1.0))
+      found.add({"the optimizer has a loss scale from set_loss_scale, so leave loss_scale out of the options"});
+  }
+
+  StepResult measure(const StepOptions& options, StreamState* stream) {
+    NormOptions norm = stream != nullptr ? merged_options(options.norm, stream->options, step_problems_) : options.norm;
+    if (stream != nullptr) check_one_loss_scale(stream->options, step_problems_);
+    if (owns_loss_scale) norm.loss_scale = progress.scaler.scale;
+    bool finite = true;
+    bool skipped = false;
+    const int count = static_cast<int>(clip_groups.size());
+    records_.assign(count, {{.flags = replicas.flags()}, {}});
+    GradTable* fed = nullptr;
+    PowerSum largest_squares;
+    for (int i = 0; i < count; ++i) {
+      Call call = norm_call(i, options, norm, true);
+      call.hashes_copies = true;
+      const std::span<const SharedValue> shared = shared_options(i);
+      GradTable* table = &clip_groups[i].gradients->current();
+      table->host.prepare(table->on_host.list(), cores());
+      call.stream = stream;
+      if (stream != nullptr) table = fed = &stream->finish_for(*table, count, step_problems_);
+      const ProfilerRange range(table->device.get(), call.operation);
+      await_offloads(*mesh, *table);
+      const Decision decision =
+          take_norm({call, *table, &channel_for_sets(*mesh), mesh.get(), &step_problems_, shared, &records_[i]});
+      results[i] = result_of<float>(decision);
+      finite &= decision.finite;
+      skipped |= skip_rule(options.skip_above, norm.p).applies(decision, norm.loss_scale);
+      const PowerSum& squares = records_[i].measurement.counted.squares;
+      if (i == 0 || two_norm(largest_squares) < two_norm(squares)) largest_squares = squares;
+    }
+    // Noise in a small clip group is judged beside the largest one.
+    const Call call{.operation = "step", .options = norm};
+    for (int i = 0; finite && i < count; ++i) {
+      GradTable& table = fed != nullptr ? *fed : clip_groups[i].gradients->table;
+      check_copies({call, table, &channel_for_sets(*mesh), mesh.get()}, records_[i], largest_squares);
+    }
+    replicas.compare(records_[0].agreement);
+    return {{results[0].norm, results[0].scale, finite}, skipped, ClipResults(results)};
+  }
+
+  void update(const StepOptions& options, bool skipped) {
+    for (UpdateBatch& batch : parameters.batches) {
+      batch.settings = settings_of(batch.key.group, progress.steps - batch.key.missed_steps + 1);
+      batch.settings.set_scale(results[batch.key.clip_group].scale);
+      batch.settings.zeroes_gradients = options.zero_grads || batch.key.clears_gradients;
+      batch.settings.skips = skipped || batch.key.is_idle;
+    }
+    run_batches(parameters.batches, cores(), written.streams, order_streams);
+  }
+
+  Lifetime lifetime_of_counts_ = Lifetime::begin();
+  ManagedGradients managed_{parameters};
+  Array<Record> records_;  // of each clip group
+  Problems step_problems_;
+  Array<NamedValue> agreed_;
+  Array<std::uint64_t> group_hashes_;
+  Array<SharedValue> shared_;
+};
+
+}  // namespace shardwise::detail

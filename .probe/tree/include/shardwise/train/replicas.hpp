@@ -1,0 +1,46 @@
+// Finds out whether the copies of an optimizer's parameters and state start equal.
+#pragma once
+
+#include <cstdint>
+
+#include "../ops/norm/route.hpp"
+
+namespace shardwise::detail {
+
+/// Steps keep equal copies equal, so they are compared only after they have been set from outside.
+class Replicas {
+ public:
+  SetState parameters;
+  SetState state;
+  /// Asynchronous steps compare hashes, which they take anew when this is set.
+  bool device_must_hash = false;
+
+  void note_new_parameter() { note(Agreement::has_new_parameters); }
+  void note_load() { note(Agreement::has_new_parameters | Agreement::has_loaded_state); }
+
+  /// For the record, so that all ranks compare if any has a reason to.
+  [[nodiscard]] std::uint64_t flags() const { return flags_; }
+
+  /// Collective. Throws on all ranks if copies differ.
+  void compare(const Agreement& of_all_ranks) {
+    if (of_all_ranks.has(Agreement::has_new_parameters)) compare(parameters);
+    if (of_all_ranks.has(Agreement::has_loaded_state)) compare(state);
+    flags_ = 0;
+  }
+
+ private:
+  void note(std::uint64_t flags) {
+    flags_ |= flags;
+    device_must_hash = true;
+  }
+
+  static void compare(SetState& set) {
+    if (set.grid.size == 1) return;
+    const Call call{.operation = "step, which needs equal copies of each parameter and its state"};
+    compare_copies_exactly({call, set.current(), &channel_for_sets(*set.mesh), set.mesh.get()});
+  }
+
+  std::uint64_t flags_ = 0;
+};
+
+}  // namespace shardwise::detail

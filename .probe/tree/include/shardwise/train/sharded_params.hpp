@@ -1,0 +1,343 @@
+// Fully sharded parameters, whose type says where they live.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "../ops/create.hpp"
+#include "optimizer.hpp"
+
+namespace shardwise {
+
+/// Shards, gradients and optimizer state live on the device that computes.
+template <class Device>
+struct Resident {};
+
+/// They live on the host. If the mesh has a CUDA back end, they are pinned, and the GPU computes.
+struct Offloaded {};
+
+namespace detail {
+
+template <class M, class Policy>
+struct Homes;
+
+template <class M, class Device>
+struct Homes<M, Resident<Device>> {
+  using storage = Device;
+  using compute = Device;
+};
+
+template <class M>
+struct Homes<M, Offloaded> {
+  using storage = Cpu;
+  using compute = std::conditional_t<Serves<M, Cuda>, Cuda, Cpu>;
+};
+
+}  // namespace detail
+
+/// Names one parameter of a `ShardedParams`. `T` is the type that it is computed in.
+template <class T, class Stored, class Gathered>
+struct Parameter {
+  /// This rank's shard of the master weights, in f32 or f64, and of their gradient.
+  Stored value;
+  Stored grad;
+  /// Of 16-bit parameters, the copy that is gathered; else the same as `value`.
+  View<T, Stored::dims, typename Stored::device, typename Stored::layout> working;
+};
+
+/// A tensor may be given to the set without moving it between devices.
+template <class Set, class X>
+concept StoredBy = std::is_same_v<typename detail::ExpressionOf<X>::device, typename Set::storage_device>;
+
+/// Ranks along the axis hold terms of a sum, or different shards, and not copies.
+template <class X, class Axis>
+concept SplitAlong = (detail::Spec::of<typename X::layout>().on(X::layout::axes::template index_of<Axis>).kind ==
+                          detail::PlacementKind::partial ||
+                      detail::Spec::of<typename X::layout>().on(X::layout::axes::template index_of<Axis>).kind ==
+                          detail::PlacementKind::shard);
+
+/// Shards each parameter's first dimension over `Axis`, inside its other shards. It owns the shards.
+template <class M, class Axis, class Policy>
+class ShardedParams {
+ public:
+  using storage_device = typename detail::Homes<M, Policy>::storage;
+  using compute_device = typename detail::Homes<M, Policy>::compute;
+
+  template <class T, int Dims, class... P>
+  using Handle = Parameter<T, ViewOn<M, detail::ComputeType<T>, Dims, storage_device, P..., Shard<0, Axis>>,
+                           TensorOn<M, T, Dims, compute_device, P...>>;
+
+  explicit ShardedParams(const M& mesh) : mesh_(mesh) {
+    detail::bulk_backend<M, compute_device>();
+    const detail::OnMeshGpu selected(state_of(mesh)->cuda.get());
+    if constexpr (std::is_same_v<compute_device, Cuda>) stream_ = state_of(mesh)->cuda->stream();
+    if constexpr (copies) {
+      upload_ = Compute::make_stream();
+      download_ = Compute::make_stream();
+      state_of(mesh)->order_streams = Compute::order;
+      state_of(mesh)->offload_streams.push_back(download());
+    }
+  }
+
+  ShardedParams(const ShardedParams&) = delete;
+  ShardedParams& operator=(const ShardedParams&) = delete;
+
+  ~ShardedParams() {
+    if constexpr (copies) state_of(mesh_)->forget_offload_stream(download());
+  }
+
+  /// A parameter of zeros, whose placements while it is gathered are `P`. It does not communicate.
+  template <class T, class... P, std::size_t Dims>
+  Handle<T, Dims, P...> add(std::string_view name, const Shape<Dims>& shape, ParamOptions options = {}) {
+    const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
+    using Result = Handle<T, Dims, P...>;
+    if (members_.contains(name)) detail::fail({"the set already has a parameter named \"", name, "\""});
+    const auto value =
+        make<decltype(Result::value)>(name, shape, sizeof(T) == 2 ? &stale_copies_.emplace_back(false) : nullptr);
+    const auto grad = make<decltype(Result::value)>(name, shape);
+    using Working = decltype(Result::working);
+    const Result handle{value, grad, sizeof(T) == 2 ? make<Working>(name, shape) : Working(data_of(value))};
+    const auto managed = std::make_shared<detail::ManagedGradient>(
+        detail::ManagedGradient{false, [grad] { return is_zero(grad); }, [grad] { zero(grad); }});
+    const auto enrolment = [=, name = std::string(name)](auto core) {
+      if (!core) return;
+      Optimizer<M, typename decltype(core->groups)::value_type> optimizer(std::move(core));
+      enrol(optimizer, name, handle, options, managed);
+    };
+    const Member& member = *order_.emplace_back(
+        &members_.emplace(name, Member{{enrolment, enrolment}, managed, grad.data()}).first->second);
+    std::apply([&](const auto&... attached) { (give(member, attached), ...); }, optimizers_);
+    state_.add(name, value, [this, handle] { rewrite_copy(handle); });
+    return handle;
+  }
+
+  /// Sets a parameter from a whole tensor or an expression, which must be on the device where the set lives.
+  template <class T, class Stored, class Gathered, class X>
+  auto set(const Parameter<T, Stored, Gathered>& parameter, X&& value) {
+    static_assert(StoredBy<ShardedParams, X&>,
+                  "shardwise: this tensor is not on the device where the set lives; move it with sw::to_host for an "
+                  "offloaded set, or with sw::to_cuda for one on the GPU.");
+    if constexpr (StoredBy<ShardedParams, X&>) {
+      await_uploads();
+      assign(parameter.value, value);
+      rewrite_copy(parameter);
+    }
+  }
+
+  /// Call this after writing `value` through a pointer. The library's own operations need no such call.
+  template <class T, class Stored, class Gathered>
+  void refresh(const Parameter<T, Stored, Gathered>& parameter) {
+    await_uploads();
+    rewrite_copy(parameter);
+  }
+
+  /// Gives all parameters, and any that are added later, to an optimizer, whose state then lives where they do. Its
+  /// steps clear the gradients. A parameter sits a step out if no `reduce_grad` reached it and its gradient is zero.
+  template <class Options>
+  void attach(Optimizer<M, Options>& optimizer) const {
+    const Attached<Options> one{optimizer.core_.get()};
+    for (const Member* member : order_) give(*member, one);
+    std::get<Attached<Options>>(optimizers_).push_back(one[0]);
+    if constexpr (std::is_same_v<Policy, Offloaded>) optimizer.use_all_cores();
+  }
+
+  /// Views of the master weights, by name.
+  [[nodiscard]] const StateDict& state() const { return state_; }
+
+  /// The parameter on the computing device, whole along `Axis`. Collective. Under offload, its shard is copied on a
+  /// stream of its own, beside the previous parameter's all-gather. On CUDA the result is on the mesh's stream.
+  template <class T, class Stored, class Gathered>
+  [[nodiscard]] Gathered gather(const Parameter<T, Stored, Gathered>& parameter) {
+    const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
+    const detail::ViewData& value = data_of(parameter.value);
+    if (value.defect() == nullptr && value.copy_is_stale != nullptr && *value.copy_is_stale) refresh(parameter);
+    auto whole = detail::allocate<Gathered>(
+        detail::frame_like(data_of(parameter.working), Gathered::layout::placements), stream_);
+    if constexpr (copies) {
+      redistribute_into(mesh_, whole, uploaded(parameter.working, upload()));
+    } else {
+      redistribute_into(mesh_, whole, parameter.working);
+    }
+    return whole;
+  }
+
+  /// Reduce-scatters a gathered parameter's gradient, usually `Partial` along `Axis`, into `parameter.grad`, or adds
+  /// it to that. Collective. Under offload the copy to the host runs beside later work; norms and steps wait for it.
+  template <class T, class Stored, class Gathered, detail::Placed X>
+  auto reduce_grad(const Parameter<T, Stored, Gathered>& parameter, const X& gradient, bool accumulate = false) {
+    const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
+    using Real = typename Stored::element_type;
+    static_assert(std::is_same_v<typename X::device, compute_device>,
+                  "shardwise: this gradient is not on the computing device; pass the one that the backward pass made.");
+    static_assert(
+        SplitAlong<X, Axis>,
+        "shardwise: this gradient is not Partial along the set's axis, so nothing would be summed; describe each "
+        "rank's own gradient as sw::view<sw::Partial<axis>>(mesh, ...).");
+    const auto member = members_.find(data_of(parameter.grad).name);
+    if (member == members_.end() || member->second.gradient != parameter.grad.data())
+      detail::fail({"reduce_grad: ", detail::label_of(data_of(parameter.grad)), " belongs to another set"});
+    bool& reduced = member->second.managed->reduced;
+    if constexpr (!copies) {
+      if (!accumulate) {
+        sum_into(parameter.grad, gradient, false);
+        reduced = true;
+        return;
+      }
+    }
+    auto piece = detail::allocate<Tensor<Real, Stored::dims, compute_device, typename Stored::layout>>(
+        data_of(parameter.grad), stream_);
+    sum_into(piece.view(), gradient, accumulate);
+    reduced = true;
+    if constexpr (copies) {
+      // The earlier gradient comes up behind its own way down, and behind any clip of it.
+      if (accumulate) Compute::order(stream_, download());
+      if (accumulate) piece += uploaded(parameter.grad, download());
+      Compute::order(stream_, download());
+      Compute::enqueue_copy(parameter.grad.data(), piece.data(), piece.local_size() * sizeof(Real), download());
+      release_on(piece, download());
+    } else {
+      parameter.grad += piece;
+    }
+  }
+
+ private:
+  static constexpr bool copies = !std::is_same_v<storage_device, compute_device>;
+  using Compute = detail::Local<compute_device>;
+  template <class Options>
+  using Enrolment = std::function<void(std::shared_ptr<detail::CoreWith<Options>>)>;
+  template <class Options>
+  using Attached = std::vector<std::weak_ptr<detail::CoreWith<Options>>>;
+
+  struct Member {
+    std::tuple<Enrolment<AdamWOptions>, Enrolment<SgdOptions>> enrolments;
+    std::shared_ptr<detail::ManagedGradient> managed;
+    const void* gradient;
+  };
+
+  template <class Options>
+  static void give(const Member& member, const std::vector<std::weak_ptr<detail::CoreWith<Options>>>& optimizers) {
+    for (const auto& optimizer : optimizers) std::get<Enrolment<Options>>(member.enrolments)(optimizer.lock());
+  }
+
+  template <class Stored>
+  static bool is_zero(const Stored& gradient) {
+    const detail::ViewData& data = data_of(gradient);
+    detail::require_sound(data);
+    if constexpr (std::is_same_v<storage_device, Cuda>) {
+      return detail::is_zero(grad_norm<double>({.p = inf}, cuda_span(gradient.data(), data.count, data.memory.stream)));
+    } else {
+      const auto is_zero = [](auto value) {
+        return (detail::bit_cast<detail::BitsOf<decltype(value)>>(value) << 1) == 0;
+      };
+      return std::all_of(gradient.data(), gradient.data() + data.count, is_zero);
+    }
+  }
+
+  static constexpr auto allocator() {
+    if constexpr (copies) {
+      return Compute::allocate_pinned;
+    } else {
+      return Compute::allocate;
+    }
+  }
+
+  template <class Options, class T, class Stored, class Gathered>
+  static void enrol(Optimizer<M, Options>& optimizer, std::string_view name,
+                    const Parameter<T, Stored, Gathered>& parameter, ParamOptions options,
+                    const std::shared_ptr<detail::ManagedGradient>& managed) {
+    if constexpr (sizeof(T) == 2) {
+      optimizer.enrol(name, parameter.value, parameter.grad, parameter.working, options, allocator(), managed);
+    } else {
+      optimizer.enrol(name, parameter.value, parameter.grad, nullptr, options, allocator(), managed);
+    }
+  }
+
+  template <class T, class Stored, class Gathered>
+  void rewrite_copy(const Parameter<T, Stored, Gathered>& parameter) {
+    if constexpr (sizeof(T) == 2) {
+      assign(parameter.working, parameter.value);
+      *data_of(parameter.value).copy_is_stale = false;
+    }
+    // The new values may differ between replicas.
+    const auto tell = [](const auto& optimizers) {
+      for (const auto& optimizer : optimizers) {
+        if (const auto core = optimizer.lock()) core->replicas.note_load();
+      }
+    };
+    std::apply([&](const auto&... attached) { (tell(attached), ...); }, optimizers_);
+  }
+
+  /// Reduces into a dense target, and rounds the sums only to the target's type.
+  template <class Target, class X>
+  void sum_into(const Target& target, const X& gradient, bool accumulates) {
+    using Real = typename Target::element_type;
+    using T = detail::Number<dtype_of<typename X::element_type>>;
+    constexpr detail::Route route = detail::Route::between(detail::Spec::of<typename X::layout>(),
+                                                           detail::Spec::of<typename Target::layout>(), M::axes::count);
+    if constexpr (!std::is_same_v<T, Real> &&
+                  (route.reduced == 0 || route.replicated != 0 || sizeof(T) > sizeof(Real))) {
+      sum_into(target, cast<Real>(gradient), accumulates);
+    } else if constexpr (detail::require_on_mesh<M, X>() &&
+                         detail::require_route<typename X::layout, typename Target::layout>()) {
+      static_assert(X::dims == Target::dims,
+                    "shardwise: a gradient has its parameter's dimensions; make its view with that shape.");
+      detail::Journey journey = detail::journey_to<X, typename Target::layout>(mesh_);
+      journey.kernels = detail::MoveKernels::of<compute_device, T, Real>();
+      journey.accumulates = accumulates;
+      detail::redistribute_data(journey, data_of(gradient), data_of(target));
+    }
+  }
+
+  /// An earlier gather may still be reading the host's shards.
+  void await_uploads() {
+    if constexpr (copies) state_of(mesh_)->run("set", [&] { state_of(mesh_)->await_cuda(); });
+  }
+
+  [[nodiscard]] CudaStream upload() const { return static_cast<CudaStream>(upload_.get()); }
+  [[nodiscard]] CudaStream download() const { return static_cast<CudaStream>(download_.get()); }
+
+  template <class V, std::size_t Dims>
+  V make(std::string_view name, const Shape<Dims>& shape, bool* copy_is_stale = nullptr) {
+    detail::ViewData data(grid_of(mesh_), V::layout::placements, shape, dtype_of<typename V::element_type>,
+                          {.name = std::string(name)});
+    CudaStream stream = copies ? nullptr : stream_;
+    storage_.push_back(detail::furnish(data, allocator(), stream, std::is_same_v<storage_device, Cuda>));
+    detail::Local<storage_device>::zero(data.memory.data, data.count * sizeof(typename V::element_type), stream);
+    data.copy_is_stale = copy_is_stale;
+    return V(std::move(data));
+  }
+
+  /// Copies a shard on `copier`, and hands it to the mesh's stream.
+  template <class V>
+  auto uploaded(const V& shard, CudaStream copier) {
+    auto tensor = detail::allocate<Tensor<typename V::element_type, V::dims, compute_device, typename V::layout>>(
+        data_of(shard), copier);
+    Compute::enqueue_copy(tensor.data(), shard.data(), shard.local_size() * sizeof(typename V::element_type), copier);
+    Compute::order(copier, stream_);
+    release_on(tensor, stream_);
+    return tensor;
+  }
+
+  M mesh_;
+  CudaStream stream_ = nullptr;
+  detail::Storage upload_;
+  detail::Storage download_;
+  std::deque<bool> stale_copies_;
+  std::vector<detail::Storage> storage_;
+  std::map<std::string, Member, std::less<>> members_;
+  std::vector<const Member*> order_;
+  mutable std::tuple<Attached<AdamWOptions>, Attached<SgdOptions>> optimizers_;
+  StateDict state_;
+};
+
+}  // namespace shardwise

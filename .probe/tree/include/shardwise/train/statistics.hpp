@@ -1,0 +1,185 @@
+// Statistics of each gradient, found in the norm's own pass.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <numeric>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "../ops/norm.hpp"
+
+namespace shardwise {
+
+/// Of a whole tensor, over the ranks of its stage, before clipping and without the loss scale.
+struct TensorStats {
+  /// A `GradSet`'s name for it, a view's own, or its place among the arguments.
+  std::string name;
+  /// The 2-norm, within 1e-12.
+  double norm = 0;
+  double max_magnitude = 0;
+  std::int64_t zeros = 0;
+  /// Over all copies.
+  bool finite = true;
+};
+
+/// Pass its address as `NormOptions::statistics`. There is one entry for each argument, or each `add` to a set, so a
+/// list that is passed or added as one gives a group's statistics. Entries with no tensors on a rank are left out
+/// there, and the ranks of a stage must end up with the same names. It takes one more collective.
+class GradStats final : public detail::Observer {
+ public:
+  [[nodiscard]] std::span<const TensorStats> tensors() const { return tensors_; }
+
+  /// Throws `Error` if there is none of this name.
+  [[nodiscard]] const TensorStats& operator[](std::string_view name) const {
+    const auto found =
+        std::ranges::lower_bound(by_name_, name, {}, [this](int i) { return std::string_view(tensors_[i].name); });
+    if (found != by_name_.end() && tensors_[*found].name == name) return tensors_[*found];
+    detail::fail({"there are no statistics for \"", name, "\""});
+  }
+
+ private:
+  using Census = detail::Census;
+
+  struct WorkerResult {
+    detail::Measurement measurement;
+    int first = 0;  // a piece that the worker before may share
+    Census of_first;
+  };
+
+  detail::Measurement measure(const detail::Job& job, const detail::MeasureTask& plain) override {
+    detail::GradTable& table = job.table;
+    detail::MeasureTask task = plain;
+    task.census = true;
+    on_host_.assign(table.on_host.pieces.size() + 1, {});
+    on_cuda_.assign(table.on_cuda.pieces.size(), {});
+    workers_.assign(table.host.workers(), {});
+    if (table.uses_cuda()) table.device->start_census(task);
+    const detail::RunVisitor visitors[] = {SHARDWISE_DISPATCH(census_run<float>), SHARDWISE_DISPATCH(census_run<bf16>),
+                                           SHARDWISE_DISPATCH(census_run<f16>), SHARDWISE_DISPATCH(census_run<double>)};
+    const detail::PieceList list = table.on_host.list();
+    detail::run_workers(workers_.size(), [&](int worker) {
+      const detail::Share share(list, worker, workers_.size());
+      WorkerResult mine{{}, share.first(), {}};
+      for (int i = share.first(); i <= share.last(); ++i) {
+        detail::Sums sums;
+        table.host.measure(share.part_of(i), task, sums, mine.measurement,
+                           visitors[static_cast<int>(list.pieces[i].type)]);
+        mine.measurement.sums_for(list.pieces[i]).add(sums, task.p);
+        (i == share.first() ? mine.of_first : on_host_[i]).add(sums);
+      }
+      workers_[worker] = mine;
+    });
+    detail::Measurement total;
+    for (const WorkerResult& worker : workers_) {
+      total.add(worker.measurement, task.p);
+      on_host_[worker.first].add(worker.of_first);
+    }
+    if (table.uses_cuda()) total.add(table.device->finish_census(task, on_cuda_.data()), task.p);
+    return total;
+  }
+
+  void conclude(const detail::Job& job) override {
+    const std::uint64_t names = group_pieces(job.table);
+    if (job.channel != nullptr) {
+      require_same_names(job, names);
+      fold_groups(job.mesh->stage ? *job.mesh->stage : *job.channel);
+    }
+    const auto loss_scale = detail::Wide::of(job.call.options.loss_scale);
+    for (std::size_t i = 0; i < tensors_.size(); ++i) {
+      const Census& census = groups_[i];
+      TensorStats& stats = tensors_[i];
+      const auto unscaled = [&](detail::Wide value) {
+        return detail::bit_cast<double>(stats.finite ? double_bits(value / loss_scale) : census.peak);
+      };
+      stats.finite = census.peak < detail::infinity_bits;
+      stats.norm = unscaled(two_norm(census.squares));
+      stats.max_magnitude = unscaled(detail::Wide::of(detail::bit_cast<double>(stats.finite ? census.peak : 0)));
+      stats.zeros = census.zeros;
+    }
+  }
+
+  /// Returns a hash of the groups' names.
+  std::uint64_t group_pieces(const detail::GradTable& table) {
+    groups_.clear();
+    std::uint64_t names = 0;
+    int group_start = 0;
+    for (int i = 0; i < table.fates.size(); ++i) {
+      const detail::Entry& entry = table.list.entries[i];
+      if (entry.position.item <= 0) {
+        group_start = i;
+        groups_.push_back({});
+        names = detail::mix(names, detail::hash_of_text(name_group(groups_.size() - 1, entry)));
+      }
+      const detail::Fate& fate = table.fates[i];
+      const int original = table.original_of(i);
+      if (fate.piece < 0 || (original != i && original >= group_start)) continue;
+      const Census& census = (fate.on_cuda ? on_cuda_ : on_host_)[fate.piece];
+      const bool first_in_stage =
+          fate.standing.sharing < 0 || table.sharings.kinds[fate.standing.sharing].copies.is_first_in_stage();
+      groups_[groups_.size() - 1].add(
+          first_in_stage ? census : Census{{}, census.peak >= detail::infinity_bits ? census.peak : 0});
+    }
+    tensors_.resize(groups_.size());
+    if (names != indexed_names_ || by_name_.size() != tensors_.size()) {
+      by_name_.resize(tensors_.size());
+      std::iota(by_name_.begin(), by_name_.end(), 0);
+      std::ranges::sort(by_name_, {}, [this](int i) { return std::pair(std::string_view(tensors_[i].name), i); });
+      indexed_names_ = names;
+    }
+    return names;
+  }
+
+  const std::string& name_group(std::size_t group, const detail::Entry& entry) {
+    if (tensors_.size() <= group) tensors_.resize(group + 1);
+    std::string& name = tensors_[group].name;
+    if (entry.position.name != nullptr) return name = entry.position.name;
+    return name = entry.view != nullptr && !entry.view->name.empty() ? entry.view->name
+                                                                     : std::to_string(entry.position.argument);
+  }
+
+  /// Every stage hears of a mismatch in any, so that none goes on to write.
+  void require_same_names(const detail::Job& job, std::uint64_t names) const {
+    struct Check {
+      std::uint64_t names;
+      std::uint64_t differ;
+    } check{names, 0};
+    fold(job.mesh->stage ? job.mesh->stage.get() : job.channel, check,
+         [](Check& all, const Check& next) { all.differ |= next.differ | (all.names ^ next.names); });
+    if (job.mesh->stage) fold(job.channel, check, [](Check& all, const Check& next) { all.differ |= next.differ; });
+    if (check.differ == 0) return;
+    detail::fail_together(
+        *job.channel,
+        detail::text(
+            {job.call.operation,
+             ": statistics need the same names on all ranks of a stage; list a tensor that a rank lacks as empty:"}),
+        detail::text({"has ", tensors_.size(), " names"}));
+  }
+
+  void fold_groups(detail::Channel& channel) {
+    for (int first = 0; first < groups_.size(); first += 1024) {
+      const int count = detail::smaller(1024, groups_.size() - first);
+      const auto add = [](const void* context, void* total, const std::byte* bytes) {
+        for (int i = 0; i < *static_cast<const int*>(context); ++i) {
+          Census next;
+          std::memcpy(&next, bytes + i * sizeof next, sizeof next);
+          static_cast<Census*>(total)[i].add(next);
+        }
+      };
+      detail::fold_bytes(channel, &groups_[first], count * sizeof(Census), {add, &count});
+    }
+  }
+
+  std::vector<TensorStats> tensors_;
+  std::vector<int> by_name_;  // indices into `tensors_`
+  std::uint64_t indexed_names_ = 0;
+  detail::Array<Census> on_host_;
+  detail::Array<Census> on_cuda_;
+  detail::Array<Census> groups_;
+  detail::Array<WorkerResult> workers_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,82 @@
+// The options and the result of an optimizer's step.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <span>
+#include <type_traits>
+#include <vector>
+
+#include "../ops/norm/call.hpp"
+
+namespace shardwise {
+
+struct StepOptions {
+  /// For clip group 0. Infinity does not clip.
+  double max_norm = inf;
+  /// With a `NormStream`, an option may be set here or there. Two different values are an error.
+  NormOptions norm{};
+  /// Skip the step if any clip group's norm is above this.
+  double skip_above = inf;
+  /// Zero the gradients in the same pass. A skipped step zeroes them too, or its NaN would stay.
+  bool zero_grads = false;
+};
+
+/// One result for each clip group. Up to four take no allocation.
+class ClipResults {
+ public:
+  ClipResults() = default;
+
+  explicit ClipResults(std::span<const ClipResult> results) : size_(results.size()) {
+    if (size_ > few_.size()) many_.resize(size_);
+    for (std::size_t i = 0; i < size_; ++i) (many_.empty() ? few_[i] : many_[i]) = results[i];
+  }
+
+  [[nodiscard]] const ClipResult* data() const { return many_.empty() ? few_.data() : many_.data(); }
+  [[nodiscard]] std::size_t size() const { return many_.empty() ? detail::smaller(size_, few_.size()) : size_; }
+  [[nodiscard]] bool empty() const { return size_ == 0; }
+  [[nodiscard]] const ClipResult* begin() const { return data(); }
+  [[nodiscard]] const ClipResult* end() const { return data() + size(); }
+  [[nodiscard]] const ClipResult& front() const { return (*this)[0]; }
+  [[nodiscard]] const ClipResult& back() const { return (*this)[size() - 1]; }
+
+  /// Throws `Error` if there is no such clip group.
+  const ClipResult& operator[](std::size_t index) const {
+    if (index >= size()) detail::fail({"the step had no clip group ", index});
+    return data()[index];
+  }
+
+ private:
+  std::array<ClipResult, 4> few_{};
+  std::vector<ClipResult> many_;
+  std::size_t size_ = 0;
+};
+
+struct StepResult : ClipResult {
+  /// No parameter and no optimizer state was changed.
+  bool skipped = false;
+  /// Each clip group's result, the first being this one's own.
+  ClipResults clip_groups;
+  /// One of this rank's weights outgrew its type, and was stored as the largest finite value. Other ranks may differ.
+  bool saturated = false;
+};
+
+namespace detail {
+
+/// Each option of the norm may be set on the step or on its stream.
+inline NormOptions merged_options(const NormOptions& of_step, const NormOptions& of_stream, Problems& problems) {
+  const auto pick = [&]<class T>(const char* name, T NormOptions::* member) {
+    const auto same = [&](const NormOptions& a, const NormOptions& b) {
+      if constexpr (std::is_same_v<T, double>) return bits_of(a.*member) == bits_of(b.*member);
+      return a.*member == b.*member;
+    };
+    if (!same(of_step, {}) && !same(of_stream, {}) && !same(of_step, of_stream))
+      problems.add({"the step and its NormStream have different values of ", name, "; set it on one of them"});
+    return same(of_step, {}) ? of_stream.*member : of_step.*member;
+  };
+  return {pick("p", &NormOptions::p), pick("eps", &NormOptions::eps), pick("loss_scale", &NormOptions::loss_scale),
+          pick("check_replicas", &NormOptions::check_replicas), pick("statistics", &NormOptions::statistics)};
+}
+
+}  // namespace detail
+}  // namespace shardwise

@@ -1,0 +1,52 @@
+// Checks the memory that an optimizer's steps write to.
+#pragma once
+
+#include <span>
+#include <utility>
+
+#include "../ops/agreement/checked_list.hpp"
+#include "update_batch.hpp"
+
+namespace shardwise::detail {
+
+class WrittenMemory {
+ public:
+  /// Those of the CUDA tensors, once `check` has run.
+  Array<CudaStream> streams;
+
+  void add(const ViewData& view, int argument) {
+    list_.add({view.memory, list_.keep(view), {.argument = argument, .is_gradient = false}});
+    checked_ = false;
+  }
+
+  /// Reports tensors that overlap, are gone or are on the wrong device, and prepares the batches. It does nothing if
+  /// neither the tensors nor the batches have changed since it last passed.
+  void check(const Scope& scope, std::span<UpdateBatch> batches, bool batches_are_new, Problems& found) {
+    if (batches_are_new || !checked_ || list_.any_expired()) check_all(scope, batches, found);
+  }
+
+ private:
+  SHARDWISE_COLD void check_all(const Scope& scope, std::span<UpdateBatch> batches, Problems& found) {
+    CheckedList all;
+    all.refill([&] {
+      all.list.add_all_of(list_);
+      all.check_entries(scope);
+      if (all.problems.empty()) all.check_whereabouts(scope.state->cuda.get(), nullptr);
+      all.find_aliases();
+      for (int i = 0; i < all.list.entries.size(); ++i) {
+        if (all.original_of(i) == i) continue;
+        all.problems.add({all.list.entries[all.original_of(i)].label(), " and ", all.list.entries[i].label(),
+                          " are the same elements; add each parameter once"});
+      }
+      for (UpdateBatch& batch : batches) batch.prepare();
+    });
+    checked_ = all.problems.empty();
+    streams = std::move(all.streams);
+    if (!checked_) found = all.problems;
+  }
+
+  GradList list_;
+  bool checked_ = false;
+};
+
+}  // namespace shardwise::detail

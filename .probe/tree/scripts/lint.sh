@@ -1,0 +1,62 @@
+#!/usr/bin/env bash
+# Checks the format of all code, and runs clang-tidy, ruff, mypy and shellcheck over it.
+set -euo pipefail
+source "$(dirname "$0")/setup.sh"
+install_test_packages
+install_packages clang-format-22 clang-tidy-22 libbenchmark-dev python3-venv shellcheck
+if [ ! -x "$cache/lint/bin/mypy" ]; then
+  echo "Installing ruff and mypy in $cache/lint"
+  python3 -m venv "$cache/lint"
+  "$cache/lint/bin/pip" install -q ruff mypy
+fi
+sources() { git ls-files --cached --others --exclude-standard "$@"; }
+
+sources '*.[ch]' '*.[ch]pp' '*.inl' '*.cu' '*.cuh' | xargs clang-format-22 --dry-run --Werror
+sources '*.sh' .ci/run | xargs shellcheck --external-sources --source-path=SCRIPTDIR --exclude=SC1091,SC2016,SC2034,SC2154
+"$cache/lint/bin/ruff" check .
+"$cache/lint/bin/ruff" format --check .
+"$cache/lint/bin/mypy" bench scripts
+
+cmake --preset default -B build/lint -DCMAKE_CXX_COMPILER=clang++-22 -DSHARDWISE_BENCHMARKS=ON >/dev/null
+log=build/lint/tidy.log
+# Left to itself, clang-tidy would read the standard library of the distribution's older GCC.
+standard_library=-extra-arg=--gcc-install-dir=$(dirname "$(g++ -print-libgcc-file-name)")
+tidy() { clang-tidy-22 --quiet --config-file=.clang-tidy "$@"; }
+unbuilt() {
+  local flags=(-std=c++20 -Iinclude) source
+  for source in tests/compile/misuse*.cpp tests/interop/shards.cpp; do tidy "$source" -- "${flags[@]}" || return; done
+  read -ra mpi <<<"$(mpicxx --showme:compile | sed 's/-I/-isystem /g')"
+  tidy tests/packaging/consumer/main.cpp -- -fopenmp "${flags[@]}" "${mpi[@]}" || return
+  install_torch
+  find_libtorch
+  for source in tests/interop/libtorch.cpp bench/libtorch.cpp; do tidy "$source" -- "${flags[@]}" "${torch_includes[@]}" || return; done
+}
+# clang-tidy reads the .cu files, and through them the kernels, as the host's side of a CUDA build.
+cuda_sources() {
+  [ -n "$toolkit" ] || return 0
+  local each=(xargs -P "$(nproc)" -I{} clang-tidy-22 --quiet --config-file=.clang-tidy {})
+  local flags=(-std=c++20 -Iinclude -isystem "$toolkit/include" -DDOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+  sources 'tests/cuda/*.cpp' | "${each[@]}" -- "${flags[@]}" || return
+  flags+=(-x cuda --cuda-host-only -nocudainc -nocudalib --cuda-path="$toolkit" -Wno-unknown-cuda-version
+    -include scripts/cuda_prelude.hpp)
+  sources '*.cu' ':!tests' ':!bench' | "${each[@]}" -- "${flags[@]}" || return
+  # The static analyser would take minutes over each of these, and it does not follow a launch into its kernel.
+  sources 'tests/*.cu' 'bench/*.cu' | "${each[@]}" '--checks=-clang-analyzer-*' -- "${flags[@]}"
+}
+toolkit=
+if nvcc=$(command -v nvcc); then
+  toolkit=$(dirname "$(realpath "$nvcc")")/..
+else
+  echo "Skipped: clang-tidy cannot read the CUDA sources, as nvcc was not found"
+fi
+all_sources() {
+  local status=0
+  unbuilt & # It uses one core, so the rest runs beside it.
+  run-clang-tidy-22 -p build/lint -quiet -config-file .clang-tidy "$standard_library" -j "$(nproc)" && cuda_sources || status=$?
+  wait $! && return "$status"
+}
+echo "Running clang-tidy"
+if ! all_sources >"$log" 2>&1; then
+  grep -A3 'error:' "$log" || cat "$log"
+  exit 1
+fi

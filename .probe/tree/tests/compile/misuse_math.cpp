@@ -1,0 +1,105 @@
+// Tensor math and training steps that must not compile. See misuse.cpp.
+#include "prelude.hpp"
+
+void misuse(Flat& mesh, [[maybe_unused]] GpuOnly& gpu_only, [[maybe_unused]] OnGpu& on_gpu) {
+  std::vector<float> values(4);
+  const auto shape = sw::shape(2, 2);
+  [[maybe_unused]] auto whole = sw::view(mesh, values, shape);
+  [[maybe_unused]] auto rows = sw::view<sw::Shard<0, dp>>(mesh, values, shape);
+  [[maybe_unused]] auto columns = sw::view<sw::Shard<1, dp>>(mesh, values, shape);
+  [[maybe_unused]] auto pending = sw::view<sw::Partial<dp>>(mesh, values, shape);
+  [[maybe_unused]] auto ragged = sw::view<sw::Ragged<dp>>(mesh, values, shape);
+#if CASE == 1  // first call sw::redistribute<sw::Replicate<axis>>
+  std::ignore = sw::exp(pending);
+#elif CASE == 2   // first call sw::redistribute<sw::Replicate<axis>>
+  std::ignore = pending * pending;
+#elif CASE == 3   // passes only through what is linear
+  std::ignore = pending + 10;
+#elif CASE == 4   // passes only through what is linear
+  std::ignore = sw::max(mesh, pending);
+#elif CASE == 5   // these placements conflict
+  std::ignore = rows + columns;
+#elif CASE == 6   // on different devices
+  std::ignore = rows + on_gpu;
+#elif CASE == 7   // on different meshes
+  std::ignore = rows + sw::view(gpu_only, values, shape);
+#elif CASE == 8   // do not fit the target's
+  whole += rows;
+#elif CASE == 9   // cannot be written to
+  sw::assign(sw::view(mesh, std::as_const(values)), 1);
+#elif CASE == 10  // split on an axis that is not named here
+  std::ignore = sw::redistribute<sw::Shard<0, tp>>(mesh, rows);
+#elif CASE == 11  // a Ragged axis cannot be redistributed
+  std::ignore = sw::redistribute<sw::Replicate<dp>>(mesh, ragged);
+#elif CASE == 12  // no back end of this mesh serves CUDA
+  std::ignore = sw::redistribute<sw::Replicate<dp>>(mesh, on_gpu);
+#elif CASE == 13  // no back end of this mesh serves the CPU
+  std::ignore = sw::grad_norm(gpu_only, sw::view<sw::Partial<dp>>(gpu_only, values));
+#elif CASE == 14  // made on another mesh
+  std::ignore = sw::redistribute<sw::Replicate<dp>>(mesh, sw::view(gpu_only, values));
+#elif CASE == 15  // differ in element type or dimensions
+  sw::redistribute_into(mesh, sw::view(mesh, values), rows);
+#elif CASE == 16  // cannot be read as a number
+  std::ignore = sw::item(sw::sum<0>(sw::sum<1>(rows)));
+#elif CASE == 17  // needs the whole of a dimension that is sharded
+  std::ignore = sw::softmax<0>(rows);
+#elif CASE == 18  // needs the whole of a dimension that is sharded
+  std::ignore = sw::slice<1>(columns, 0, 1);
+#elif CASE == 19  // this dimension is out of range
+  std::ignore = sw::sum<2>(rows);
+#elif CASE == 20  // would need hidden communication
+  std::ignore = sw::matmul(rows, columns);
+#elif CASE == 21  // operands differ in element type
+  std::ignore = sw::matmul(rows, sw::cast<double>(whole));
+#elif CASE == 22  // are not the product's
+  sw::matmul_into(sw::Cblas{}, whole, columns, rows);
+#elif CASE == 23  // this BLAS is for the other device
+  std::ignore = sw::matmul(on_gpu, on_gpu);
+#elif CASE == 24  // use sw::unsqueeze on a vector
+  std::ignore = sw::matmul(rows, sw::view(mesh, values));
+#elif CASE == 25  // this temporary owns its elements
+  std::ignore = sw::transpose(sw::eval(rows));
+#elif CASE == 26  // has no one whole to fill
+  sw::fill_normal(pending, 1);
+#elif CASE == 27  // a Ragged tensor has no one whole
+  std::ignore = sw::gather(mesh, 0, ragged);
+#elif CASE == 28  // this takes matrices
+  std::ignore = sw::cross_entropy(mesh, sw::view(mesh, values), std::vector{0});
+#elif CASE == 29  // CUDA tensors need the kernels
+  std::ignore = sw::eval(on_gpu + 1);
+#elif CASE == 30  // cannot take a Partial gradient
+  sw::AdamW(mesh).add("w", whole, pending);
+#elif CASE == 31  // cannot take a Partial gradient
+  sw::clip_grad_value(mesh, 1, pending);
+#elif CASE == 32  // differ in placement or device
+  sw::AdamW(mesh).add("w", rows, columns);
+#elif CASE == 33  // differ in placement or device
+  sw::Sgd(mesh).add("w", rows, on_gpu);
+#elif CASE == 34  // not on the device where the set lives
+  sw::ShardedParams<Flat, dp, sw::Offloaded> params(mesh);
+  params.set(params.add<float>("w", shape), on_gpu);
+#elif CASE == 35  // a copy is a 16-bit one
+  sw::AdamW(mesh).add("w", rows, rows, rows);
+#elif CASE == 36  // cannot hold another
+  sw::GradSet set{mesh};
+  sw::GradSet{mesh}.add("set", set);
+#elif CASE == 37  // names only the shards that it makes
+  sw::reduce_scatter<sw::Ragged<dp>>(mesh, pending);
+#elif CASE == 38  // nothing would be summed
+  sw::all_reduce(mesh, whole);
+#elif CASE == 39  // nothing would be summed
+  sw::reduce_scatter<sw::Shard<0, dp>>(mesh, ragged);
+#elif CASE == 40  // nothing would be summed
+  sw::ShardedParams<Flat, dp, sw::Resident<sw::Cpu>> params(mesh);
+  params.reduce_grad(params.add<float>("w", shape), whole);
+#elif CASE == 41  // needs the CUDA kernels
+  sw::Sgd(mesh).publish_options();
+#elif CASE == 42  // the seed is missing
+  sw::fill_normal(rows, 0.0, 0.02);
+#elif CASE == 43  // writes no elements
+  sw::slice<0>(whole, 0, 1) = sw::slice<0>(whole, 1, 2);
+#elif CASE == 44  // yours would go stale
+  sw::LossScaler scaler;
+  sw::Sgd(mesh).set_loss_scale(scaler);
+#endif
+}

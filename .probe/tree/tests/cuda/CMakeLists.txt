@@ -1,0 +1,67 @@
+# These run both on a GPU and on the emulator.
+set(sources laws.cu norm.cu shapes.cu graphs.cu step.cu host_code.cpp)
+# These use emulator/control.hpp, so they run only on the emulator.
+set(emulator_only_sources counted.cu costs.cu nccl_rules.cpp)
+# These test the emulator itself, and use none of the library.
+set(emulator_test_sources emulator/tests/interpreter.cu emulator/tests/instructions.cu emulator/tests/runtime.cpp
+                          emulator/tests/nccl.cpp)
+
+if(NOT SHARDWISE_HAS_NVCC)
+  add_skipped(cuda "the CUDA tests need nvcc and NCCL; run tests/run.sh cuda")
+  set_tests_properties(cuda PROPERTIES LABELS "nvcc;asan")
+  return()
+endif()
+
+add_subdirectory(emulator)
+# Each program names its runtime, so that the same objects link to the real one and to the emulator.
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+
+# The emulator reads the PTX from the program itself, so it must not be compressed.
+function(add_cuda_objects name architectures)
+  add_library(${name} OBJECT ${ARGN})
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+  target_link_libraries(${name} PUBLIC test_support)
+  target_include_directories(${name} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${SHARDWISE_NCCL_INCLUDE})
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0> $<$<COMPILE_LANGUAGE:CUDA>:--no-compress>)
+endfunction()
+
+function(add_cuda_program name)
+  add_executable(${name})
+  target_link_libraries(${name} PRIVATE ${ARGN} test_support)
+  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
+  add_dependencies(cuda_programs ${name})
+endfunction()
+
+add_cuda_objects(cuda_report_faults OFF report_faults.cpp)
+add_cuda_objects(cuda_on_emulator OFF on_emulator.cpp)
+add_cuda_objects(cuda_on_hardware OFF on_hardware.cpp)
+set(emulated cuda_emulator cuda_report_faults)
+
+# Results must not depend on fast-math. This build makes real code too, which fails on a spill, and compute_90 PTX.
+add_cuda_objects(cuda_fast_math "${CMAKE_CUDA_ARCHITECTURES}" ${sources})
+add_cuda_objects(cuda_fast_math_counted 90-virtual ${emulator_only_sources})
+foreach(target cuda_fast_math cuda_fast_math_counted)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--use_fast_math>)
+endforeach()
+add_cuda_program(cuda_tests cuda_fast_math cuda_on_hardware shardwise::nccl shardwise::cublas)
+add_cuda_program(cuda_emulated_fast_math cuda_fast_math cuda_fast_math_counted cuda_on_emulator ${emulated})
+
+# This build makes only compute_80 PTX, and puts the host code under AddressSanitizer.
+add_cuda_objects(cuda_plain 80-virtual ${sources} ${emulator_only_sources})
+target_compile_options(cuda_plain PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=>-fsanitize=address)
+target_link_options(cuda_plain PUBLIC -fsanitize=address)
+add_cuda_program(cuda_emulated cuda_plain cuda_on_emulator ${emulated})
+
+add_cuda_objects(cuda_emulator_test_objects 90-virtual ${emulator_test_sources})
+add_cuda_program(cuda_emulator_tests cuda_emulator_test_objects ${emulated})
+
+foreach(program emulator_tests emulated emulated_fast_math)
+  add_check(cuda.${program} COMMAND cuda_${program} LABELS nvcc)
+endforeach()
+if(TARGET kernel_counts)
+  add_check(cuda.kernel_counts COMMAND kernel_counts LABELS nvcc)
+endif()
+set(if_gpu ${CMAKE_CURRENT_SOURCE_DIR}/if_gpu.sh)
+add_check(cuda.gpu COMMAND ${if_gpu} with $<TARGET_FILE:cuda_tests> ENVIRONMENT RANK=0 WORLD_SIZE=1 LABELS nvcc)
+add_check(cuda.no_driver COMMAND ${if_gpu} without $<TARGET_FILE:cuda_tests> "--test-suite=no driver" --no-skip
+          LABELS nvcc)

@@ -1,0 +1,228 @@
+// One rank of a job that goes wrong: victim BACKEND OPERATION FAULT STEPS. check.py starts the ranks and judges them.
+// It prints "ready" once connected, and then "done" or "caught: <message>".
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <filesystem>
+#include <fstream>
+#include <optional>
+#include <set>
+#include <shardwise/gloo.hpp>
+#include <shardwise/mpi.hpp>
+#include <shardwise/train.hpp>
+#include <string>
+#include <thread>
+
+namespace {
+
+namespace sw = shardwise;
+using namespace std::chrono_literals;
+struct dp {};
+using Mesh = sw::Mesh<sw::Axes<dp>, sw::AnyHostBackend>;
+
+/// In one write, because MPICH leaves standard output unbuffered and its launcher mixes the ranks' pieces.
+void say(const std::string& line) {
+  std::fputs((line + "\n").c_str(), stdout);
+  std::fflush(stdout);
+}
+
+void require(bool right, const char* what) {
+  if (right) return;
+  say(std::string("WRONG: ") + what);
+  std::_Exit(3);
+}
+
+/// Each operation's right answer changes with the step, so stale bytes would show.
+class Work {
+ public:
+  Work(const Mesh& mesh, std::int64_t count) : mesh_(mesh), count_(count) { optimizer_.add("w", weights_, shard_); }
+
+  void run(const std::string& operation, int step) {
+    const auto value = static_cast<float>(1 + step % 7);
+    const auto norm = value * static_cast<float>(count_);
+    sw::assign(shard_, value);
+    if (operation == "norm") require(sw::grad_norm(mesh_, {.p = 1}, shard_) == norm, "the norm");
+    if (operation == "step") require(optimizer_.step({.norm = {.p = 1}}).norm == norm, "the step's norm");
+    if (operation != "redistribute") return;
+    sw::redistribute_into(mesh_, whole_, shard_);
+    require(sw::grad_norm({.p = 1}, whole_) == norm, "the gathered tensor");
+  }
+
+ private:
+  using Shard = sw::TensorOn<Mesh, float, 1, sw::Cpu, sw::Shard<0, dp>>;
+  Mesh mesh_;
+  std::int64_t count_;
+  Shard shard_ = sw::zeros<float, sw::Shard<0, dp>>(mesh_, sw::shape(count_));
+  Shard weights_ = sw::zeros<float, sw::Shard<0, dp>>(mesh_, sw::shape(count_));
+  sw::TensorOn<Mesh, float, 1, sw::Cpu> whole_ = sw::zeros<float>(mesh_, sw::shape(count_));
+  sw::Sgd<Mesh> optimizer_{mesh_};
+};
+
+void misbehave(const std::string& fault) {
+  if (fault == "kill") std::raise(SIGKILL);
+  if (fault == "stop") std::raise(SIGSTOP);
+  if (fault == "throw") throw std::logic_error("the data loader broke");
+  if (fault == "cut") say("cut me off");
+  if (fault == "skip") std::this_thread::sleep_for(60s);
+}
+
+std::pair<long, long> resident_pages_and_files() {
+  long pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  return {pages, std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {})};
+}
+
+/// Steps, and now and then a new back end and mesh.
+template <class Connect>
+void soak(Work& work, int steps, Connect connect) {
+  std::pair<long, long> settled;
+  for (int step = 0; step < steps; ++step) {
+    for (const char* operation : {"norm", "redistribute", "step"}) work.run(operation, step);
+    if (step % 100 == 0) {
+      const sw::AnyHostBackend fresh = connect();
+      Work(sw::make_mesh<dp>({fresh.size()}, fresh), 100).run("norm", step);
+    }
+    if (step == steps / 4) settled = resident_pages_and_files();
+  }
+  const auto [pages, files] = resident_pages_and_files();
+  require(pages <= settled.first + 256, "memory grew");
+  require(files <= settled.second, "descriptors leaked");
+}
+
+/// Two meshes on two threads, beside the trainer's own use of what they borrow.
+template <class Borrow, class OwnCollective>
+void share(Borrow borrow, OwnCollective own_collective) {
+  const sw::AnyHostBackend backends[] = {borrow(), borrow()};
+  const auto use = [](const sw::AnyHostBackend& backend, std::int64_t count) {
+    Work work(sw::make_mesh<dp>({backend.size()}, backend), count);
+    for (int step = 0; step < 100; ++step) work.run(step % 2 == 0 ? "norm" : "redistribute", step);
+  };
+  const std::jthread first(use, backends[0], 1000);
+  const std::jthread second(use, backends[1], 77);
+  for (int i = 0; i < 100; ++i) own_collective();
+}
+
+/// A child, such as a data loader's, takes a large norm, tries the mesh, and exits through static destructors.
+void fork_a_child(const sw::AnyHostBackend& backend) {
+  const std::vector<float> ones(1 << 20, 1);
+  static std::optional<Mesh> mesh;
+  mesh = sw::make_mesh<dp>({backend.size()}, backend);
+  require(sw::grad_norm(ones) == 1024, "the norm before the fork");
+  if (fork() == 0) {
+    alarm(10);
+    require(sw::grad_norm(ones) == 1024, "the child's norm");
+    try {
+      std::ignore = sw::grad_norm(*mesh, ones);
+    } catch (const sw::MeshFailure&) {
+      std::exit(0);
+    }
+    require(false, "the child used its parent's mesh");
+  }
+  int status = -1;
+  wait(&status);
+  require(status == 0 && sw::grad_norm(*mesh, ones) == 1024, "the child's exit, or the norm after it");
+  mesh.reset();
+}
+
+/// How many threads the trainer's own parallel regions ever see, with a norm that needs only two between them.
+int count_trainer_threads() {
+  const std::vector<float> ones(100000, 1);
+  std::set<pid_t> threads;
+  for (int step = 0; step < 10; ++step) {
+#ifdef _OPENMP
+#pragma omp parallel
+#pragma omp critical
+#endif
+    threads.insert(gettid());
+    std::ignore = sw::grad_norm(ones);
+  }
+  return static_cast<int>(threads.size());
+}
+
+/// Calls from a second thread, which this thread level forbids: at any time, or while the first thread is in a call.
+void call_from_two_threads(int level) {
+  int granted = 0;
+  MPI_Init_thread(nullptr, nullptr, level, &granted);
+  const sw::AnyHostBackend backends[] = {sw::Mpi(MPI_COMM_WORLD, 1s), sw::Mpi(MPI_COMM_WORLD, 1s)};
+  const Mesh meshes[] = {sw::make_mesh<dp>({2}, backends[0]), sw::make_mesh<dp>({2}, backends[1])};
+  const auto use = [](const Mesh& mesh) {
+    try {
+      Work(mesh, 10).run("norm", 0);
+    } catch (const sw::Error& error) {
+      say(std::string("refused: ") + error.what());
+    }
+  };
+  if (level == MPI_THREAD_SERIALIZED) std::thread(use, meshes[0]).join();
+  // Rank 1 stays away, so that rank 0's first call is still waiting when its second starts.
+  if (meshes[0].rank() == 0) {
+    const std::jthread second(use, meshes[1]);
+    if (level == MPI_THREAD_SERIALIZED) use(meshes[0]);
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+}
+
+void run(const std::string& name, const std::string& operation, const std::string& fault, int steps) {
+  if (operation == "launch") {
+    const sw::Launch launch = sw::current_launch();
+    return say(sw::detail::text({launch.launcher, " ", launch.rank, " of ", launch.size, launch.one_host ? " here" : "",
+                                 " in job ", launch.job}));
+  }
+  if (operation == "cores") return say(std::to_string(sw::make_mesh<dp>({1}, sw::Solo{}).core_share()));
+  if (operation == "threads") return say(std::to_string(count_trainer_threads()));
+  if (fault == "funneled") return call_from_two_threads(MPI_THREAD_FUNNELED);
+  if (fault == "serialized") return call_from_two_threads(MPI_THREAD_SERIALIZED);
+  const sw::Timeout timeout = sw::detail::count_in("TIMEOUT_MS", 60000) * 1ms;
+  const auto connect = [&](sw::Timeout patience) -> sw::AnyHostBackend {
+    if (name == "mpi") return sw::Mpi::from_launcher(patience);
+    if (name == "gloo-through-mpi") return sw::Gloo::through(sw::Mpi::from_launcher(), patience);
+    return sw::Gloo(sw::Gloo::from_launcher().context(), patience);
+  };
+  if (operation == "connect") return say("connected " + std::to_string(sw::Gloo::from_launcher(timeout).size()));
+  if (fault == "fork") return fork_a_child(connect(timeout));
+  if (fault == "share" && name == "mpi")
+    return share([&] { return connect(timeout); }, [] { MPI_Barrier(MPI_COMM_WORLD); });
+  if (fault == "share") {
+    const auto context = sw::Gloo::from_launcher().context();
+    return share([&] { return sw::Gloo(context); },
+                 [&] {
+                   gloo::BarrierOptions options(context);
+                   gloo::barrier(options);
+                 });
+  }
+  std::ignore = connect(60s);  // so that the short time-out need not cover start-up
+  const sw::AnyHostBackend backend = connect(timeout);
+  const Mesh mesh = sw::make_mesh<dp>({backend.size()}, backend);
+  Work work(mesh, fault == "soak" ? 1000 : 300000);
+  say("ready " + std::to_string(mesh.rank()) + " " + std::to_string(getpid()));
+  if (fault == "soak") return soak(work, steps, [&] { return connect(timeout); });
+  try {
+    for (int step = 0; step < steps; ++step) {
+      if (step == 3 && mesh.rank() == 1) misbehave(fault);
+      if (step == 3 && fault == "finalize") MPI_Finalize();
+      work.run(operation, step);
+    }
+  } catch (const sw::MeshFailure&) {
+    try {
+      work.run(operation, 0);
+    } catch (const sw::MeshFailure& again) {
+      require(again.reason().find("the mesh has ended") != std::string_view::npos, "a dead mesh tried again");
+    }
+    throw;
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    if (argc != 5) throw std::invalid_argument("usage: victim BACKEND OPERATION FAULT STEPS");
+    run(argv[1], argv[2], argv[3], std::stoi(argv[4]));
+    say("done");
+    return 0;
+  } catch (const std::exception& error) {
+    say(std::string("caught: ") + error.what());
+    return 1;
+  }
+}

@@ -1,0 +1,22 @@
+// Runs the tensor math's laws on the host.
+#pragma once
+
+#include "whole.hpp"
+
+struct HostRig {
+  Square mesh;
+
+  static void run(int dp_size, int tp_size, const std::function<void(HostRig&)>& body) {
+    on_square(dp_size, tp_size, [&](const Square& mesh) {
+      HostRig rig{mesh};
+      body(rig);
+    });
+  }
+
+  template <class X>
+  [[nodiscard]] X to_device(X tensor) const {
+    return tensor;
+  }
+};
+
+using Rig = HostRig;

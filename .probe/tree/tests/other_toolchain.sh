@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Builds the tests of arithmetic another way, and runs them under each instruction set: other_toolchain.sh clang|nvcc|neon
+set -euo pipefail
+cd "$(dirname "$0")/.."
+strict=(-Wall -Wextra -Werror -fopenmp)
+sets=("" avx2 baseline)
+run=()
+case $1 in
+  clang) compile=(clang++-22 -O3 -ffast-math "${strict[@]}" -Wno-cpp) ;; # doctest sets off a #warning
+  nvcc) compile=(nvcc -x cu -O2 -arch=sm_90) ;;
+  neon)
+    compile=(aarch64-linux-gnu-g++ -O2 -idirafter /usr/include "${strict[@]}")
+    run=(qemu-aarch64 -L /usr/aarch64-linux-gnu)
+    sets=(neon baseline)
+    ;;
+esac
+sources=(tests/norm/exactness.cpp tests/support/*.cpp)
+# The other laws have NaN among their inputs, which fast-math does not let a test compute with.
+[ "$1" = clang ] || sources+=(tests/math/local.cpp tests/train/step.cpp)
+command -v "${compile[0]}" >/dev/null || { echo "skipped: ${compile[0]} is not installed" && exit 77; }
+mkdir -p build
+"${compile[@]}" -std=c++20 -Iinclude "${sources[@]}" -o "build/exactness-$1"
+for isa in "${sets[@]}"; do
+  SHARDWISE_ISA=$isa "${run[@]}" "build/exactness-$1" || [ $? = 77 ]
+done

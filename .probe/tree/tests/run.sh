@@ -1,0 +1,71 @@
+#!/usr/bin/env bash
+# Installs what the tests need, builds them and runs them: tests/run.sh [SUITE]
+#   (none)  the main suite
+#   cuda    the CUDA programs, built with nvcc for sm_80 and sm_90; the tests run their PTX on an emulator
+#   cuda12  the same under CUDA 12.8; it needs micromamba, and installs that toolkit from conda-forge
+#   slow    every header alone, and the host kernels under clang's fast-math and through nvcc
+#   asan    AddressSanitizer and UndefinedBehaviorSanitizer
+#   tsan    ThreadSanitizer
+#   long    100,000 steps, 200 random kills, every fault in every operation, and a tensor of 8 GB
+#   neon    the Arm kernels, under qemu-user
+#   mpich   the MPI tests under MPICH
+#   torch   libtorch, DTensor and torchrun; it installs PyTorch
+set -euo pipefail
+source "$(dirname "$0")/../scripts/setup.sh"
+suite=${1:-default}
+install_test_packages
+
+preset=default
+select=(--label-exclude slow)
+targets=(all)
+configure=()
+build=
+case $suite in
+  default) ;;
+  slow) select=(--label-regex slow) targets=(test_support) ;;
+  cuda | cuda12)
+    install_packages libbenchmark-dev
+    preset=gpu
+    select=(--label-regex nvcc)
+    targets=(cuda_programs)
+    if [ "$suite" = cuda12 ]; then
+      toolkit=$cache/cuda-12.8
+      [ -x "$toolkit/bin/nvcc" ] || micromamba create -y -q -p "$toolkit" -c conda-forge cuda-version=12.8 \
+        cuda-nvcc-impl cuda-cudart-dev cuda-nvtx-dev libcublas-dev nccl
+      # Its NCCL needs the newer C++ runtime beside it, which is found only when a program starts.
+      configure=(-DCUDAToolkit_ROOT="$toolkit" -DNCCL_ROOT="$toolkit" -DCMAKE_EXE_LINKER_FLAGS="-Wl,--allow-shlib-undefined")
+      build=build/cuda12
+    fi
+    ;;
+  asan | tsan)
+    install_packages libclang-rt-22-dev
+    preset=$suite
+    select=(--label-regex "$suite")
+    targets=("${suite}_programs")
+    ;;
+  neon)
+    install_packages g++-aarch64-linux-gnu qemu-user
+    exec tests/other_toolchain.sh neon
+    ;;
+  mpich)
+    install_packages libmpich-dev mpich
+    export MPIRUN=mpirun.mpich
+    preset=mpich
+    select=(--label-regex mpi)
+    targets=(unit_tests math_tests exactness victim)
+    ;;
+  long | torch) targets=(unit_tests victim) ;;
+  *) sed -n '2,/^set/s/^# //p' tests/run.sh >&2 && exit 2 ;;
+esac
+
+build=${build:-build/$preset}
+cmake --preset "$preset" -B "$build" "${configure[@]}" >/dev/null
+cmake --build "$build" --parallel "$(nproc)" --target "${targets[@]}"
+case $suite in
+  torch) exec tests/interop/with_torch.sh ;;
+  long)
+    build/default/tests/unit_tests --test-suite=huge --no-skip
+    exec python3 tests/faults/check.py build/default/tests/victim --long -v
+    ;;
+esac
+ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure --no-tests=error --timeout 900 "${select[@]}"

@@ -1,0 +1,181 @@
+// Laws of the training step, against the same arithmetic in double. Include it after a `Rig`.
+#pragma once
+
+#include <algorithm>
+#include <shardwise/train.hpp>
+
+#include "../math/whole.hpp"
+
+namespace {
+
+double norm_of(const Whole& whole) {
+  return std::sqrt(std::inner_product(whole.values.begin(), whole.values.end(), whole.values.begin(), 0.0));
+}
+
+/// One parameter under torch.optim's documented algorithms.
+struct Reference {
+  Whole value;
+  std::vector<double> first = std::vector<double>(value.values.size());
+  std::vector<double> second = first;
+  int steps = 0;
+
+  void step(const sw::AdamWOptions& o, const Whole& gradient, double scale) {
+    ++steps;
+    for (std::size_t i = 0; i < first.size(); ++i) {
+      const double g = gradient.values[i] * scale;
+      first[i] = o.beta1 * first[i] + (1 - o.beta1) * g;
+      second[i] = o.beta2 * second[i] + (1 - o.beta2) * g * g;
+      value.values[i] -= o.lr * o.weight_decay * value.values[i];
+      value.values[i] -= o.lr * first[i] / (1 - std::pow(o.beta1, steps)) /
+                         (std::sqrt(second[i] / (1 - std::pow(o.beta2, steps))) + o.eps);
+    }
+  }
+
+  void step(const sw::SgdOptions& o, const Whole& gradient, double scale) {
+    ++steps;
+    for (std::size_t i = 0; i < first.size(); ++i) {
+      double g = gradient.values[i] * scale + o.weight_decay * value.values[i];
+      first[i] = steps == 1 ? g : o.momentum * first[i] + (1 - o.dampening) * g;
+      if (o.momentum != 0) g = o.nesterov ? g + o.momentum * first[i] : first[i];
+      value.values[i] -= o.lr * g;
+    }
+  }
+};
+
+template <template <class> class Kind, class Options>
+void check_steps(Rig& rig, std::uint64_t seed, const Index& shape, const Options& usual, const Options& other) {
+  Reference master{Whole::random(shape, seed)};
+  Reference wide{Whole::random(shape, seed + 1)};
+  auto w = place<float, 2, Rows, Columns>(rig, master.value);
+  auto w16 = place<sw::bf16, 2, Rows, Columns>(rig, master.value);
+  auto dw = place<sw::bf16, 2, Rows, Columns>(rig, master.value);
+  auto u = place<double, 2>(rig, wide.value);
+  auto du_columns = place<double, 2>(rig, Whole::random({shape[1], shape[0]}, 0));
+  const auto du = sw::transpose(du_columns);
+
+  Kind<decltype(rig.mesh)> optimizer(rig.mesh, usual);
+  optimizer.add("w", w, dw, w16);
+  optimizer.add("u", u, du, {.group = optimizer.add_group(other)});
+  for (int step = 0; step < 3; ++step) {
+    const Whole g = Whole::random(shape, seed + 10 + step);
+    sw::assign(dw, place<float, 2>(rig, g) * 64);
+    sw::assign(du, place<float, 2>(rig, g) * 64);
+    const sw::StepResult result =
+        optimizer.step({.max_norm = 0.5, .norm = {.loss_scale = 64}, .zero_grads = step == 1});
+    CHECK(result.norm == doctest::Approx(std::sqrt(2) * norm_of(g)));
+    CHECK(sw::max(rig.mesh, sw::abs(dw) + sw::abs(du)) ==
+          (step == 1 ? 0 : 128 * sw::max(rig.mesh, sw::abs(place<float, 2>(rig, g)))));
+    master.step(usual, g, 64 * result.scale);
+    wide.step(other, g, 64 * result.scale);
+  }
+  expect(rig, w, master.value, 8);
+  expect(rig, w16, master.value, 1);
+  expect(rig, u, wide.value, 64);
+}
+
+}  // namespace
+
+TEST_CASE("the fused step is a clip and then AdamW or SGD") {
+  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
+    const Index shape{1 + extent(40), 60 + extent(90)};
+    check_steps<sw::AdamW, sw::AdamWOptions>(rig, seed, shape, {.lr = 0.1},
+                                             {.lr = 0.3, .beta1 = 0.5, .eps = 1e-3, .weight_decay = 0});
+    check_steps<sw::Sgd, sw::SgdOptions>(rig, seed, shape, {.lr = 2, .momentum = 0.9, .nesterov = true},
+                                         {.lr = 0.5, .weight_decay = 0.1});
+    check_steps<sw::Sgd, sw::SgdOptions>(rig, seed, shape, {.lr = 2}, {.lr = 1, .momentum = 0.8, .dampening = 0.3});
+  });
+}
+
+TEST_CASE("a streamed norm has the ordinary bits, and statistics describe each tensor") {
+  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
+    const Whole a = Whole::random({extent(50), 200 + extent(300)}, seed);
+    Whole b = Whole::random({1 + extent(9), 3}, seed + 1);
+    auto x = place<sw::bf16, 2, Rows>(rig, a);
+    auto y = place<float, 2>(rig, b);
+    auto z = place<float, 2, Columns>(rig, b);
+    sw::NormStream stream(rig.mesh);
+    for (const double p : {2.0, 1.0}) {
+      stream.options().p = p;
+      stream.feed(x);
+      stream.feed(y, z);
+      if (p == 1) stream.feed(y);
+      CHECK(stream.grad_norm() == sw::grad_norm(rig.mesh, {.p = p}, x, y, z));
+    }
+
+    sw::GradSet grads{rig.mesh};
+    grads.add("x", x);
+    grads.add("group", std::tie(y, z));
+    sw::GradStats stats;
+    CHECK(sw::grad_norm(rig.mesh, {.loss_scale = 2, .statistics = &stats}, grads) ==
+          sw::grad_norm(rig.mesh, grads) / 2);
+    CHECK(stats["x"].norm == doctest::Approx(norm_of(a) / 2).epsilon(1e-13));
+    CHECK(stats["group"].norm == doctest::Approx(std::sqrt(2) * norm_of(b) / 2).epsilon(1e-13));
+    CHECK((stats["x"].zeros == std::ranges::count(a.values, 0) &&
+           stats["group"].zeros == 2 * std::ranges::count(b.values, 0)));
+    CHECK((stats["x"].max_magnitude == sw::max(rig.mesh, sw::abs(x)) / 2 && stats["group"].finite));
+    if (rig.mesh.rank() + 1 == rig.mesh.size()) b.values[2] = std::nan("");
+    sw::assign(y, place<float, 2>(rig, b));
+    CHECK_FALSE(sw::clip_grad_norm(rig.mesh, 1.0F, {.statistics = &stats}, grads).finite);
+    CHECK((stats.tensors()[0].finite && !stats.tensors()[1].finite));
+  });
+}
+
+TEST_CASE("offloaded parameters gather, reduce and step as resident ones do") {
+  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
+    using M = decltype(rig.mesh);
+    using Device = typename decltype(place<float, 1>(rig, Whole::random({1}, 0)))::device;
+    const Index shape{extent(30), extent(30)};
+    const auto train = [&]<class Policy>(Policy /*policy*/) {
+      sw::ShardedParams<M, dp, Policy> params(rig.mesh);
+      sw::AdamW optimizer(rig.mesh, {.lr = 0.1});
+      Reference expected{Whole::random(shape, seed)};
+      const auto w = params.template add<sw::bf16, sw::Shard<0, tp>>("w", sw::shape(shape[0], shape[1]));
+      const auto start = place<float, 2>(rig, expected.value);
+      if constexpr (std::same_as<Policy, sw::Offloaded>) {
+        static_assert(std::same_as<typename decltype(w.value)::device, sw::Cpu>);
+        params.set(w, sw::to_host(start));
+      } else {
+        params.set(w, start);
+      }
+      params.attach(optimizer);
+      for (int step = 0; step < 2; ++step) {
+        const auto whole = params.gather(w);
+        static_assert(std::same_as<decltype(whole), const sw::TensorOn<M, sw::bf16, 2, Device, sw::Shard<0, tp>>>);
+        expect(rig, whole, expected.value, 1);
+        const Whole g = Whole::random(shape, seed + step + 1);
+        const auto pending = place<sw::bf16, 2, sw::Shard<0, tp>, sw::Partial<dp>>(rig, g);
+        params.reduce_grad(w, pending);
+        params.reduce_grad(w, pending, true);
+        CHECK(optimizer.step().norm == doctest::Approx(2 * norm_of(g)));
+        expected.step(optimizer.group(), g, 2);
+      }
+      expect(rig, w.value, expected.value, 8);
+    };
+    train(sw::Offloaded{});
+    train(sw::Resident<Device>{});
+  });
+}
+
+TEST_CASE("16-bit weights learn without masters, and round alike under any layout and on any device") {
+  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, const Extent& /*extent*/) {
+    const Whole start = Whole::random({7, 45}, seed);
+    const auto train = [&]<class T>(T /*type*/) {
+      auto whole = sw::to_host(place<T, 2>(rig, start));
+      auto split = place<T, 2, Rows, Columns>(rig, start);
+      auto whole_gradient = sw::eval(whole);
+      auto split_gradient = sw::eval(split);
+      const auto alone = sw::make_mesh<dp>({1}, sw::Solo{});
+      sw::AdamW on_host(alone, {.lr = 1e-4});
+      sw::AdamW sharded(rig.mesh, {.lr = 1e-4});
+      on_host.add("w", whole.elements(), whole_gradient.elements());
+      sharded.add("w", split, split_gradient);
+      for (int step = 0; step < 8; ++step) on_host.step(), sharded.step();
+      const Whole expected(start.shape,
+                           [&](const Index& at) { return static_cast<float>(whole.data()[at[0] * 45 + at[1]]); });
+      CHECK(expected.values != start.values);
+      expect(rig, split, expected);
+    };
+    train(sw::bf16{});
+    train(sw::f16{});
+  });
+}

@@ -1,0 +1,42 @@
+// The one exchange with which every collective call begins.
+#pragma once
+
+#include "../comm/fold.hpp"
+#include "disagreement.hpp"
+#include "reduced_buffers.hpp"
+
+namespace shardwise::detail {
+
+/// This rank's part of the record. An asynchronous call exchanges it on the device.
+inline Agreement agreement_for(const Claims& claims) {
+  Agreement agreement{.call = claims.signature.hash()};
+  agreement.set(Agreement::local_problem, !claims.problems.empty());
+  if (!claims.problems.empty()) return agreement;
+  agreement.lists = claims.tensors.sharings.balance() + balance_of(claims.shared);
+  return agreement;
+}
+
+/// Where a call looks up its `Partial` tensors. Either member may be null.
+struct PartialCheck {
+  ReducedBuffers* reduced = nullptr;
+  CudaChannel* cuda = nullptr;  // if the call may wait for the GPU
+};
+
+/// Collective. Folds the ranks' records, whose measurements `add(total, next)` joins. If the ranks disagree, it throws
+/// the same `Error` on all of them. A null channel is one rank alone.
+template <class Add>
+void agree_on(const Claims& claims, Channel* channel, Record& record, PartialCheck partials, Add add) {
+  if (partials.reduced != nullptr && claims.problems.empty())
+    record.agreement.set(Agreement::may_be_reduced_already,
+                         partials.reduced->any_unchanged(claims.tensors, partials.cuda));
+  if (channel == nullptr) record.agreement.lists = 0;  // a set knows of ranks that this call does not involve
+  fold(channel, record, [&add](Record& total, const Record& next) {
+    total.agreement.add(next.agreement);
+    add(total.measurement, next.measurement);
+  });
+  if (record.agreement.fault() != Fault::none) fail_disagreement(channel, record.agreement.fault(), claims);
+  if (channel != nullptr && partials.reduced != nullptr && record.agreement.has(Agreement::may_be_reduced_already))
+    partials.reduced->refuse_unchanged(*channel, claims.tensors, claims.signature.operation());
+}
+
+}  // namespace shardwise::detail

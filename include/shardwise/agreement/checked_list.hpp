@@ -1,0 +1,157 @@
+// The checks that a call's tensors pass on this rank, and what the other ranks must agree with.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+
+#include "../comm/mesh_state.hpp"
+#include "aliases.hpp"
+#include "sharing.hpp"
+
+namespace shardwise::detail {
+
+/// Which ranks a call involves.
+struct Scope {
+  const Grid* mesh = nullptr;  // null where placements do not matter
+  MeshState* state = nullptr;
+  bool within_stage = false;
+};
+
+/// What became of an entry.
+struct Fate {
+  Standing standing;
+  Standing pending;  // among the ranks whose Partial values add up
+  int piece = -1;    // in a table; -1 if it is empty
+  bool on_cuda = false;
+};
+
+struct CheckedList {
+  GradList list;
+  Problems problems;
+  Sharings sharings;
+  Array<Fate> fates;
+  Array<CudaStream> streams;
+  bool any_on_cuda = false;
+  bool any_read_only = false;
+  bool lists_partials = false;
+  bool has_partials = false;  // that span ranks
+
+  /// Empties the list and runs `steps`. Whatever goes wrong in them lands in `problems`, for all ranks to hear.
+  template <class Steps>
+  void refill(Steps steps) {
+    problems.clear();
+    problems.most_lines = Problems::usual_lines;
+    list.clear();
+    // A call with no tensors does not enrol any, and must not meet those of the call before it.
+    fates.clear();
+    sharings.listings.clear();
+    has_partials = false;
+    try {
+      steps();
+    } catch (const MeshFailure&) {
+      throw;
+    } catch (const std::exception& error) {
+      problems.add({reason_of(error)});
+    }
+  }
+
+  void check_entries(const Scope& scope) {
+    streams.clear();
+    aliases_.clear();
+    any_on_cuda = any_read_only = lists_partials = has_partials = false;
+    for (const Entry& entry : list.entries) {
+      check(entry, scope.mesh);
+      any_on_cuda |= entry.memory.on_cuda && entry.count() > 0;
+      any_read_only |= entry.memory.read_only;
+      lists_partials |= entry.view != nullptr && entry.view->partial != 0;
+      if (entry.memory.on_cuda) note_stream(entry.memory.stream);
+    }
+  }
+
+  /// Asks whichever of the two knows CUDA, if any does.
+  void check_whereabouts(CudaChannel* channel, DevicePasses* device) {
+    if (channel != nullptr || device != nullptr) locate_entries(channel, device);
+  }
+
+  void find_aliases() { aliases_.find(list.entries, problems); }
+  [[nodiscard]] int original_of(int index) const { return aliases_.original_of(index); }
+
+  [[gnu::noinline]] void enrol(const Scope& scope) {
+    const bool shared = scope.mesh != nullptr && scope.mesh->size > 1;
+    sharings.reset(shared ? *scope.mesh : Grid{}, scope.within_stage);
+    fates.assign(list.entries.size(), {});
+    for (int i = 0; shared && i < list.entries.size(); ++i) {
+      const Entry& entry = list.entries[i];
+      fates[i].standing = sharings.enrol(entry);
+      const int original = original_of(i);
+      if (entry.view != nullptr && entry.view->partial != 0 && !entry.view->absent) {
+        fates[i].pending = sharings.enrol_pending(entry, original != i);
+        has_partials |= fates[i].pending.sharing >= 0;
+      }
+      if (original != i) compare_placements(original, i);
+    }
+  }
+
+ private:
+  void check(const Entry& entry, const Grid* mesh) {
+    const ViewData* view = entry.view;
+    const bool missing = entry.found_anew && entry.memory.size == 0;
+    if (entry.will_move) {
+      problems.add({entry.label(),
+                    " was an empty vector when it was added, so its elements would be missed; add a "
+                    "callable that returns it, or a std::span if it stays empty"});
+    } else if (view == nullptr) {
+      if (const char* defect = defect_of(entry.memory)) problems.add({entry.label(), " ", defect});
+    } else if (view->owner.expired()) {
+      problems.add({entry.label(), " ", owner_is_gone});
+    } else if (!view->problem.empty() && !(missing && view->only_wrong_length)) {
+      problems.add({entry.label(), " ", view->problem});
+    } else if (mesh != nullptr && view->grid.axes > 0 && !view->grid.has_ranks_of(*mesh)) {
+      problems.add({entry.label(), " is a view on other ranks or stages; make it on this mesh or on a reshape of it"});
+    }
+  }
+
+  SHARDWISE_COLD void locate_entries(CudaChannel* channel, DevicePasses* device) {
+    using Kind = Whereabouts::Kind;
+    const int gpu = channel != nullptr ? channel->gpu() : device->gpu();
+    for (const Entry& entry : list.entries) {
+      if (entry.count() == 0) continue;
+      const Whereabouts is =
+          channel != nullptr ? channel->locate(entry.memory.data) : device->locate(entry.memory.data);
+      if (!entry.memory.on_cuda && is.kind == Kind::device) {
+        problems.add(
+            {entry.label(), " is declared as host memory, but is on GPU ", is.gpu, "; wrap it in sw::cuda_span"});
+      } else if (entry.memory.on_cuda && is.kind == Kind::pageable) {
+        problems.add(
+            {entry.label(), " is declared as CUDA memory, but is in ordinary host memory; pass it as a std::span"});
+      } else if (entry.memory.on_cuda && is.kind == Kind::device && is.gpu != gpu) {
+        problems.add({entry.label(), " is on GPU ", is.gpu, ", but this rank works on GPU ", gpu});
+      }
+    }
+  }
+
+  SHARDWISE_COLD void compare_placements(int original, int repeat) {
+    const auto holders = [&](Standing standing) {
+      return standing.sharing < 0 ? 0 : sharings.kinds[standing.sharing].copies.id();
+    };
+    const auto op = [&](int of) {
+      return fates[of].pending.sharing < 0 ? Reduction::sum : list.entries[of].view->pending_op;
+    };
+    if (holders(fates[original].standing) != holders(fates[repeat].standing) ||
+        holders(fates[original].pending) != holders(fates[repeat].pending) || op(original) != op(repeat)) {
+      problems.add({list.entries[original].label(), " and ", list.entries[repeat].label(),
+                    " are the same elements, but their placements differ"});
+    }
+  }
+
+  void note_stream(CudaStream stream) {
+    for (CudaStream known : streams) {
+      if (known == stream) return;
+    }
+    streams.push_back(stream);
+  }
+
+  Aliases aliases_;
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,108 @@
+// The opening of each tensor operation that takes a mesh: the ranks of a stage agree before any bulk data moves.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <span>
+
+#include "../comm/mesh.hpp"
+#include "agree.hpp"
+#include "workspace.hpp"
+
+namespace shardwise::detail {
+
+class Collective {
+ public:
+  Collective(MeshState& mesh, const Grid& ranks, const char* operation)
+      : state(mesh), grid(ranks), operation_(operation), operands_(MeshScratch::of(state).operands) {}
+
+  void add(const ViewData& view, int argument, int item = -1) {
+    operands_.list.add({view.memory, &view, {.argument = argument, .item = item, .is_gradient = false}});
+  }
+
+  void add_target(const ViewData& view, int argument) {
+    operands_.list.add({view.memory, &view, {.argument = argument, .is_gradient = false, .is_overwritten = true}});
+  }
+
+  /// For a view that would not outlive `prepare`.
+  void add_copy(const ViewData& view, int argument) { add(*operands_.list.keep(view), argument); }
+
+  /// Checks this rank's operands. If they are `written` in place, they must not overlap.
+  void check(bool written = false) {
+    const Scope scope{&grid, &state, true};
+    operands_.check_entries(scope);
+    if (operands_.problems.empty()) operands_.check_whereabouts(state.cuda.get(), nullptr);
+    if (operands_.problems.empty() && written) operands_.find_aliases();
+    if (operands_.problems.empty()) operands_.enrol(scope);
+  }
+
+  [[nodiscard]] Problems& problems() { return operands_.problems; }
+  [[nodiscard]] bool sound() const { return operands_.problems.empty(); }
+  [[nodiscard]] bool repeats(int index) const { return operands_.original_of(index) != index; }
+
+  /// The ranks of this stage that have this rank's coordinates on the axes `own` of a grid.
+  [[nodiscard]] static RankGroup ranks_with_same(AxisMask own, const Grid& on) {
+    StageSet stage;
+    stage.insert(on.stage);
+    return {on, own, stage};
+  }
+
+  /// Those ranks must all have the same hash.
+  void share(const char* what, std::uint64_t hash, AxisMask own, const Grid& on) {
+    shared_ = SharedValue{{ranks_with_same(own, on), hash}, what};
+  }
+
+  /// Runs `prepare`, which adds and checks operands and may throw. Then all ranks go on, or all throw.
+  /// `add(double* total, const double* next)` folds whatever `prepare` left in `numbers`.
+  template <class Prepare, class Add>
+  void agree(std::initializer_list<NamedValue> values, Prepare prepare, Add add) {
+    record_ = {};
+    operands_.refill(prepare);
+    Signature signature(operation_);
+    signature.add(values);
+    signature.add({"scratch limit", state.scratch_limit});
+    const Claims claims{signature, operands_, operands_.problems, {shared_ ? &*shared_ : nullptr, shared_ ? 1U : 0U}};
+    record_.agreement = agreement_for(claims);
+    agree_on(claims, &channel(), record_, {&MeshScratch::of(state).reduced},
+             [&add](Measurement& total, const Measurement& next) { add(total.sketch, next.sketch); });
+  }
+
+  template <class Prepare>
+  void agree(std::initializer_list<NamedValue> values, Prepare prepare) {
+    agree(values, prepare, [](double* /*total*/, const double* /*next*/) {});
+  }
+
+  [[nodiscard]] double* numbers() { return record_.measurement.sketch; }
+  [[nodiscard]] Channel& channel() const { return state.stage ? *state.stage : state.for_host_bytes(); }
+
+  MeshState& state;
+  const Grid& grid;
+
+ private:
+  const char* operation_;
+  CheckedList& operands_;
+  std::optional<SharedValue> shared_;
+  Record record_;
+};
+
+/// Runs `body(Collective&)` as one operation of the mesh.
+template <class Body>
+auto collectively(MeshState& state, const Grid& grid, const char* operation, Body body) {
+  return state.run(operation, [&] {
+    Collective collective(state, grid, operation);
+    try {
+      return body(collective);
+    } catch (const Error&) {
+      state.stage_failed = grid.stages > 1;
+      throw;
+    }
+  });
+}
+
+template <AnyMesh M, class Body>
+auto collectively(const M& mesh, const char* operation, Body body) {
+  return collectively(*state_of(mesh), grid_of(mesh), operation, body);
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,154 @@
+// Which ranks hold copies of each tensor, and which must list it alike.
+#pragma once
+
+#include <cstdint>
+
+#include "../comm/report.hpp"
+#include "tensor_list.hpp"
+
+namespace shardwise::detail {
+
+/// The tensors that all ranks of one group must list alike and in one order.
+struct Listing {
+  RankGroup ranks;
+  std::uint64_t hash = 0;
+  int length = 0;
+
+  [[nodiscard]] int next_member() const { return (ranks.index() + 1) % ranks.size(); }
+
+  /// Each member adds its own term and subtracts its neighbour's, so the sum is zero exactly if their hashes agree.
+  [[nodiscard]] std::uint64_t balance() const {
+    return hash_of(ranks.id(), hash, ranks.index()) - hash_of(ranks.id(), hash, next_member());
+  }
+};
+
+/// Something other than tensors that the ranks of one group must pass alike, such as token indices.
+struct SharedValue {
+  Listing listing;
+  const char* what;
+};
+
+inline std::uint64_t balance_of(std::span<const SharedValue> values) {
+  std::uint64_t sum = 0;
+  for (const SharedValue& value : values) sum += value.listing.balance();
+  return sum;
+}
+
+/// One way of spreading a tensor over the ranks. A call has few of these, however many tensors it has.
+struct Sharing {
+  Grid grid;
+  AxisMask sharded;
+  AxisMask ragged;
+  StageSet stages;
+  RankGroup copies;
+  int listing;
+};
+
+/// Where one entry stands among the ranks' lists.
+struct Standing {
+  int sharing = -1;  // -1 if no other rank needs to know of it
+  int ordinal = 0;   // within its listing
+  std::uint64_t signature = 0;
+};
+
+inline std::uint64_t signature_of(const Entry& entry) {
+  if (entry.found_anew)
+    return hash_of(entry.memory.type, entry.view != nullptr ? entry.view->sharded | entry.view->partial << max_axes : 0,
+                   0);
+  return entry.view != nullptr ? entry.view->signature : hash_of(entry.memory.size) + hash_of(entry.memory.type);
+}
+
+/// Names tell tensors of one shape apart. Stages may have their own names for a tensor that is tied between them.
+inline std::uint64_t hash_of_names(const Entry& entry) {
+  const ViewData* view = entry.view;
+  if (view != nullptr && view->is_tied()) return 0;
+  const std::uint64_t in_set = entry.position.name != nullptr ? hash_of_text(entry.position.name) : 0;
+  return view == nullptr || view->name.empty() || entry.found_anew ? in_set : mix(in_set, hash_of_text(view->name));
+}
+
+class Sharings {
+ public:
+  Array<Sharing> kinds;
+  Array<Listing> listings;
+  std::uint64_t salt = 0;  // sets the sketches of a stream's buckets apart
+
+  void reset(const Grid& mesh, bool within_stage) {
+    mesh_ = mesh;
+    within_stage_ = within_stage;
+    own_stage_ = {};
+    own_stage_.insert(mesh.stage);
+    kinds.clear();
+    listings.clear();
+    plain_ = -1;
+  }
+
+  Standing enrol(const Entry& entry) {
+    const ViewData* view = entry.view;
+    // A rank that holds nothing of a ragged tensor may as well not list it.
+    if (view != nullptr && (view->absent || (view->ragged != 0 && (view->sharded | view->partial) == 0 &&
+                                             view->count == 0 && !entry.found_anew))) {
+      return {};
+    }
+    // The tensor math moves bulk data over its device's back end, so there ranks must agree on the device too.
+    const std::uint64_t signature =
+        signature_of(entry) + hash_of_names(entry) + (within_stage_ && entry.memory.on_cuda ? 1 : 0);
+    if (view == nullptr || view->grid.axes == 0) {
+      if (plain_ < 0) plain_ = find(mesh_, 0, 0, own_stage_);
+      return list(plain_, signature);
+    }
+    return list(
+        find(view->grid, view->sharded | view->partial, view->ragged, within_stage_ ? own_stage_ : view->stages),
+        signature);
+  }
+
+  /// The ranks that reduce a Partial tensor move its elements, so they must also agree on its block, its device,
+  /// and whether it repeats an earlier entry. In the result's sharing, they are the `copies`.
+  SHARDWISE_COLD Standing enrol_pending(const Entry& entry, bool repeats) {
+    const ViewData& view = *entry.view;
+    const int sharing = find(view.grid, 0, ~view.partial, own_stage_);
+    if (kinds[sharing].copies.size() == 1 || view.local.count() == 0) return {};
+    return list(sharing, hash_of(view.signature, entry.memory.on_cuda, repeats));
+  }
+
+  [[nodiscard]] const Listing& listing_of(Standing standing) const { return listings[kinds[standing.sharing].listing]; }
+
+  [[nodiscard]] Copy copy_of(Standing standing) const {
+    if (standing.sharing < 0) return {};
+    const RankGroup& copies = kinds[standing.sharing].copies;
+    const std::uint64_t seed = mix(copies.id() + listing_of(standing).ranks.id() + salt, standing.ordinal);
+    return {static_cast<std::uint32_t>(seed), copies.index(), copies.size()};
+  }
+
+  [[nodiscard]] std::uint64_t balance() const {
+    std::uint64_t sum = 0;
+    for (const Listing& listing : listings) sum += listing.balance();
+    return sum;
+  }
+
+ private:
+  Standing list(int sharing, std::uint64_t signature) {
+    Listing& listing = listings[kinds[sharing].listing];
+    listing.hash = mix(listing.hash, signature);
+    return {sharing, listing.length++, signature};
+  }
+
+  [[gnu::noinline]] int find(const Grid& grid, AxisMask sharded, AxisMask ragged, const StageSet& stages) {
+    for (int i = 0; i < kinds.size(); ++i) {
+      const Sharing& kind = kinds[i];
+      if (kind.sharded == sharded && kind.ragged == ragged && kind.stages == stages && kind.grid == grid) return i;
+    }
+    const RankGroup listers(grid, ragged, stages);
+    int listing = 0;
+    while (listing < listings.size() && listings[listing].ranks.id() != listers.id()) ++listing;
+    if (listing == listings.size()) listings.push_back({listers});
+    kinds.push_back({grid, sharded, ragged, stages, RankGroup(grid, sharded | ragged, stages), listing});
+    return kinds.size() - 1;
+  }
+
+  Grid mesh_;
+  StageSet own_stage_;
+  bool within_stage_ = false;
+  int plain_ = -1;
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,140 @@
+// The tensors of one call, as they were passed, without their types.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "../core/array.hpp"
+#include "../core/sort.hpp"
+#include "../core/view_data.hpp"
+#include "../kernels/cpu/passes.hpp"
+#include "../kernels/measure/device_passes.hpp"
+
+namespace shardwise::detail {
+
+/// Where a tensor stood in the call, to name it by.
+struct Position {
+  const char* name = nullptr;  // given to a GradSet
+  int argument = 0;
+  int item = -1;  // within a list
+  bool is_gradient = true;
+  bool is_overwritten = false;  // so what it holds does not matter
+};
+
+struct Entry {
+  Memory memory;
+  const ViewData* view = nullptr;  // null for a plain buffer
+  Position position;
+  bool found_anew = false;  // by a callable, so it may be missing on some ranks
+  bool will_move = false;   // a container that was empty when its address was taken
+
+  [[nodiscard]] std::int64_t count() const { return view != nullptr ? view->count : memory.size; }
+
+  /// In row-major order.
+  [[nodiscard]] Strides strides() const {
+    if (view != nullptr && view->strided) return view->local;
+    return {.dims = 1, .extent = {count()}, .stride = {1}};
+  }
+
+  [[nodiscard]] SHARDWISE_COLD std::string label() const {
+    const bool named = view != nullptr && !view->name.empty();
+    std::string out = position.name != nullptr ? text({"\"", position.name, "\""})
+                      : named ? text({"\"", view->name, "\""})
+                              : text({position.is_gradient ? "gradient " : "tensor ", position.argument});
+    if (position.item >= 0 && (position.name != nullptr || !named)) append(out, {"[", position.item, "]"});
+    if (view != nullptr) return text({out, " (", view->description(), ")"});
+    return text({out, " (plain ", name_of(memory.type), "[", memory.size, "])"});
+  }
+};
+
+struct Job;
+/// Reduces and measures the Partial entries of one device and element type. Only programs that have any compile it.
+using PendingMeasurer = void (*)(const Job& job, std::span<const Keyed> entries, const MeasureTask& task,
+                                 Measurement& into);
+
+inline constexpr int max_tensors = 1 << 24;
+
+class GradList {
+ public:
+  Array<Entry> entries;
+  KernelSources kernels{};
+  DeviceKernelTable device_kernels{};
+  DevicePassesFactory device_passes = nullptr;
+  PendingMeasurer pending_measurers[2][dtype_count] = {};  // on the host, and on CUDA
+  /// The flags of the sets whose copies have yet to be compared tensor by tensor.
+  Array<bool*> unverified;
+
+  void add_unverified_of(const GradList& other) {
+    for (bool* flag : other.unverified) {
+      if (*flag) unverified.push_back(flag);
+    }
+  }
+
+  void mark_verified() {
+    for (bool* flag : unverified) *flag = false;
+    unverified.clear();
+  }
+
+  /// Whether an entry's owner has gone since it was added.
+  [[nodiscard]] bool any_expired() const {
+    bool any = false;
+    for (int i = 0; watches_owners_ && i < entries.size(); ++i)
+      any |= entries[i].view != nullptr && entries[i].view->owner.expired();
+    return any;
+  }
+
+  void clear() {
+    watches_owners_ = false;
+    entries.clear();
+    unverified.clear();
+    kept_in_use_ = 0;
+  }
+
+  /// Makes room for a list that is about to be added.
+  void expect(std::size_t more) {
+    if (more > static_cast<std::size_t>(max_tensors - entries.size())) refuse_length();
+    entries.reserve(entries.size() + more);
+  }
+
+  void add(const Entry& entry) {
+    if (entries.size() == max_tensors) refuse_length();
+    entries.push_back(entry);
+    watches_owners_ |= entry.view != nullptr && entry.view->owner.watches();
+  }
+
+  void add_all_of(const GradList& other, int first = 0) {
+    expect(other.entries.size() - first);
+    for (int i = first; i < other.entries.size(); ++i) entries.push_back(other.entries[i]);
+    watches_owners_ |= other.watches_owners_;
+    for (int type = 0; type < dtype_count; ++type) {
+      if (other.kernels[type] != nullptr) kernels[type] = other.kernels[type];
+      if (other.device_kernels[type] != nullptr) device_kernels[type] = other.device_kernels[type];
+      for (const int side : {0, 1}) {
+        if (other.pending_measurers[side][type] != nullptr)
+          pending_measurers[side][type] = other.pending_measurers[side][type];
+      }
+    }
+    if (other.device_passes != nullptr) device_passes = other.device_passes;
+  }
+
+  /// A copy that lives until `clear`, for a view that would not. Later rounds reuse the memory.
+  SHARDWISE_COLD const ViewData* keep(const ViewData& view) {
+    if (kept_in_use_ == kept_.size()) {
+      kept_.push_back(std::make_unique<ViewData>(view));
+    } else {
+      *kept_[kept_in_use_] = view;
+    }
+    return kept_[kept_in_use_++].get();
+  }
+
+ private:
+  [[noreturn]] static void refuse_length() { fail({"one call takes at most ", max_tensors, " tensors"}); }
+
+  std::vector<std::unique_ptr<ViewData>> kept_;
+  std::size_t kept_in_use_ = 0;
+  bool watches_owners_ = false;
+};
+
+}  // namespace shardwise::detail

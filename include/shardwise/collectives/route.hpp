@@ -1,0 +1,106 @@
+// Which collective takes a tensor from one layout to another.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "../core/layout_spec.hpp"
+#include "mover.hpp"
+
+namespace shardwise {
+
+enum class Step : std::uint8_t { none, slice, all_gather, all_to_all, all_reduce, reduce_scatter };
+
+namespace detail {
+
+constexpr Step step_between(const Spec& from, const Spec& to, int axis) {
+  using Kind = PlacementKind;
+  const PlacementInfo a = from.on(axis);
+  const PlacementInfo b = to.on(axis);
+  if (a.kind == Kind::partial) {
+    if (b.kind == Kind::partial && b.op == a.op) return Step::none;
+    return b.kind == Kind::shard ? Step::reduce_scatter : Step::all_reduce;
+  }
+  if (a.kind != Kind::shard) return b.kind == Kind::shard ? Step::slice : Step::none;
+  // A shard is one term of a sum whose other terms are zeros.
+  if (b.kind != Kind::shard) return b.kind == Kind::partial && b.op == Reduction::sum ? Step::none : Step::all_gather;
+  return a.dim == b.dim && from.nest(a.dim, axis) == to.nest(b.dim, axis) ? Step::none : Step::all_to_all;
+}
+
+/// A plan as the mover needs it.
+struct Route {
+  AxisMask crossing = 0;  // blocks pass between ranks along these
+  AxisMask reduced = 0;
+  AxisMask replicated = 0;  // reduced, and then held by all
+  AxisMask padded = 0;      // a shard becomes a term of a sum
+  AxisMask first_only = 0;  // a whole value becomes a sum, so all but the first rank hold zeros
+
+  static constexpr Route between(const Spec& from, const Spec& to, int axes) {
+    Route route;
+    for (int axis = 0; axis < axes; ++axis) {
+      const Step step = step_between(from, to, axis);
+      const PlacementKind source = from.on(axis).kind;
+      const bool to_sum = to.on(axis).kind == PlacementKind::partial && to.on(axis).op == Reduction::sum;
+      const AxisMask bit = 1U << axis;
+      if (step == Step::all_gather || step == Step::all_to_all) route.crossing |= bit;
+      if (step == Step::all_reduce || step == Step::reduce_scatter) route.reduced |= bit;
+      if (step == Step::all_reduce) route.replicated |= bit;
+      if (to_sum && source == PlacementKind::shard) route.padded |= bit;
+      if (to_sum && (source == PlacementKind::replicate || step == Step::all_reduce)) route.first_only |= bit;
+    }
+    return route;
+  }
+};
+
+/// `root`, if not -1, is the one rank that is to get anything.
+[[gnu::noinline]] inline void follow(const Route& route, Mover& mover, std::span<Move> moves, int root = -1) {
+  if (moves.empty()) return;
+  const Grid& grid = moves[0].from->grid;
+  for (const Move& move : moves) {
+    if (route.padded != 0) mover.clear(*move.to);
+  }
+  // Past two ranks, an all-reduce moves less as a reduce-scatter and an all-gather.
+  const AxisMask shared = root < 0 && ranks_along(grid, route.replicated) > 2 ? route.replicated : 0;
+  mover.run(moves, {route.crossing, route.reduced, {}, {root, shared}});
+  for (Move& move : moves) move.from = move.to;
+  if (shared != 0) mover.run(moves, {.peers = shared, .from = {.shared = shared}});
+  for (const Move& move : moves) {
+    if (index_along(grid, route.first_only, grid.coord) != 0) mover.clear(*move.to);
+  }
+}
+
+}  // namespace detail
+
+/// What `redistribute` does along each axis to take the layout `From` to `To`.
+template <class From, class To>
+struct Plan {
+  template <class Axis>
+  static constexpr Step along =
+      detail::step_between(detail::Spec::of<From>(), detail::Spec::of<To>(), To::axes::template index_of<Axis>);
+
+  /// For example "dp: all-gather, tp: none".
+  friend std::string to_string(Plan /*plan*/) {
+    return []<class... A>(Axes<A...> /*axes*/) {
+      constexpr const char* names[] = {"none", "slice", "all-gather", "all-to-all", "all-reduce", "reduce-scatter"};
+      std::string out;
+      (detail::append(out, {out.empty() ? "" : ", ", detail::short_name<detail::AxisTag<A>>(), ": ",
+                            names[static_cast<int>(along<A>)]}),
+       ...);
+      return out;
+    }(typename To::axes{});
+  }
+
+  template <class Stream>
+  friend Stream& operator<<(Stream& stream, Plan plan) {
+    stream << to_string(plan);
+    return stream;
+  }
+};
+
+/// The plan of `redistribute<P...>` for a tensor of type `X`.
+template <class X, class... P>
+using PlanFor = Plan<typename X::layout, LayoutOn<typename X::layout, X::dims, P...>>;
+
+}  // namespace shardwise

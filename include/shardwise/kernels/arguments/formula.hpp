@@ -1,0 +1,196 @@
+// What the tensor math asks of a device: formulas as types, and the strided operands that they run over.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include "../../core/device.hpp"
+#include "../../core/element.hpp"
+#include "../../core/strides.hpp"
+
+namespace shardwise::detail {
+
+namespace op {
+
+struct Add {};
+struct Subtract {};
+struct Multiply {};
+struct Divide {};
+struct Negate {};
+struct Abs {};
+struct Square {};
+struct Sqrt {};
+struct Maximum {};
+struct Minimum {};
+/// These two take the magnitude up to which, or from which on, a value counts.
+struct IsZero {
+  double limit;
+};
+struct IsNonFinite {
+  double limit;
+};
+struct Exp {};
+struct Log {};
+struct Tanh {};
+struct Sigmoid {};
+struct Silu {};
+struct Gelu {};
+
+template <class Function>
+struct User {
+  Function function;
+};
+
+}  // namespace op
+
+/// What elements of these types are computed in.
+template <class... T>
+using ComputeType = std::conditional_t<(std::is_same_v<T, double> || ...), double, float>;
+
+// Coefficients of series.
+struct Reciprocal {
+  SHARDWISE_HD static constexpr double at(int n) { return 1.0 / n; }
+};
+struct InverseFactorial {
+  SHARDWISE_HD static constexpr double at(int n) { return n < 2 ? 1 : at(n - 1) / n; }
+};
+
+namespace exposed {
+
+template <class T>
+struct Input {
+  static constexpr int inputs = 1;
+};
+
+struct Constant {
+  static constexpr int inputs = 0;
+  double value;
+};
+
+/// Its input is an operand of counters.
+struct Random {
+  static constexpr int inputs = 1;
+  bool normal;
+  double offset;
+  double spread;
+  /// A uniform value is held within these, so that rounding it cannot leave its range.
+  double lowest = 0;
+  double highest = 0;
+};
+
+template <std::size_t I, class Formula>
+struct Argument {
+  Formula formula;
+};
+
+template <class Op, class Indices, class... A>
+struct Applied;
+
+template <class Op, std::size_t... I, class... A>
+struct Applied<Op, std::index_sequence<I...>, A...> : Argument<I, A>... {
+  static constexpr int inputs = (0 + ... + A::inputs);
+  Op op;
+};
+
+}  // namespace exposed
+
+using exposed::Applied, exposed::Argument, exposed::Constant, exposed::Input, exposed::Random;
+
+template <class Op, class... A>
+Applied<Op, std::index_sequence_for<A...>, A...> applied(Op op, A... arguments) {
+  return {{arguments}..., op};
+}
+
+template <std::size_t Index, class... A>
+inline constexpr int inputs_before = [] {
+  const int counts[] = {A::inputs...};
+  int sum = 0;
+  for (std::size_t i = 0; i != Index; ++i) sum += counts[i];
+  return sum;
+}();
+
+inline constexpr int max_operands = 16;
+
+/// One tensor's elements over a `Space`. A stride of 0 broadcasts.
+struct Operand {
+  void* data = nullptr;  // null for counters
+  std::int64_t origin = 0;
+  int size = 0;
+  std::int64_t stride[max_dims] = {};
+  std::uint64_t key = 0;
+
+  /// A function of the key and the index `origin + offset` alone.
+  [[nodiscard]] SHARDWISE_HD std::uint64_t counter_at(std::int64_t offset) const {
+    return (origin + offset) * golden_ratio + key;
+  }
+};
+
+/// Operand 0 is the output. Plain arrays, because device code reads them.
+template <int Count>
+struct Space {
+  static_assert(Count <= max_operands,
+                "shardwise: an expression takes 15 tensors at most; evaluate a part of it first.");
+  int dims = 0;
+  std::int64_t extent[max_dims] = {};
+  Operand operand[Count];
+
+  [[nodiscard]] SHARDWISE_HD std::int64_t count() const {
+    std::int64_t product = 1;
+    for (int dim = 0; dim < dims; ++dim) product *= extent[dim];
+    return product;
+  }
+
+  /// Drops dimensions of extent 1, and joins neighbours that all operands step through evenly. One always remains.
+  void merge_dims() {
+    int kept = 0;
+    for (int dim = 0; dim < dims; ++dim) {
+      if (extent[dim] == 1) continue;
+      bool joins = kept > 0;
+      for (const Operand& o : operand) joins = joins && o.stride[kept - 1] == o.stride[dim] * extent[dim];
+      extent[joins ? kept - 1 : kept] = joins ? extent[kept - 1] * extent[dim] : extent[dim];
+      kept += joins ? 0 : 1;
+      for (Operand& o : operand) o.stride[kept - 1] = o.stride[dim];
+    }
+    if (kept == 0) extent[kept++] = 1;
+    dims = kept;
+  }
+
+  /// Moves a dimension to another place.
+  void move_dim(int from, int to) {
+    for (const int step = from < to ? 1 : -1; from != to; from += step) {
+      std::swap(extent[from], extent[from + step]);
+      for (Operand& o : operand) std::swap(o.stride[from], o.stride[from + step]);
+    }
+  }
+};
+
+/// The same dense elements from several ranks, to be reduced to one.
+struct Combination {
+  const std::byte* first = nullptr;  // the ranks' elements lie `pitch` bytes apart
+  std::size_t pitch = 0;
+  int ranks = 1;
+  int own_rank = -1;  // except this rank's, which may lie elsewhere
+  const void* own = nullptr;
+  Reduction op = Reduction::sum;
+  std::int64_t count = 0;
+  void* out = nullptr;
+
+  template <class T>
+  [[nodiscard]] SHARDWISE_HD const T* input(int rank) const {
+    return static_cast<const T*>(rank == own_rank ? own : first + rank * pitch);
+  }
+};
+
+/// Where local work runs.
+struct Venue {
+  Cores cores{};
+  CudaStream stream = nullptr;
+};
+
+/// A device's local operations. kernels/cpu/local.hpp and kernels/cuda/local.cuh specialise it.
+template <class Device>
+struct Local;
+
+}  // namespace shardwise::detail

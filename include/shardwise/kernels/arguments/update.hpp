@@ -1,0 +1,82 @@
+// What an optimizer's pass takes, the same on host and device.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "../../core/element.hpp"
+#include "../../core/strides.hpp"
+
+namespace shardwise::detail {
+
+enum class UpdateRule : std::uint8_t { adamw, sgd, sgd_with_momentum };
+
+/// One group's numbers for one step.
+struct UpdateSettings {
+  double scale[2] = {1, 1};  // the clip's, as two factors that each fit a float
+  double rate = 0;
+  double decay = 0;  // AdamW: what is left of the parameter. SGD: what it adds to the gradient.
+  double first_kept = 0;
+  double first_added = 1;
+  double second_kept = 0;
+  double second_added = 1;
+  double second_correction = 1;
+  double eps = 0;
+  bool nesterov = false;
+  bool rounds_stochastically = true;
+  std::uint32_t rounding_key = 0;  // from the seed and the step
+  bool zeroes_gradients = false;
+  bool skips = false;  // leaves parameters and state alone, but may still zero the gradients
+
+  /// Takes the clip's scale.
+  SHARDWISE_HD void set_scale(double value) {
+    scale[0] = value < 0x1p-100 ? 0x1p-100 : 1;
+    scale[1] = value / scale[0];
+  }
+};
+
+/// The rule, and the types of the parameter, its gradient, and its 16-bit copy or void.
+template <UpdateRule Rule, class P, class G, class Copy>
+struct UpdateKind {
+  static constexpr UpdateRule rule = Rule;
+  using Param = P;
+  using Grad = G;
+  using Narrow = Copy;
+  /// As the parameter, as in PyTorch, except that f16 has too little range for squares.
+  using State = std::conditional_t<std::is_same_v<P, f16>, float, P>;
+  using Real = std::conditional_t<std::is_same_v<P, double>, double, float>;
+  static constexpr int states = Rule == UpdateRule::adamw ? 2 : (Rule == UpdateRule::sgd ? 0 : 1);
+};
+
+/// Where one parameter's streams are.
+struct UpdateStreams {
+  enum Index : std::uint8_t { param, grad, copy, first, second, count };
+  void* at[count] = {};
+  /// For stochastic rounding: the parameter's key, plus the first element's index in the whole tensor.
+  std::uint32_t counter = 0;
+};
+
+struct UpdatePiece {
+  /// Work is counted in tiles of this many elements.
+  static constexpr int tile = 1024;
+  static constexpr int may_be_strided = 3;  // the parameter, the gradient and the copy
+
+  /// Further strides give the elements' indices in the whole tensor, if 16-bit stores need them.
+  static constexpr int in_whole_tensor = may_be_strided;
+  static constexpr int stride_count = may_be_strided + 1;
+
+  UpdateStreams streams;
+  std::int64_t count = 0;
+  std::int64_t start = 0;                        // in tiles
+  int strides[stride_count] = {-1, -1, -1, -1};  // indices of row-major strides; -1 if dense
+};
+
+struct UpdateList {
+  const UpdatePiece* pieces = nullptr;
+  const Strides* strides = nullptr;
+  int count = 0;
+  std::int64_t tiles = 0;
+  bool* saturated = nullptr;  // in pinned memory; the kernel sets it if it replaces an infinity
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,283 @@
+// Pointwise expressions: how they are put together, and the rules for their placements.
+#pragma once
+
+#include <array>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+#include "../comm/report.hpp"
+#include "operands.hpp"
+
+namespace shardwise {
+namespace detail {
+
+namespace exposed {
+
+/// A named operand of an expression that may outlive its statement.
+struct CopiedLeaf {
+  ViewData view;
+  friend const ViewData& data_of(const CopiedLeaf& leaf) { return leaf.view; }
+};
+
+}  // namespace exposed
+
+template <class Leaf>
+const ViewData* leaf_data(const Leaf& leaf) {
+  if constexpr (std::is_pointer_v<Leaf>) {
+    return leaf;
+  } else {
+    return &data_of(leaf);
+  }
+}
+
+/// Turns a leaf that points at a named operand into one that has its own view of it.
+template <class Leaf>
+decltype(auto) lasting(Leaf& leaf) {
+  if constexpr (std::is_pointer_v<Leaf>) {
+    return exposed::CopiedLeaf{*leaf};
+  } else {
+    return std::move(leaf);
+  }
+}
+
+}  // namespace detail
+
+/// A pointwise computation that has not been run. It holds views of its named operands, and owns its temporary ones.
+/// `eval`, `assign` and the reductions run it in one pass.
+template <class Formula, class T, int Dims, class Device, class L, class... Leaves>
+struct Expression {
+  using formula_type = Formula;
+  using element_type = T;  // void for a scalar, as is the device
+  using device = Device;
+  using layout = L;
+  static constexpr int dims = Dims;
+
+  Formula formula;
+  std::tuple<Leaves...> leaves;
+
+  [[nodiscard]] std::array<const detail::ViewData*, sizeof...(Leaves)> operands() const {
+    return std::apply(
+        [](const auto&... leaf) {
+          return std::array<const detail::ViewData*, sizeof...(Leaves)>{detail::leaf_data(leaf)...};
+        },
+        leaves);
+  }
+};
+
+namespace detail {
+
+template <class X>
+inline constexpr bool is_expression = false;
+template <class F, class T, int Dims, class Device, class L, class... Leaves>
+inline constexpr bool is_expression<Expression<F, T, Dims, Device, L, Leaves...>> = true;
+
+template <class X>
+concept Scalar = std::is_arithmetic_v<std::remove_cvref_t<X>> || occurrences<std::remove_cvref_t<X>, bf16, f16> == 1;
+
+template <class X>
+concept PlainBuffer = Buffer<X&> && Element<ElementOf<X>>;
+
+}  // namespace detail
+
+/// A view, an owning tensor or an expression.
+template <class X>
+concept TensorLike = detail::Placed<X> || detail::is_expression<std::remove_cvref_t<X>>;
+
+/// Also a number, or a plain buffer, which is one-dimensional. Both are replicated.
+template <class X>
+concept PointwiseOperand = TensorLike<X> || detail::Scalar<X> || detail::PlainBuffer<X>;
+
+namespace detail {
+
+template <class X>
+auto as_expression(X&& x) {
+  using Bare = std::remove_cvref_t<X>;
+  if constexpr (Scalar<X>) {
+    return Expression<Constant, void, 0, void, Layout<Axes<>>>{{static_cast<double>(x)}, {}};
+  } else if constexpr (is_expression<Bare> && !std::is_lvalue_reference_v<X>) {
+    return Bare(std::forward<X>(x));
+  } else if constexpr (is_expression<Bare>) {
+    const auto borrow = [&](auto... leaf) {
+      return Expression<typename Bare::formula_type, typename Bare::element_type, Bare::dims, typename Bare::device,
+                        typename Bare::layout, decltype(leaf)...>{x.formula, {leaf...}};
+    };
+    return std::apply(borrow, x.operands());
+  } else if constexpr (Placed<X>) {
+    using T = std::remove_const_t<typename Bare::element_type>;
+    using Leaf = std::conditional_t<std::is_lvalue_reference_v<X>, const ViewData*, Bare>;
+    using Result =
+        Expression<Input<Number<dtype_of<T>>>, T, Bare::dims, typename Bare::device, typename Bare::layout, Leaf>;
+    if constexpr (std::is_lvalue_reference_v<X>) {
+      return Result{{}, std::tuple<Leaf>(&data_of(x))};
+    } else {
+      return Result{{}, std::tuple<Leaf>(std::forward<X>(x))};
+    }
+  } else {
+    return as_expression(view(Topology<Axes<>>(Grid{}), std::forward<X>(x)));
+  }
+}
+
+template <class X>
+using ExpressionOf = decltype(as_expression(std::declval<X>()));
+
+/// The first of the types that is not void.
+template <class... T>
+using FirstKnown = std::tuple_element_t<1 + first_true({!std::is_void_v<T>...}), std::tuple<void, T...>>;
+
+template <class... T>
+inline constexpr bool known_are_one = first_true({(!std::is_void_v<T> && !std::is_same_v<T, FirstKnown<T...>>)...}) < 0;
+
+/// Mixed types give the narrowest that holds them all.
+template <class... T>
+using Promoted = std::conditional_t<known_are_one<T...>, FirstKnown<T...>,
+                                    std::conditional_t<(std::is_same_v<T, double> || ...), double, float>>;
+
+/// Dimensions line up from the last, as in NumPy.
+template <class... E>
+struct Broadcast {
+  static constexpr int dims = [] {
+    int most = 0;
+    ((most = larger(most, E::dims)), ...);
+    return most;
+  }();
+  static constexpr Spec spec = [] {
+    Spec merged;
+    ((merged = merged.merged_with(Spec::of<typename E::layout>().remapped(shifted(dims - E::dims)))), ...);
+    return merged;
+  }();
+};
+
+template <class Op>
+constexpr bool is_linear(const Spec& first, const Spec& second, int partial_operands) {
+  if (partial_operands == 0) return true;
+  if (!first.pends_linearly() || !second.pends_linearly()) return false;
+  if (std::is_same_v<Op, op::Add> || std::is_same_v<Op, op::Subtract>) return first.pends_like(second);
+  if (std::is_same_v<Op, op::Divide>) return second.partial_axes() == 0;
+  return std::is_same_v<Op, op::Negate> || (std::is_same_v<Op, op::Multiply> && partial_operands == 1);
+}
+
+template <class Op, class... E>
+constexpr bool keeps_partial() {
+  constexpr Spec specs[] = {Spec::of<typename E::layout>()..., Spec{}};
+  return is_linear<Op>(specs[0], specs[1], (0 + ... + (Spec::of<typename E::layout>().partial_axes() != 0 ? 1 : 0)));
+}
+
+}  // namespace detail
+
+template <class... X>
+concept OnOneDevice = detail::known_are_one<typename detail::ExpressionOf<X>::device...>;
+
+template <class... X>
+concept OnOneMesh = detail::CommonAxes<typename detail::ExpressionOf<X>::layout::axes...>::exists;
+
+/// Each rank holds, or can slice from what it holds, the matching elements of all operands.
+template <class... X>
+concept LineUp = (!detail::Broadcast<detail::ExpressionOf<X>...>::spec.conflict);
+
+/// The operation commutes with the operands' pending reductions, if they have any.
+template <class Op, class... X>
+concept LinearInPartials = (detail::keeps_partial<Op, detail::ExpressionOf<X>...>());
+
+namespace detail {
+
+template <class... X>
+constexpr bool require_together() {
+  static_assert(OnOneDevice<X...>,
+                "shardwise: these tensors are on different devices; move one with sw::to_cuda or sw::to_host.");
+  static_assert(OnOneMesh<X...>, "shardwise: these tensors are on different meshes; make their views on the same one.");
+  return OnOneDevice<X...> && OnOneMesh<X...>;
+}
+
+template <bool Aligned>
+constexpr bool require_aligned() {
+  static_assert(Aligned,
+                "shardwise: these placements conflict, so the operation would need hidden communication; call "
+                "sw::redistribute on one operand.");
+  return Aligned;
+}
+
+template <bool Linear>
+constexpr bool require_linear() {
+  static_assert(Linear,
+                "shardwise: a Partial value passes only through what is linear in it; "
+                "first call sw::redistribute<sw::Replicate<axis>>(mesh, x), or sw::all_reduce.");
+  return Linear;
+}
+
+template <class Op, class... E>
+auto join_expressions(Op op, E... parts) {
+  using L = LayoutFrom<typename CommonAxes<typename E::layout::axes...>::type, Broadcast<E...>>;
+  const auto formula = applied(op, parts.formula...);
+  return [&]<class... Leaves>(std::tuple<Leaves...>&& leaves) {
+    return Expression<std::remove_const_t<decltype(formula)>, Promoted<typename E::element_type...>,
+                      Broadcast<E...>::dims, FirstKnown<typename E::device...>, L, Leaves...>{formula,
+                                                                                              std::move(leaves)};
+  }(std::tuple_cat(std::move(parts.leaves)...));
+}
+
+template <class Op, class... X>
+auto combine(Op op, X&&... operands) {
+  if constexpr (require_together<X...>() && require_linear<LinearInPartials<Op, X...>>() &&
+                require_aligned<LineUp<X...>>()) {
+    return join_expressions(op, as_expression(std::forward<X>(operands))...);
+  }
+}
+
+/// The same for an expression that is returned to the user. `combine` only points at named operands.
+template <class Op, class... X>
+auto make_expression(Op op, X&&... operands) {
+  if constexpr (!std::is_void_v<decltype(combine(op, std::forward<X>(operands)...))>) {
+    auto joined = combine(op, std::forward<X>(operands)...);
+    using E = decltype(joined);
+    const auto keep = [&](auto&... leaf) {
+      return Expression<typename E::formula_type, typename E::element_type, E::dims, typename E::device,
+                        typename E::layout, std::remove_cvref_t<decltype(lasting(leaf))>...>{joined.formula,
+                                                                                             {lasting(leaf)...}};
+    };
+    return std::apply(keep, joined.leaves);
+  }
+}
+
+template <class T>
+std::uint64_t hash_of_formula(Input<T> /*input*/) {
+  return 0;
+}
+
+inline std::uint64_t hash_of_formula(const Constant& constant) { return bits_of(constant.value); }
+
+/// Compilers spell the type of a user's function differently, so it is left out.
+template <class Op, std::size_t... I, class... A>
+std::uint64_t hash_of_formula(const Applied<Op, std::index_sequence<I...>, A...>& node) {
+  constexpr std::uint64_t of_op = requires(Op op) { op.function; } ? 0 : hash_of_text(short_name<Op>());
+  return hash_of(of_op, hash_of_formula(static_cast<const Argument<I, A>&>(node).formula)...);
+}
+
+/// An expression's operands, lined up with a frame.
+template <class E>
+struct Binding {
+  using Formula = typename E::formula_type;
+
+  const E& expression;
+  std::array<const ViewData*, Formula::inputs> operands = expression.operands();
+
+  void include_in(Outline& outline, int dims = E::dims) const {
+    for (const ViewData* view : operands) outline.include(*view, shifted(dims - view->local.dims));
+  }
+
+  [[nodiscard]] Space<Formula::inputs + 1> space_over(const ViewData& frame) const {
+    Space<Formula::inputs + 1> space;
+    space.dims = frame.local.dims;
+    for (int dim = 0; dim < space.dims; ++dim) space.extent[dim] = frame.local.extent[dim];
+    for (std::size_t i = 0; i != operands.size(); ++i) {
+      space.operand[i + 1] = align(*operands[i], shifted(space.dims - operands[i]->local.dims), frame);
+    }
+    return space;
+  }
+};
+
+template <class E>
+Binding(const E&) -> Binding<E>;
+
+}  // namespace detail
+}  // namespace shardwise

@@ -1,0 +1,200 @@
+// Turns a strided, batched product into calls that a BLAS can take. Written once for both devices.
+#pragma once
+
+#include <climits>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <utility>
+
+#include "../core/storage.hpp"
+#include "../kernels/arguments/formula.hpp"
+
+namespace shardwise::detail {
+
+/// A matrix as a BLAS takes it: rows `lead` elements apart, or columns if it is transposed.
+struct Matrix {
+  void* data;
+  int lead;
+  bool transposed;
+  std::int64_t batch_stride;
+};
+
+/// c = a b, or c += a b, for each of `batch` triples. `c` is not transposed.
+struct Gemm {
+  Matrix a, b, c;
+  int m, n, k;
+  int batch;
+  bool accumulate;
+};
+
+/// What `Cblas` and `Cublas` share: scratch for operands that the library cannot take as they lie.
+template <class Device>
+struct BlasScratch {
+  using device = Device;
+
+  /// Bounds that scratch.
+  std::size_t scratch_limit = std::size_t{64} << 20;
+
+  /// A graph would keep the address of memory that a later product frees, so under capture `temporary` gets the memory.
+  void* scratch(std::size_t bytes, CudaStream stream, Storage& temporary) {
+    if (Local<Device>::is_capturing(stream)) return (temporary = Local<Device>::allocate(bytes, stream)).get();
+    if (bytes > bytes_ || stream != memory_.get_deleter().stream) {
+      bytes_ = 0;
+      memory_.reset();
+      memory_ = Local<Device>::allocate(bytes, stream);
+      bytes_ = bytes;
+    }
+    return memory_.get();
+  }
+
+ private:
+  Storage memory_;
+  std::size_t bytes_ = 0;
+};
+
+/// Operands c, a and b over [batch..., m, n, k].
+template <class Blas, class T>
+class Multiplication {
+ public:
+  Multiplication(Blas& blas, const Space<3>& space, bool accumulate, const Venue& venue)
+      : blas_(blas),
+        space_(space),
+        m_(space.dims - 3),
+        n_(m_ + 1),
+        k_(m_ + 2),
+        accumulate_(accumulate),
+        venue_(venue) {}
+
+  void run() {
+    // Batches of one weight matrix are just more rows.
+    for (int dim = m_ - 1; dim >= 0; --dim) {
+      const auto continues = [&](int i) {
+        return space_.operand[i].stride[dim] == space_.operand[i].stride[m_] * space_.extent[m_];
+      };
+      if (space_.extent[dim] > 1 && (space_.operand[2].stride[dim] != 0 || !continues(0) || !continues(1))) break;
+      space_.extent[m_] *= std::exchange(space_.extent[dim], 1);
+    }
+    Space<3> batches = space_;
+    batches.dims = m_;
+    if (batches.count() * space_.extent[m_] * space_.extent[n_] == 0) return;
+    batches.merge_dims();
+    const int inner = batches.dims - 1;
+    const std::int64_t most = takes_directly() ? smaller<std::int64_t>(batches.extent[inner], INT_MAX) : 1;
+    for (std::int64_t first = 0, count = 0; first < batches.count(); first += count) {
+      count = smaller(most, batches.extent[inner] - first % batches.extent[inner]);
+      T* at[3];
+      for (int i = 0; i < 3; ++i) {
+        Strides strides{.dims = batches.dims};
+        for (int dim = 0; dim <= inner; ++dim) {
+          strides.extent[dim] = batches.extent[dim];
+          strides.stride[dim] = batches.operand[i].stride[dim];
+        }
+        at[i] = static_cast<T*>(space_.operand[i].data) + strides.offset_of(first);
+      }
+      if (!takes_directly()) {
+        multiply_in_tiles(at);
+        continue;
+      }
+      const auto matrix = [&](int i) { return matrix_of(i, at[i], batches.operand[i].stride[inner]); };
+      Gemm gemm{matrix(1),  matrix(2), matrix(0), length(m_), length(n_), length(k_), static_cast<int>(count),
+                accumulate_};
+      if (gemm.c.transposed) {  // then take the transposed product
+        std::swap(gemm.a, gemm.b);
+        std::swap(gemm.m, gemm.n);
+        for (Matrix* each : {&gemm.a, &gemm.b, &gemm.c}) each->transposed = !each->transposed;
+      }
+      blas_.template gemm<T>(gemm, venue_.stream);
+    }
+  }
+
+ private:
+  using Device = typename Blas::device;
+  using C = ComputeType<T>;
+
+  [[nodiscard]] int length(int dim) const { return static_cast<int>(space_.extent[dim]); }
+  [[nodiscard]] int rows_of(int operand) const { return operand == 2 ? k_ : m_; }
+  [[nodiscard]] int columns_of(int operand) const { return operand == 1 ? k_ : n_; }
+
+  /// A lead of 0 means that no BLAS can take it.
+  [[nodiscard]] Matrix matrix_of(int operand, void* data = nullptr, std::int64_t batch_stride = 0) const {
+    const std::int64_t* stride = space_.operand[operand].stride;
+    for (const bool transposed : {false, true}) {
+      const int outer = transposed ? columns_of(operand) : rows_of(operand);
+      const int inner = transposed ? rows_of(operand) : columns_of(operand);
+      const std::int64_t lead = space_.extent[outer] == 1 ? space_.extent[inner] : stride[outer];
+      if ((stride[inner] == 1 || space_.extent[inner] == 1) && lead >= space_.extent[inner] &&
+          larger(lead, space_.extent[outer]) <= INT_MAX) {
+        return {data, static_cast<int>(lead), transposed, batch_stride};
+      }
+    }
+    return {};
+  }
+
+  [[nodiscard]] bool takes_directly() const {
+    return Blas::template takes<T> && space_.extent[k_] > 0 && matrix_of(0).lead > 0 && matrix_of(1).lead > 0 &&
+           matrix_of(2).lead > 0;
+  }
+
+  /// Copies a tile of an operand to or from scratch, keeping its order in memory.
+  template <Direction Way>
+  Matrix copy_tile(int operand, T* base, const std::int64_t* first, const std::int64_t* extent, C* tile) const {
+    const std::int64_t* stride = space_.operand[operand].stride;
+    int outer = rows_of(operand);
+    int inner = columns_of(operand);
+    const bool transposed = operand != 0 && stride[outer] == 1 && stride[inner] > 1;
+    if (transposed) std::swap(outer, inner);
+    const Operand spread{base + first[outer] * stride[outer] + first[inner] * stride[inner],
+                         0,
+                         sizeof(T),
+                         {stride[outer], stride[inner]}};
+    const Operand dense{tile, 0, sizeof(C), {extent[inner], 1}};
+    Space<2> space{2,
+                   {extent[outer], extent[inner]},
+                   {Way == Direction::pack ? dense : spread, Way == Direction::pack ? spread : dense}};
+    if constexpr (Way == Direction::pack) Local<Device>::template map<C, C>(Input<T>{}, space, venue_);
+    if constexpr (Way == Direction::unpack) Local<Device>::template map<C, T>(Input<C>{}, space, venue_);
+    return {tile, static_cast<int>(extent[inner]), transposed, 0};
+  }
+
+  void multiply_in_tiles(T* const* at) {
+    std::int64_t side = 2048;
+    while (side > 1 && 3 * side * side * sizeof(C) > blas_.scratch_limit) side /= 2;
+    std::int64_t first[max_dims] = {};
+    std::int64_t extent[max_dims] = {};
+    const auto most = [&](int dim) { return smaller(side, space_.extent[dim]); };
+    const auto visit = [&](int dim) { return (extent[dim] = smaller(side, space_.extent[dim] - first[dim])) > 0; };
+    Storage temporary;
+    auto* c = static_cast<C*>(
+        blas_.scratch((most(m_) * most(n_) + most(k_) * (most(m_) + most(n_))) * sizeof(C), venue_.stream, temporary));
+    C* a = c + most(m_) * most(n_);
+    C* b = a + most(m_) * most(k_);
+    for (first[m_] = 0; visit(m_); first[m_] += side) {
+      for (first[n_] = 0; visit(n_); first[n_] += side) {
+        if (accumulate_) copy_tile<Direction::pack>(0, at[0], first, extent, c);
+        if (!accumulate_ && space_.extent[k_] == 0)
+          Local<Device>::zero(c, extent[m_] * extent[n_] * sizeof(C), venue_.stream);
+        for (first[k_] = 0; visit(k_); first[k_] += side) {
+          blas_.template gemm<C>({copy_tile<Direction::pack>(1, at[1], first, extent, a),
+                                  copy_tile<Direction::pack>(2, at[2], first, extent, b),
+                                  {c, static_cast<int>(extent[n_]), false, 0},
+                                  static_cast<int>(extent[m_]),
+                                  static_cast<int>(extent[n_]),
+                                  static_cast<int>(extent[k_]),
+                                  1,
+                                  accumulate_ || first[k_] > 0},
+                                 venue_.stream);
+        }
+        copy_tile<Direction::unpack>(0, at[0], first, extent, c);
+      }
+    }
+  }
+
+  Blas& blas_;
+  Space<3> space_;
+  int m_, n_, k_;
+  bool accumulate_;
+  Venue venue_;
+};
+
+}  // namespace shardwise::detail

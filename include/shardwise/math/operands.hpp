@@ -1,0 +1,149 @@
+// Lines operands up with a result at run time: their shapes, their slices and their streams.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <type_traits>
+
+#include "../core/layout_spec.hpp"
+#include "../core/overlap.hpp"
+#include "../core/tensor.hpp"
+#include "../kernels/cpu/local.hpp"
+
+namespace shardwise::detail {
+
+template <class Device>
+concept LocalKernelsIncluded = requires { Local<Device>::zero; };
+
+template <class Device>
+constexpr bool require_kernels() {
+  static_assert(
+      LocalKernelsIncluded<Device>,
+      "shardwise: CUDA tensors need the kernels; include <shardwise/cuda.cuh> and compile this file with nvcc.");
+  return LocalKernelsIncluded<Device>;
+}
+
+SHARDWISE_COLD inline std::string label_of(const ViewData& view) {
+  return view.name.empty() ? view.description() : text({"\"", view.name, "\" (", view.description(), ")"});
+}
+
+inline void require_sound(const ViewData& view) {
+  if (const char* defect = view.defect()) fail({"the tensor ", label_of(view), " ", defect});
+  if (view.absent) fail({"the tensor ", label_of(view), " is tied between other stages than this one"});
+}
+
+inline const ViewOptions no_options{};
+
+/// The options that give a new layout the source's stages, if that layout is tied.
+inline ViewOptions ties_of(const ViewData& source, std::span<const PlacementInfo> placements) {
+  ViewOptions options;
+  for (const PlacementInfo& placement : placements) {
+    for (int stage = 0; placement.kind == PlacementKind::tied && stage < source.grid.stages; ++stage) {
+      if (source.stages.contains(stage)) options.stages.push_back(stage);
+    }
+  }
+  return options;
+}
+
+/// A sound view of a tie that this stage has no part in. Changing it in place changes nothing.
+inline bool is_elsewhere(const ViewData& view) { return view.absent && view.problem.empty(); }
+
+/// A result's shape and grid, gathered from its operands. Extents of 1 broadcast.
+struct Outline {
+  std::array<std::int64_t, max_dims> shape{1, 1, 1, 1, 1, 1, 1, 1};
+  const ViewData* first = nullptr;
+  const ViewData* on_mesh = nullptr;
+
+  [[gnu::noinline]] void include(const ViewData& view, const DimMap& map) {
+    require_sound(view);
+    if (first == nullptr) first = &view;
+    if (view.grid.axes > 0 && on_mesh == nullptr) on_mesh = &view;
+    if (view.grid.axes > 0 && !(view.grid == on_mesh->grid))
+      fail({label_of(*on_mesh), " and ", label_of(view), " are on different meshes"});
+    for (int dim = 0; dim < view.local.dims; ++dim) {
+      std::int64_t& extent = shape[map[dim]];
+      if (view.shape[dim] != 1 && extent != 1 && extent != view.shape[dim]) {
+        fail({"dimension ", dim, " of ", label_of(view), " should have extent ", extent, ", to go with ",
+              label_of(*first)});
+      }
+      if (view.shape[dim] != 1) extent = view.shape[dim];
+    }
+  }
+
+  [[nodiscard]] const ViewData& leader() const {
+    if (first == nullptr) fail({"the operation needs a tensor among its operands"});
+    return *first;
+  }
+  [[nodiscard]] const Grid& grid() const { return (on_mesh != nullptr ? *on_mesh : leader()).grid; }
+  [[nodiscard]] Venue venue() const { return {grid().cores, leader().memory.stream}; }
+
+  /// This rank's block of the result, with no memory yet.
+  template <class L>
+  [[nodiscard]] ViewData frame(int dims, DType type) const {
+    return {grid(), L::placements, {shape.data(), shape.data() + dims}, type, no_options};
+  }
+};
+
+/// The part of an operand that meets this rank's block of a result.
+[[gnu::noinline]] inline Operand align(const ViewData& view, const DimMap& map, const ViewData& frame) {
+  Operand operand{.data = view.memory.data, .size = size_of(view.memory.type)};
+  for (const PlacementInfo& placement : view.placements) {
+    if (placement.kind == PlacementKind::shard && view.shape[placement.dim] != frame.shape[map[placement.dim]]) {
+      fail({label_of(view), " is sharded along dimension ", placement.dim, ", so it cannot be broadcast along it"});
+    }
+  }
+  if (view.count == 0 || frame.local.count() == 0) return operand;
+  std::int64_t offset = 0;
+  for (int dim = 0; dim < view.local.dims; ++dim) {
+    if (view.shape[dim] == 1) continue;
+    operand.stride[map[dim]] = view.local.stride[dim];
+    offset += (frame.offset[map[dim]] - view.offset[dim]) * view.local.stride[dim];
+  }
+  operand.data = static_cast<std::byte*>(operand.data) + offset * operand.size;
+  return operand;
+}
+
+inline Footprint footprint_of(const ViewData& view) {
+  return {reinterpret_cast<std::uintptr_t>(view.memory.data), size_of(view.memory.type), view.count,
+          view.local.in_memory_order()};
+}
+
+[[gnu::noinline]] inline bool overlap(const ViewData& a, const ViewData& b) {
+  const auto start = [](const ViewData& view) { return reinterpret_cast<std::uintptr_t>(view.memory.data); };
+  const auto before = [&](const ViewData& x, const ViewData& y) {
+    return !x.strided && start(x) + x.count * size_of(x.memory.type) <= start(y);
+  };
+  if (a.count == 0 || b.count == 0 || before(a, b) || before(b, a)) return false;
+  Array<Keyed> scratch;
+  return share_bytes(footprint_of(a), footprint_of(b), scratch);
+}
+
+/// Gives a frame dense, uninitialised memory.
+[[gnu::noinline]] inline Storage furnish(ViewData& frame, Storage (*allocate)(std::size_t, CudaStream),
+                                         CudaStream stream, bool on_cuda) {
+  if (!frame.problem.empty()) fail({"the tensor ", label_of(frame), " ", frame.problem});
+  Storage storage = allocate(static_cast<std::size_t>(frame.count) * size_of(frame.memory.type), stream);
+  frame.memory = {storage.get(), frame.count, stream, frame.memory.type, on_cuda};
+  frame.owner = (storage.get_deleter().lifetime = Lifetime::begin()).watch();
+  frame.copy_is_stale = nullptr;
+  return storage;
+}
+
+template <class Result>
+Result allocate(ViewData frame, CudaStream stream) {
+  using Device = typename Result::device;
+  Storage storage = furnish(frame, Local<Device>::allocate, stream, std::is_same_v<Device, Cuda>);
+  return Result(std::move(frame), std::move(storage));
+}
+
+/// Work on `stream` waits for the operands' streams, and they for it afterwards.
+template <class Device, class Work>
+void in_stream_order(std::span<const ViewData* const> operands, CudaStream stream, Work work) {
+  for (const ViewData* operand : operands) Local<Device>::order(operand->memory.stream, stream);
+  work();
+  for (const ViewData* operand : operands) Local<Device>::order(stream, operand->memory.stream);
+}
+
+}  // namespace shardwise::detail

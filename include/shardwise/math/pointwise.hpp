@@ -1,0 +1,191 @@
+// Pointwise arithmetic and functions. They build expressions, which run fused in one pass. None communicates.
+#pragma once
+
+#include <utility>
+
+#include "expression.hpp"
+
+namespace shardwise {
+namespace detail {
+
+template <class A, class B>
+concept OperandPair = PointwiseOperand<A> && PointwiseOperand<B> && (TensorLike<A> || TensorLike<B>);
+
+/// An operand may be the target's very elements, in step with it, but no others of them.
+[[gnu::noinline]] inline void require_no_overlap(const ViewData& target, const Operand& written, const ViewData& source,
+                                                 const Operand& read) {
+  bool in_step = written.data == read.data && written.size == read.size;
+  for (int dim = 0; dim < target.local.dims; ++dim)
+    in_step &= target.local.extent[dim] == 1 || written.stride[dim] == read.stride[dim];
+  if (!in_step && overlap(target, source)) {
+    fail({"the target ", label_of(target), " overlaps the operand ", label_of(source),
+          "; evaluate into a new tensor with sw::eval"});
+  }
+}
+
+template <class Out, class Device, class E>
+void write_expression(const ViewData& target, const Binding<E>& bound, bool may_overlap) {
+  auto space = bound.space_over(target);
+  space.operand[0] = align(target, shifted(0), target);
+  for (std::size_t i = 0; may_overlap && i != bound.operands.size(); ++i) {
+    require_no_overlap(target, space.operand[0], *bound.operands[i], space.operand[i + 1]);
+  }
+  target.note_write();
+  in_stream_order<Device>(bound.operands, target.memory.stream, [&] {
+    Local<Device>::template map<ComputeType<Out, typename E::element_type>, Number<dtype_of<Out>>>(
+        bound.expression.formula, space, {target.grid.cores, target.memory.stream});
+  });
+}
+
+template <class Target, class E>
+constexpr bool fits_target() {
+  const Spec target = Spec::of<typename Target::layout>();
+  const Spec value = Spec::of<typename E::layout>().remapped(shifted(Target::dims - E::dims));
+  const Spec merged = target.merged_with(value);
+  return E::dims <= Target::dims && !merged.conflict && merged.count == target.count && target.pends_like(value);
+}
+
+}  // namespace detail
+
+template <class X>
+concept WritableTensor =
+    detail::Placed<X> && !std::is_const_v<std::remove_pointer_t<decltype(std::declval<X&>().data())>> &&
+    (std::is_lvalue_reference_v<X> || !detail::is_owning<std::remove_cvref_t<X>>);
+
+/// Each rank can write its block of the target from its own part of the value.
+template <class Target, class Value>
+concept AssignableFrom = (detail::fits_target<std::remove_cvref_t<Target>, detail::ExpressionOf<Value>>());
+
+namespace detail {
+
+template <class X>
+constexpr bool require_writable() {
+  static_assert(
+      WritableTensor<X>,
+      "shardwise: this cannot be written to; pass a view of writable memory, or a named tensor that is not const.");
+  return WritableTensor<X>;
+}
+
+}  // namespace detail
+
+/// Runs an expression into a new dense tensor with elements of type `T`. Throws `Error` if shapes do not broadcast.
+template <class T, TensorLike X>
+[[nodiscard]] auto cast(X&& x) {
+  const auto expression = detail::as_expression(x);
+  using E = std::remove_const_t<decltype(expression)>;
+  using L = detail::LayoutFrom<typename E::layout::axes, detail::Broadcast<E>>;
+  if constexpr (detail::require_elements<Element<T>>() && detail::require_kernels<typename E::device>()) {
+    const detail::Binding bound{expression};
+    detail::Outline outline;
+    bound.include_in(outline);
+    auto result = detail::allocate<Tensor<T, E::dims, typename E::device, L>>(outline.frame<L>(E::dims, dtype_of<T>),
+                                                                              outline.venue().stream);
+    detail::write_expression<T, typename E::device>(data_of(result), bound, false);
+    return result;
+  }
+}
+
+/// The same in the expression's own type. Of a view, it makes a dense copy.
+template <TensorLike X>
+[[nodiscard]] auto eval(X&& x) {
+  return cast<typename detail::ExpressionOf<X>::element_type>(std::forward<X>(x));
+}
+
+/// Runs an expression into existing memory, converting to its type. It allocates nothing.
+template <class Target, PointwiseOperand Value>
+auto assign(Target&& target, Value&& value) {
+  if constexpr (detail::require_writable<Target>() && detail::require_together<Target&, Value&>()) {
+    using Bare = std::remove_cvref_t<Target>;
+    static_assert(AssignableFrom<Target, Value&>,
+                  "shardwise: the value's placements do not fit the target's; call sw::redistribute on it, or "
+                  "sw::redistribute_into.");
+    detail::require_kernels<typename Bare::device>();
+    const auto expression = detail::as_expression(value);
+    const detail::Binding bound{expression};
+    const detail::ViewData& data = data_of(target);
+    if (detail::is_elsewhere(data)) return;
+    detail::Outline outline;
+    outline.include(data, detail::shifted(0));
+    bound.include_in(outline, Bare::dims);
+    for (int dim = 0; dim < Bare::dims; ++dim) {
+      if (outline.shape[dim] != data.shape[dim])
+        detail::fail({"the value is larger than the target ", detail::label_of(data), " in dimension ", dim});
+    }
+    detail::write_expression<typename Bare::element_type, typename Bare::device>(data, bound, true);
+  }
+}
+
+/// Sets this rank's elements to zero, whatever the placements.
+template <class Target>
+auto zero(Target&& target) {
+  if constexpr (detail::require_writable<Target>()) {
+    using Bare = std::remove_cvref_t<Target>;
+    if (detail::is_elsewhere(data_of(target))) return;
+    detail::require_sound(data_of(target));
+    const auto nothing = detail::as_expression(0);
+    detail::write_expression<typename Bare::element_type, typename Bare::device>(data_of(target),
+                                                                                 detail::Binding{nothing}, false);
+  }
+}
+
+/// `function(a, b, ...)` for each element, taking and giving floats, or doubles if any operand is f64.
+/// It must be pure. On CUDA it must be a device function.
+template <class Function, PointwiseOperand... X>
+[[nodiscard]] auto map(Function function, X&&... operands) {
+  return detail::make_expression(detail::op::User<Function>{function}, std::forward<X>(operands)...);
+}
+
+#define SHARDWISE_BINARY(name, Op)                                                            \
+  template <class A, class B>                                                                 \
+    requires detail::OperandPair<A, B>                                                        \
+  [[nodiscard]] auto name(A&& a, B&& b) {                                                     \
+    return detail::make_expression(detail::op::Op{}, std::forward<A>(a), std::forward<B>(b)); \
+  }
+
+#define SHARDWISE_IN_PLACE(name, Op)                                                        \
+  template <detail::Placed Target, PointwiseOperand Value>                                  \
+  void name(Target&& target, Value&& value) {                                               \
+    assign(std::forward<Target>(target), detail::combine(detail::op::Op{}, target, value)); \
+  }
+
+#define SHARDWISE_UNARY(name, Op)                                         \
+  template <TensorLike X>                                                 \
+  [[nodiscard]] auto name(X&& x) {                                        \
+    return detail::make_expression(detail::op::Op{}, std::forward<X>(x)); \
+  }
+
+SHARDWISE_BINARY(operator+, Add)
+SHARDWISE_BINARY(operator-, Subtract)
+SHARDWISE_BINARY(operator*, Multiply)
+SHARDWISE_BINARY(operator/, Divide)
+/// These two keep NaN.
+SHARDWISE_BINARY(maximum, Maximum)
+SHARDWISE_BINARY(minimum, Minimum)
+
+SHARDWISE_IN_PLACE(operator+=, Add)
+SHARDWISE_IN_PLACE(operator-=, Subtract)
+SHARDWISE_IN_PLACE(operator*=, Multiply)
+SHARDWISE_IN_PLACE(operator/=, Divide)
+
+SHARDWISE_UNARY(operator-, Negate)
+SHARDWISE_UNARY(abs, Abs)
+SHARDWISE_UNARY(square, Square)
+SHARDWISE_UNARY(sqrt, Sqrt)
+SHARDWISE_UNARY(exp, Exp)
+SHARDWISE_UNARY(log, Log)
+SHARDWISE_UNARY(tanh, Tanh)
+SHARDWISE_UNARY(sigmoid, Sigmoid)
+SHARDWISE_UNARY(silu, Silu)
+/// The tanh approximation.
+SHARDWISE_UNARY(gelu, Gelu)
+
+#undef SHARDWISE_BINARY
+#undef SHARDWISE_IN_PLACE
+#undef SHARDWISE_UNARY
+
+template <TensorLike X>
+[[nodiscard]] auto relu(X&& x) {
+  return maximum(std::forward<X>(x), 0);
+}
+
+}  // namespace shardwise

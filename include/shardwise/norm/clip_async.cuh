@@ -1,0 +1,135 @@
+// The clip that never waits for the GPU, and that a CUDA graph can capture.
+#pragma once
+
+#include <memory>
+#include <type_traits>
+#include <utility>
+
+#include "clip.hpp"
+#include "protocol_async.cuh"
+#include "result_async.cuh"
+
+namespace shardwise {
+
+/// Receives asynchronous clips' results. Make it once, with the rank's GPU selected, and keep it for as long as
+/// a call or a graph that uses it may run.
+class DeviceClipResult : public detail::DeviceResult {
+ public:
+  /// Waits for the latest call or replay and for the call's stream, and returns its result. It does not communicate.
+  /// Throws the first error of any call since the host last took a result. A call that failed wrote nothing.
+  [[nodiscard]] ClipResult get() { return take(detail::Awaited::call); }
+
+  /// The same, and it waits for another stream too.
+  [[nodiscard]] ClipResult get(CudaStream stream) {
+    state_->follow(stream);
+    return get();
+  }
+
+  /// The same, but it waits only for the norm: neither for the scaling nor for anything that was enqueued later.
+  [[nodiscard]] ClipResult wait_for_norm() { return take(detail::Awaited::norm); }
+
+  friend detail::AsyncResult& state_of(DeviceClipResult& result) { return *result.state_; }
+
+ private:
+  ClipResult take(detail::Awaited awaited) {
+    state_->wait(awaited);
+    return detail::result_of<float>(state_->checked().verdict.decision);
+  }
+};
+
+namespace detail {
+
+/// `mesh` may be null.
+inline void enqueue_clip(const Call& call, GradTable& table, const std::shared_ptr<MeshState>& mesh,
+                         AsyncKernels kernels, AsyncResult& result) {
+  AsyncNorm norm(call, table, mesh.get(), kernels);
+  const ProfilerRange range(&norm.passes(), call.operation);
+  gpu::Streams& streams = norm.passes().streams();
+  const bool capturing = streams.capturing();
+  result.begin(call.operation, mesh, norm.passes().gpu(), streams.work(), capturing);
+  streams.join(capturing);
+  Problems problems;
+  norm.enqueue_decision({streams.work(), capturing, result.slots()}, problems);
+  result.note(problems);
+  result.mark_decided();
+  norm.enqueue_scaling();
+  result.mark_finished();
+  streams.release(capturing);
+}
+
+/// `mesh` is a null pointer for this process alone.
+template <Use U, class M, class... G>
+auto clip_async(const M& mesh, DeviceClipResult& out, const double& max_norm, const NormOptions& options,
+                G&&... gradients) {
+  if constexpr (require_gradients<U, G...>() && require_borrowed<!any_is<G...>(temporary)>() &&
+                require_reduced<G...>()) {
+    Call call = clip_call<U>(max_norm, options);
+    call.operation = U == Use::write ? "clip_grad_norm_async" : "clip_scale_async";
+    call.takes_partials = false;
+    AsyncResult& result = state_of(out);
+    const AsyncKernels kernels = AsyncKernels::of<M>();
+    if constexpr (AnyMesh<M>) {
+      require_device_route<M>();
+      MeshState& state = *state_of(mesh);
+      state.run(call.operation, [&] {
+        GradTable& table = table_of(MeshScratch::of(state).table, &grid_of(mesh), &state, gradients...);
+        enqueue_clip(call, table, state_of(mesh), kernels, result);
+      });
+    } else if constexpr (require_plain<G...>()) {
+      enqueue_clip(call, table_of(result.spare_table(), nullptr, nullptr, gradients...), nullptr, kernels, result);
+    }
+  }
+}
+
+}  // namespace detail
+
+/// Enqueues `clip_grad_norm`, with the same bits. It never waits, and allocates only on first seeing a list.
+/// Collective. Errors suppress the write on all ranks, and are thrown by `out.get()`.
+template <class MeshAxes, class... B, class... G>
+auto clip_grad_norm_async(const Mesh<MeshAxes, B...>& mesh, DeviceClipResult& out, const double& max_norm,
+                          NormOptions options, G&&... gradients) {
+  detail::clip_async<detail::Use::write>(mesh, out, max_norm, options, std::forward<G>(gradients)...);
+}
+
+template <class MeshAxes, class... B, class... G>
+auto clip_grad_norm_async(const Mesh<MeshAxes, B...>& mesh, DeviceClipResult& out, const double& max_norm,
+                          G&&... gradients) {
+  detail::clip_async<detail::Use::write>(mesh, out, max_norm, {}, std::forward<G>(gradients)...);
+}
+
+/// The same for plain tensors on one GPU.
+template <class... G>
+auto clip_grad_norm_async(DeviceClipResult& out, const double& max_norm, NormOptions options, G&&... gradients) {
+  detail::clip_async<detail::Use::write>(nullptr, out, max_norm, options, std::forward<G>(gradients)...);
+}
+
+template <class... G>
+auto clip_grad_norm_async(DeviceClipResult& out, const double& max_norm, G&&... gradients) {
+  detail::clip_async<detail::Use::write>(nullptr, out, max_norm, {}, std::forward<G>(gradients)...);
+}
+
+/// Enqueues `clip_scale`: the scale is left at `out.device_scale()` and `out.device_data()`, and no gradient is
+/// written.
+template <class MeshAxes, class... B, class... G>
+auto clip_scale_async(const Mesh<MeshAxes, B...>& mesh, DeviceClipResult& out, const double& max_norm,
+                      NormOptions options, G&&... gradients) {
+  detail::clip_async<detail::Use::read>(mesh, out, max_norm, options, std::forward<G>(gradients)...);
+}
+
+template <class MeshAxes, class... B, class... G>
+auto clip_scale_async(const Mesh<MeshAxes, B...>& mesh, DeviceClipResult& out, const double& max_norm,
+                      G&&... gradients) {
+  detail::clip_async<detail::Use::read>(mesh, out, max_norm, {}, std::forward<G>(gradients)...);
+}
+
+template <class... G>
+auto clip_scale_async(DeviceClipResult& out, const double& max_norm, NormOptions options, G&&... gradients) {
+  detail::clip_async<detail::Use::read>(nullptr, out, max_norm, options, std::forward<G>(gradients)...);
+}
+
+template <class... G>
+auto clip_scale_async(DeviceClipResult& out, const double& max_norm, G&&... gradients) {
+  detail::clip_async<detail::Use::read>(nullptr, out, max_norm, {}, std::forward<G>(gradients)...);
+}
+
+}  // namespace shardwise

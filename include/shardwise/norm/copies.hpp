@@ -1,0 +1,217 @@
+// Compares the copies of each replicated tensor across ranks: by sketch first, then element by element.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <string_view>
+
+#include "../comm/report.hpp"
+#include "clip_decision.hpp"
+#include "table.hpp"
+
+namespace shardwise::detail {
+
+/// The holders of a tensor's copies form a tree, so that no rank serves more than a few others.
+struct Relatives {
+  static constexpr int most_children = 8;
+  int parent = -1;
+  int children[most_children] = {};
+  int child_count = 0;
+
+  explicit Relatives(const RankGroup& copies, int fan = most_children) {
+    if (copies.index() > 0) parent = copies.rank_of((copies.index() - 1) / fan);
+    for (std::int64_t child = std::int64_t{copies.index()} * fan + 1; child < copies.size() && child_count < fan;
+         ++child) {
+      children[child_count++] = copies.rank_of(static_cast<int>(child));
+    }
+  }
+
+  /// Sends to the children whose bits are set, and receives from the parent unless `in` is null.
+  void pass_down(Channel& channel, unsigned to_children, const void* out, void* in, std::size_t bytes) const {
+    Send sends[most_children];
+    std::size_t count = 0;
+    for (int child = 0; child < child_count; ++child) {
+      if (((to_children >> child) & 1) != 0) sends[count++] = {channel.member(children[child]), out, bytes};
+    }
+    const Receive receive{parent >= 0 ? channel.member(parent) : -1, in, bytes};
+    channel.exchange({sends, count}, {&receive, in != nullptr && parent >= 0 ? 1U : 0U});
+  }
+};
+
+/// The entries that have copies, grouped by their holders, in an order that all holders arrive at.
+SHARDWISE_COLD inline Array<Keyed> entries_with_copies(const GradTable& table) {
+  Array<Keyed> order;
+  for (int i = 0; i < table.fates.size(); ++i) {
+    const Standing standing = table.fates[i].standing;
+    if (table.sharings.copy_of(standing).count > 1)
+      order.push_back({table.sharings.listing_of(standing).ranks.id(), i});
+  }
+  Array<Keyed> spare;
+  sort_by_key({order.begin(), order.end()}, spare.resize(order.size()));
+  for (Keyed& item : order) item.key = table.sharings.kinds[table.fates[item.index].standing.sharing].copies.id();
+  sort_by_key({order.begin(), order.end()}, spare.data());
+  return order;
+}
+
+class CopyCheck {
+ public:
+  /// With no `global_squares`, any difference in bits counts.
+  CopyCheck(Channel& channel, GradTable& table, const PowerSum* global_squares)
+      : channel_(channel), table_(table), global_squares_(global_squares) {}
+
+  /// Collective. Throws on all ranks if any copies differ.
+  SHARDWISE_COLD void run(std::string_view operation) {
+    if (table_.uses_cuda() && table_.has_copies)
+      table_.device->profile(device_profiles_.resize(table_.on_cuda.pieces.size()));
+    const Array<Keyed> order = entries_with_copies(table_);
+    for (int first = 0, last = 0; first < order.size(); first = last) {
+      while (last < order.size() && order[last].key == order[first].key) ++last;
+      compare_group({order.data() + first, order.data() + last});
+    }
+    const std::string report = gather_lines(channel_, findings_.lines());
+    if (report.empty()) return;
+    fail({operation,
+          ": replicated tensors differ between ranks, so nothing was changed. All-reduce them first, "
+          "or say what they are with a Shard, Ragged or Partial view:",
+          report});
+  }
+
+ private:
+  struct Summary {
+    Profile profile;
+    std::int64_t count = 0;
+  };
+
+  static constexpr std::int64_t chunk_elements = std::int64_t{32} * block_size;
+
+  [[nodiscard]] Summary summarise(int index) const {
+    const Fate& fate = table_.fates[index];
+    if (fate.piece < 0) return {};
+    return {fate.on_cuda ? device_profiles_[fate.piece] : table_.host.profile(table_.on_host.list(), fate.piece),
+            table_.list.entries[index].count()};
+  }
+
+  SHARDWISE_COLD void compare_group(std::span<const Keyed> group) {
+    const Relatives kin(table_.sharings.kinds[table_.fates[group[0].index].standing.sharing].copies);
+    const std::size_t count = group.size();
+    Summary* mine = summaries_.resize(2 * count);
+    Summary* parents = mine + count;
+    for (std::size_t i = 0; i < count; ++i) mine[i] = summarise(group[i].index);
+    kin.pass_down(channel_, ~0U, mine, parents, count * sizeof(Summary));
+
+    // Row 0 says which tensors this rank wants to see whole, and each later row what a child wants.
+    std::byte* wanted = wanted_.resize((kin.child_count + 1) * count);
+    for (std::size_t i = 0; i < count; ++i) {
+      wanted[i] = std::byte{kin.parent >= 0 && screen(group[i].index, mine[i], parents[i], kin.parent)};
+    }
+    Receive receives[Relatives::most_children];
+    for (int child = 0; child < kin.child_count; ++child) {
+      receives[child] = {channel_.member(kin.children[child]), wanted + (child + 1) * count, count};
+    }
+    const Send send{kin.parent >= 0 ? channel_.member(kin.parent) : -1, wanted, count};
+    channel_.exchange({&send, kin.parent >= 0 ? 1U : 0U}, {receives, receives + kin.child_count});
+
+    for (std::size_t i = 0; i < count; ++i) {
+      unsigned to_children = 0;
+      for (int child = 0; child < kin.child_count; ++child) {
+        to_children |= static_cast<unsigned>(wanted[(child + 1) * count + i]) << child;
+      }
+      const bool asked = wanted[i] != std::byte{0};
+      if (asked || to_children != 0)
+        compare_elements(group[i].index, kin, to_children, mine[i], asked ? &parents[i] : nullptr);
+    }
+  }
+
+  /// Whether the elements must be compared. Copies of unequal length are judged here.
+  SHARDWISE_COLD bool screen(int index, const Summary& mine, const Summary& theirs, int parent) {
+    const Wide own = two_norm(theirs.profile.squares);
+    if (mine.count != theirs.count) {
+      if (mine.count == 0 || theirs.count == 0) {
+        judge(index, two_norm(mine.profile.squares) + own, own, parent);  // a missing copy is zeros
+      } else {
+        findings_.add({table_.list.entries[index].label(), " has ", mine.count, " elements, but ", theirs.count,
+                       " on rank ", parent});
+      }
+      return false;
+    }
+    if (global_squares_ == nullptr) return mine.count > 0;
+    double difference[sketch_lanes];
+    for (int lane = 0; lane < sketch_lanes; ++lane)
+      difference[lane] = mine.profile.sketch[lane] - theirs.profile.sketch[lane];
+    return sketch_exceeds(difference, larger(own * Wide::of(own_tolerance / 5), suspicion_limit(*global_squares_)));
+  }
+
+  SHARDWISE_COLD void judge(int index, Wide distance, Wide own, int parent) {
+    const Wide limit = global_squares_ == nullptr ? Wide{}
+                                                  : larger(own * Wide::of(own_tolerance),
+                                                           two_norm(*global_squares_) * Wide::of(global_tolerance));
+    if (!(limit < distance)) return;
+    findings_.add({table_.list.entries[index].label(), " is ", bit_cast<double>(double_bits(distance)),
+                   " away from the copy on rank ", parent, ", whose norm is ", bit_cast<double>(double_bits(own))});
+  }
+
+  /// `theirs` is null if only children asked for the elements.
+  SHARDWISE_COLD void compare_elements(int index, const Relatives& kin, unsigned to_children, const Summary& mine,
+                                       const Summary* theirs) {
+    const Entry& entry = table_.list.entries[index];
+    const int size = size_of(entry.memory.type);
+    std::byte* out = chunks_.resize(2 * chunk_elements * size);
+    std::byte* in = theirs != nullptr ? out + chunk_elements * size : nullptr;
+    const Wide own = theirs != nullptr ? two_norm(theirs->profile.squares) : Wide{};
+    // Differences are summed near 1, where they can neither overflow nor vanish.
+    const int exponent = larger(-1000, smaller(larger(own, two_norm(mine.profile.squares)).exponent, 1000));
+    double squares = 0;
+    std::int64_t first_unequal = -1;
+    for (std::int64_t first = 0; first < mine.count; first += chunk_elements) {
+      const std::int64_t count = smaller(chunk_elements, mine.count - first);
+      if (entry.memory.on_cuda) {
+        table_.device->transfer_with_host(entry.memory.type,
+                                          {Direction::pack, entry.memory.data, entry.strides(), first, count, out});
+      } else {
+        transfer(Direction::pack, entry.memory.data, entry.strides(), size, first, count, out);
+      }
+      kin.pass_down(channel_, to_children, out, in, count * size);
+      if (in == nullptr || first_unequal >= 0 || std::memcmp(out, in, count * size) == 0) continue;
+      if (global_squares_ != nullptr) {
+        squares += squared_distance(entry.memory.type, out, in, count, power_of_two(-exponent));
+      } else {
+        std::int64_t byte = 0;
+        while (out[byte] == in[byte]) ++byte;
+        first_unequal = first + byte / size;
+      }
+    }
+    if (first_unequal >= 0) {
+      findings_.add(
+          {entry.label(), " differs from the copy on rank ", kin.parent, ", first at local element ", first_unequal});
+    } else if (theirs != nullptr) {
+      judge(index, Wide::of(__builtin_sqrt(squares), exponent), own, kin.parent);
+    }
+  }
+
+  double squared_distance(DType type, std::byte* a, std::byte* b, std::int64_t count, double factor) const {
+    const BlockKernels& kernels = table_.host.kernels_for(type);
+    WideBlock wide[2];
+    double sum = 0;
+    for (std::int64_t first = 0; first < count; first += block_size) {
+      const int length = static_cast<int>(smaller<std::int64_t>(block_size, count - first));
+      kernels.widen({a + first * size_of(type), length}, wide[0]);
+      kernels.widen({b + first * size_of(type), length}, wide[1]);
+      for (int i = 0; i < length; ++i) {
+        const double difference = opaque(wide[0].value[i] * factor) - opaque(wide[1].value[i] * factor);
+        sum += difference * difference;
+      }
+    }
+    return sum;
+  }
+
+  Channel& channel_;
+  GradTable& table_;
+  const PowerSum* global_squares_;
+  Problems findings_;
+  Array<Profile> device_profiles_;
+  Array<Summary> summaries_;
+  Array<std::byte> wanted_;
+  Array<std::byte> chunks_;
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,83 @@
+// Picks the back end for a call's record from its types, and gives the call its table.
+#pragma once
+
+#include <memory>
+#include <type_traits>
+
+#include "../backends/threads.hpp"
+#include "grad_set.hpp"
+#include "partials.hpp"
+
+namespace shardwise {
+
+/// Its ranks can exchange records without the host.
+template <class M>
+concept StaysOnDevice = Serves<M, Cuda> || std::is_same_v<typename M::host_backend, Solo>;
+
+namespace detail {
+
+template <class M>
+constexpr void require_device_route() {
+  static_assert(StaysOnDevice<M>,
+                "shardwise: an asynchronous call exchanges its record on the GPU; add sw::Nccl in make_mesh.");
+}
+
+/// Stages hold different tensors, and a set's contents are not in its type, so neither can prove that all ranks are on
+/// the CPU.
+template <class M, class... G>
+inline constexpr bool record_takes_host =
+    !Serves<M, Cuda> || (Serves<M, Cpu> && M::axes::stage_axis < 0 && !any_is<G...>(on_cuda | on_any_device));
+
+/// The set's own table, if the arguments are one set that belongs to this mesh. `mesh` is null for any mesh.
+template <class... G>
+GradTable* table_of_lone_set(const MeshState* mesh, G&... gradients) {
+  if constexpr (sizeof...(G) == 1 && (is_grad_set<std::remove_const_t<G>> && ...)) {
+    SetState& set = (state_of(gradients), ...);
+    if (mesh == nullptr || set.mesh.get() == mesh) return &set.current();
+  }
+  return nullptr;
+}
+
+template <class... G>
+GradTable& table_of(GradTable& spare, const Grid* grid, MeshState* mesh, G&... gradients) {
+  if (GradTable* own = table_of_lone_set(mesh, gradients...)) return *own;
+  spare.build({grid, mesh}, [&](GradList& list) { Collector{list}.add_arguments(gradients...); });
+  return spare;
+}
+
+/// Offloaded gradients may still be on their way to the host.
+inline void await_offloads(MeshState& state, const GradTable& table) {
+  if (!table.on_host.pieces.empty()) state.await_cuda();
+}
+
+inline Channel& channel_for_sets(MeshState& state) { return state.staged ? *state.staged : *state.host; }
+
+/// Runs `protocol(Job)` on all ranks of a mesh.
+template <class M, class Protocol, class... G>
+auto run_on(const M& mesh, const Call& call, Protocol protocol, G&... gradients) {
+  require_routes<M, G&...>();
+  MeshState& state = *state_of(mesh);
+  return state.run(call.operation, [&] {
+    GradTable& table = table_of(MeshScratch::of(state).table, &grid_of(mesh), &state, gradients...);
+    const ProfilerRange range(table.device.get(), call.operation);
+    await_offloads(state, table);
+    return protocol(Job{call, table, record_takes_host<M, G&...> ? state.host.get() : state.staged.get(), &state});
+  });
+}
+
+template <class Protocol, class... G>
+auto run_alone(const Call& call, Protocol protocol, G&... gradients) {
+  GradTable spare;
+  GradTable& table = table_of(spare, nullptr, nullptr, gradients...);
+  const ProfilerRange range(table.device.get(), call.operation);
+  return protocol(Job{call, table, nullptr});
+}
+
+}  // namespace detail
+
+/// The back end that carries the record of a norm or clip with these argument types.
+template <class M, class... G>
+using norm_backend_t =
+    std::conditional_t<detail::record_takes_host<M, G...>, typename M::host_backend, typename M::cuda_backend>;
+
+}  // namespace shardwise

@@ -1,0 +1,68 @@
+// The global gradient norm, and the exact check of replicas.
+#pragma once
+
+#include "dispatch.hpp"
+
+namespace shardwise {
+namespace detail {
+
+/// Keeps the overloads that take no mesh away from calls that have one.
+template <class... G>
+concept NoMesh = (!(AnyMesh<G> || ...));
+
+template <class Real>
+Call norm_call(const NormOptions& options) {
+  return {.operation = "grad_norm", .options = options, .rounds_to_float = std::is_same_v<Real, float>};
+}
+
+}  // namespace detail
+
+/// The norm of all gradients on all ranks, each element counted once. For f32, bf16 and f16 and p = 1, 2 or `inf`,
+/// a float result is the true norm rounded once. It is NaN or infinite if any element is.
+/// Collective. Throws `Error` on all ranks for bad input or false replicas.
+template <class Real = float, class MeshAxes, class... B, class... G>
+[[nodiscard]] auto grad_norm(const Mesh<MeshAxes, B...>& mesh, NormOptions options, G&&... gradients) {
+  if constexpr (detail::require_gradients<detail::Use::read, G...>() && detail::require_result_type<Real>()) {
+    const auto decision = detail::run_on(mesh, detail::norm_call<Real>(options), detail::take_norm, gradients...);
+    return detail::result_of<Real>(decision).norm;
+  } else {
+    return Real{};
+  }
+}
+
+template <class Real = float, class MeshAxes, class... B, class... G>
+[[nodiscard]] auto grad_norm(const Mesh<MeshAxes, B...>& mesh, G&&... gradients) {
+  return grad_norm<Real>(mesh, NormOptions{}, std::forward<G>(gradients)...);
+}
+
+/// The same for plain tensors in this process alone.
+template <class Real = float, class... G>
+[[nodiscard]] auto grad_norm(NormOptions options, G&&... gradients) {
+  if constexpr (detail::require_gradients<detail::Use::read, G...>() && detail::require_plain<G...>() &&
+                detail::require_result_type<Real>()) {
+    const auto decision = detail::run_alone(detail::norm_call<Real>(options), detail::take_norm, gradients...);
+    return detail::result_of<Real>(decision).norm;
+  } else {
+    return Real{};
+  }
+}
+
+template <class Real = float, class... G>
+  requires detail::NoMesh<G...>
+[[nodiscard]] auto grad_norm(G&&... gradients) {
+  return grad_norm<Real>(NormOptions{}, std::forward<G>(gradients)...);
+}
+
+/// Compares all copies of each replicated or tied tensor bit by bit, which moves the tensors between ranks.
+/// Collective. Throws `Error` on all ranks, naming the tensors and ranks that differ.
+template <class MeshAxes, class... B, class... G>
+auto check_replicas(const Mesh<MeshAxes, B...>& mesh, G&&... gradients) {
+  using M = Mesh<MeshAxes, B...>;
+  if constexpr (detail::any_is<G...>(detail::on_host)) detail::bulk_backend<M, Cpu>();
+  if constexpr (detail::any_is<G...>(detail::on_cuda)) detail::bulk_backend<M, Cuda>();
+  if constexpr (detail::require_gradients<detail::Use::read, G...>()) {
+    detail::run_on(mesh, {.operation = "check_replicas"}, detail::compare_copies_exactly, gradients...);
+  }
+}
+
+}  // namespace shardwise

@@ -1,0 +1,152 @@
+// Named gradients, checked once and used every step.
+#pragma once
+
+#include <concepts>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "arguments.hpp"
+#include "table.hpp"
+
+namespace shardwise {
+namespace detail {
+
+/// One `add`: its name, and for a callable, the way to find its buffer.
+struct Member {
+  explicit Member(std::string_view member_name) : name(member_name) {}
+  virtual ~Member() = default;
+  virtual void find(GradList& /*list*/) {}
+
+  std::string name;
+};
+
+template <class Finder>
+struct FoundMember final : Member {
+  FoundMember(std::string_view member_name, Finder callable) : Member(member_name), finder(std::move(callable)) {}
+
+  void find(GradList& list) override {
+    decltype(auto) found = finder();
+    Collector{.list = list, .position = {name.c_str()}, .keeps_views = true, .found_anew = true}.add(found);
+  }
+
+  Finder finder;
+};
+
+struct SetState {
+  std::shared_ptr<MeshState> mesh;  // first, so that it outlives the table's device passes
+  Grid grid;
+  GradList fixed;
+  std::vector<std::unique_ptr<Member>> members;
+  Array<int> left_out;  // ascending places in `fixed`
+  bool finds_anew = false;
+  bool stale = true;
+  bool unverified = true;
+  GradTable table;
+
+  Member& enrol(std::unique_ptr<Member> member) {
+    stale = unverified = true;
+    return *members.emplace_back(std::move(member));
+  }
+
+  template <class G>
+  void add(std::string_view name, G& gradient) {
+    const Member& member = enrol(std::make_unique<Member>(name));
+    Collector{.list = fixed, .position = {member.name.c_str()}, .keeps_views = true, .remembers = true}.add(gradient);
+  }
+
+  void add_to(GradList& list) {
+    const int first = list.entries.size();
+    list.add_all_of(fixed);
+    if (!left_out.empty()) leave_out(list.entries, first);
+    if (unverified) list.unverified.push_back(&unverified);
+    if (!finds_anew) return;
+    for (const auto& member : members) member->find(list);
+  }
+
+  SHARDWISE_COLD void leave_out(Array<Entry>& entries, int first) const {
+    int kept = first;
+    for (int i = first, next = 0; i < entries.size(); ++i) {
+      const bool out = next < left_out.size() && left_out[next] == i - first;
+      out ? static_cast<void>(++next) : static_cast<void>(entries[kept++] = entries[i]);
+    }
+    entries.resize(kept);
+  }
+
+  /// The table is rebuilt only if it may have changed.
+  GradTable& current() {
+    if (stale || finds_anew || !table.problems.empty() || table.list.any_expired()) {
+      table.build({mesh ? &grid : nullptr, mesh.get()}, [this](GradList& list) { add_to(list); });
+      stale = false;
+    } else {
+      table.set_threads(mesh.get());
+    }
+    return table;
+  }
+};
+
+}  // namespace detail
+
+/// It borrows the buffers that it is given, so they must stay where they are for as long as it is used.
+/// `GradSet<>` has no mesh, and takes plain tensors only.
+template <class M = void>
+class GradSet {
+ public:
+  using mesh_type = M;
+
+  GradSet()
+    requires std::is_void_v<M>
+  = default;
+
+  template <std::same_as<M> Same>
+  explicit GradSet(const Same& mesh) {
+    state_->mesh = state_of(mesh);
+    state_->grid = grid_of(mesh);
+  }
+
+  /// Adds any gradient argument. It does not communicate: bad input is reported on all ranks by the next call.
+  template <class G>
+    requires(!std::invocable<G&>)
+  auto add(std::string_view name, G&& gradient) {
+    if constexpr (accepts<G>()) state_->add(name, gradient);
+  }
+
+  /// Adds a gradient that `finder()` returns anew on each call. An empty buffer, or a view of one, counts as zeros; a
+  /// `Partial` view of one must still be given its shape.
+  template <class Finder>
+    requires std::invocable<Finder&>
+  auto add(std::string_view name, Finder finder) {
+    if constexpr (accepts<std::invoke_result_t<Finder&>>()) {
+      state_->enrol(std::make_unique<detail::FoundMember<Finder>>(name, std::move(finder)));
+      state_->finds_anew = true;
+    }
+  }
+
+  /// How many times `add` was called.
+  [[nodiscard]] std::size_t size() const { return state_->members.size(); }
+
+  friend detail::SetState& state_of(const GradSet& set) { return *set.state_; }
+
+ private:
+  template <class G>
+  static constexpr bool accepts() {
+    static_assert(!detail::any_is<G>(detail::in_set),
+                  "shardwise: a GradSet cannot hold another; pass both of them to the call.");
+    if constexpr (std::is_void_v<M>) {
+      detail::require_plain<G>();
+    } else {
+      detail::require_routes<M, G>();
+    }
+    return detail::require_gradients<detail::Use::write, G>();
+  }
+
+  detail::Unmoved<std::unique_ptr<detail::SetState>> state_{std::make_unique<detail::SetState>()};
+};
+
+template <AnyMesh M>
+GradSet(const M&) -> GradSet<M>;
+
+}  // namespace shardwise

@@ -1,0 +1,155 @@
+// Reductions along one dimension, which the result drops. None communicates: over a sharded dimension the
+// result is `Partial`.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include "../math/views.hpp"
+#include "whole.hpp"
+
+namespace shardwise {
+namespace detail {
+
+template <class L, int Dim, Reduction Op>
+struct ReducedAlong {
+  static constexpr Spec spec = Spec::of<L>().reduced(Dim, Op);
+};
+
+/// What is done to each total.
+struct Finish {
+  double factor = 1;
+  double root = 1;
+
+  SHARDWISE_HD double operator()(double total) const {
+    total *= factor;
+    return root == 1 ? total : root_of(total);
+  }
+
+  [[nodiscard]] SHARDWISE_HD double root_of(double total) const {
+    if (root == 2) return scalar::square_root(total);
+    return scalar::compute(op::Exp{}, scalar::compute(op::Log{}, total) / root);
+  }
+};
+
+/// An average that is pending already cannot be joined by a pending sum.
+template <class Op, class L, int Dim>
+constexpr bool reduces_along() {
+  const Spec spec = Spec::of<L>();
+  return commutes_with_pending<Op, L>() && (spec.pending_op() != Reduction::avg || spec.nest(Dim) == 0);
+}
+
+/// `Out` and `C` are void for the defaults. With `correction` not negative, totals are divided by n - correction.
+template <int Dim, class Op, class Out = void, class C = void, class X>
+auto reduce_along(X&& x, int correction = -1, double root = 1) {
+  const auto expression = as_expression(std::forward<X>(x));
+  using E = std::remove_const_t<decltype(expression)>;
+  using Device = typename E::device;
+  if constexpr (require_dim<HasDim<E, Dim>>() && require_linear<reduces_along<Op, typename E::layout, Dim>()>() &&
+                require_kernels<Device>()) {
+    using T = FirstKnown<Out, typename E::element_type>;
+    using Whole = LayoutFrom<typename E::layout::axes, Broadcast<E>>;
+    using L = LayoutFrom<typename E::layout::axes, ReducedAlong<Whole, Dim, reduction_for<Op>>>;
+    const Binding bound{expression};
+    Outline outline;
+    bound.include_in(outline);
+    auto space = bound.space_over(outline.frame<Whole>(E::dims, dtype_of<T>));
+    space.move_dim(Dim, E::dims - 1);
+    const std::int64_t length = outline.shape[Dim];
+    for (int dim = Dim; dim + 1 < E::dims; ++dim) outline.shape[dim] = outline.shape[dim + 1];
+    const Venue venue = outline.venue();
+    auto result = allocate<Tensor<T, E::dims - 1, Device, L>>(outline.frame<L>(E::dims - 1, dtype_of<T>), venue.stream);
+    const Finish finish{correction < 0 ? 1 : 1 / static_cast<double>(larger<std::int64_t>(0, length - correction)),
+                        root};
+    in_stream_order<Device>(bound.operands, venue.stream, [&] {
+      Local<Device>::template reduce_last<FirstKnown<C, AccumulatorOf<Op, E>>, Op>(
+          expression.formula, space, finish, reinterpret_cast<Number<dtype_of<T>>*>(result.data()), venue);
+    });
+    return result;
+  }
+}
+
+/// Sums along a dimension compute in double, in which an expression might not overflow or vanish as it does in `eval`.
+template <class X>
+decltype(auto) evaluated(X& x) {
+  if constexpr (Placed<X>) {
+    return (x);
+  } else {
+    return eval(x);
+  }
+}
+
+}  // namespace detail
+
+template <int Dim, TensorLike X>
+[[nodiscard]] auto sum(X&& x) {
+  return detail::reduce_along<Dim, detail::op::Add>(x);
+}
+
+/// Over a sharded dimension, each rank's sum is divided by the whole extent, so the result is a `Partial` sum.
+template <int Dim, TensorLike X>
+[[nodiscard]] auto mean(X&& x) {
+  return detail::reduce_along<Dim, detail::op::Add>(x, 0);
+}
+
+/// Of no elements, as on a rank whose shard is empty, this is minus infinity, and `min` is infinity.
+template <int Dim, TensorLike X>
+[[nodiscard]] auto max(X&& x) {
+  return detail::reduce_along<Dim, detail::op::Maximum>(x);
+}
+
+template <int Dim, TensorLike X>
+[[nodiscard]] auto min(X&& x) {
+  return detail::reduce_along<Dim, detail::op::Minimum>(x);
+}
+
+template <int Dim, class A, class B>
+  requires detail::OperandPair<A, B>
+[[nodiscard]] auto dot(A&& a, B&& b) {
+  return sum<Dim>(a * b);
+}
+
+/// Counts are f64.
+template <int Dim, TensorLike X>
+[[nodiscard]] auto count_zeros(X&& x) {
+  const auto& value = detail::evaluated(x);
+  return detail::reduce_along<Dim, detail::op::Add, double>(detail::mark_zeros(value));
+}
+
+template <int Dim, TensorLike X>
+[[nodiscard]] auto count_non_finite(X&& x) {
+  const auto& value = detail::evaluated(x);
+  return detail::reduce_along<Dim, detail::op::Add, double>(detail::mark_non_finite(value));
+}
+
+/// Not linear, so the dimension must not be sharded.
+template <int Dim, TensorLike X>
+[[nodiscard]] auto variance(X&& x, int correction = 1) {
+  if constexpr (detail::require_dim<HasDim<X, Dim>>() && detail::require_whole<WholeAlong<X, Dim>>()) {
+    if (correction < 0) detail::fail({"variance: the correction must be 0 or more, but is ", correction});
+    const auto means = detail::reduce_along<Dim, detail::op::Add, double>(x, 0);
+    return detail::reduce_along<Dim, detail::op::Add, typename detail::ExpressionOf<X&>::element_type>(
+        square(x - unsqueeze<Dim>(means)), correction);
+  }
+}
+
+/// For p > 0 or `inf`. Not linear, so the dimension must not be sharded.
+template <int Dim, TensorLike X>
+[[nodiscard]] auto norm(X&& x, const double& p = 2) {
+  if constexpr (detail::require_dim<HasDim<X, Dim>>() && detail::require_whole<WholeAlong<X, Dim>>()) {
+    using T = typename detail::ExpressionOf<X&>::element_type;
+    if (detail::is_nan(p) || detail::is_negative(p) || detail::is_zero(p))
+      detail::fail({"norm: p must be above 0, but is ", p});
+    if (!detail::is_finite(p)) return eval(relu(max<Dim>(abs(x))));
+    if (p == 1) return sum<Dim>(abs(x));
+    if (p == 2 && sizeof(T) < 8) return detail::reduce_along<Dim, detail::op::Add>(square(x), -1, 2);
+    // Relative to the largest element, powers neither overflow nor vanish.
+    const auto peaks =
+        eval(minimum(maximum(detail::reduce_along<Dim, detail::op::Maximum, double>(abs(x)), 0x1p-1022), 0x1p1023));
+    return cast<T>(peaks *
+                   detail::reduce_along<Dim, detail::op::Add>(exp(log(abs(x) / unsqueeze<Dim>(peaks)) * p), -1, p));
+  }
+}
+
+}  // namespace shardwise

@@ -8,11 +8,11 @@
 namespace shardwise::detail {
 
 /// This rank's part of the record. An asynchronous call exchanges it on the device.
-inline Agreement agreement_for(const Claims& claims) {
-  Agreement agreement{.call = claims.signature.hash()};
-  agreement.set(Agreement::local_problem, !claims.problems.empty());
-  if (!claims.problems.empty()) return agreement;
-  agreement.lists = claims.tensors.sharings.balance() + balance_of(claims.shared);
+inline Agreement agreement_for(const CallDescription& call) {
+  Agreement agreement{.call = call.signature.hash()};
+  agreement.set(Agreement::local_problem, !call.problems.empty());
+  if (!call.problems.empty()) return agreement;
+  agreement.lists = call.tensors.sharings.balance() + balance_of(call.shared);
   return agreement;
 }
 
@@ -22,21 +22,21 @@ struct PartialCheck {
   CudaChannel* cuda = nullptr;  // if the call may wait for the GPU
 };
 
-/// Collective. Folds the ranks' records, whose measurements `add(total, next)` joins. If the ranks disagree, it throws
-/// the same `Error` on all of them. A null channel is one rank alone.
+/// CollectiveCall. Folds the ranks' records, whose measurements `add(total, next)` joins. If the ranks disagree, it
+/// throws the same `Error` on all of them. A null channel is one rank alone.
 template <class Add>
-void agree_on(const Claims& claims, Channel* channel, Record& record, PartialCheck partials, Add add) {
-  if (partials.reduced != nullptr && claims.problems.empty())
+void agree_on(const CallDescription& call, Channel* channel, Record& record, PartialCheck partials, Add add) {
+  if (partials.reduced != nullptr && call.problems.empty())
     record.agreement.set(Agreement::may_be_reduced_already,
-                         partials.reduced->any_unchanged(claims.tensors, partials.cuda));
+                         partials.reduced->any_unchanged(call.tensors, partials.cuda));
   if (channel == nullptr) record.agreement.lists = 0;  // a set knows of ranks that this call does not involve
   fold(channel, record, [&add](Record& total, const Record& next) {
     total.agreement.add(next.agreement);
     add(total.measurement, next.measurement);
   });
-  if (record.agreement.fault() != Fault::none) fail_disagreement(channel, record.agreement.fault(), claims);
+  if (record.agreement.fault() != Fault::none) fail_disagreement(channel, record.agreement.fault(), call);
   if (channel != nullptr && partials.reduced != nullptr && record.agreement.has(Agreement::may_be_reduced_already))
-    partials.reduced->refuse_unchanged(*channel, claims.tensors, claims.signature.operation());
+    partials.reduced->refuse_unchanged(*channel, call.tensors, call.signature.operation());
 }
 
 }  // namespace shardwise::detail

@@ -11,25 +11,25 @@
 namespace shardwise::detail {
 
 /// Which ranks a call involves.
-struct Scope {
+struct CallScope {
   const Grid* mesh = nullptr;  // null where placements do not matter
   MeshState* state = nullptr;
   bool within_stage = false;
 };
 
 /// What became of an entry.
-struct Fate {
-  Standing standing;
-  Standing pending;  // among the ranks whose Partial values add up
-  int piece = -1;    // in a table; -1 if it is empty
+struct EntryState {
+  ListPosition list_position;
+  ListPosition pending;  // among the ranks whose Partial values add up
+  int piece = -1;        // in a table; -1 if it is empty
   bool on_cuda = false;
 };
 
 struct CheckedList {
   GradList list;
   Problems problems;
-  Sharings sharings;
-  Array<Fate> fates;
+  SharingTable sharings;
+  Array<EntryState> states;
   Array<CudaStream> streams;
   bool any_on_cuda = false;
   bool any_read_only = false;
@@ -42,8 +42,8 @@ struct CheckedList {
     problems.clear();
     problems.most_lines = Problems::usual_lines;
     list.clear();
-    // A call with no tensors does not enrol any, and must not meet those of the call before it.
-    fates.clear();
+    // A call with no tensors does not add any, and must not meet those of the call before it.
+    states.clear();
     sharings.listings.clear();
     has_partials = false;
     try {
@@ -55,7 +55,7 @@ struct CheckedList {
     }
   }
 
-  void check_entries(const Scope& scope) {
+  void check_entries(const CallScope& scope) {
     streams.clear();
     aliases_.clear();
     any_on_cuda = any_read_only = lists_partials = has_partials = false;
@@ -69,24 +69,24 @@ struct CheckedList {
   }
 
   /// Asks whichever of the two knows CUDA, if any does.
-  void check_whereabouts(CudaChannel* channel, DevicePasses* device) {
+  void check_locations(CudaChannel* channel, DevicePasses* device) {
     if (channel != nullptr || device != nullptr) locate_entries(channel, device);
   }
 
   void find_aliases() { aliases_.find(list.entries, problems); }
   [[nodiscard]] int original_of(int index) const { return aliases_.original_of(index); }
 
-  [[gnu::noinline]] void enrol(const Scope& scope) {
+  [[gnu::noinline]] void find_sharers(const CallScope& scope) {
     const bool shared = scope.mesh != nullptr && scope.mesh->size > 1;
     sharings.reset(shared ? *scope.mesh : Grid{}, scope.within_stage);
-    fates.assign(list.entries.size(), {});
+    states.assign(list.entries.size(), {});
     for (int i = 0; shared && i < list.entries.size(); ++i) {
       const Entry& entry = list.entries[i];
-      fates[i].standing = sharings.enrol(entry);
+      states[i].list_position = sharings.add(entry);
       const int original = original_of(i);
       if (entry.view != nullptr && entry.view->partial != 0 && !entry.view->absent) {
-        fates[i].pending = sharings.enrol_pending(entry, original != i);
-        has_partials |= fates[i].pending.sharing >= 0;
+        states[i].pending = sharings.add_pending(entry, original != i);
+        has_partials |= states[i].pending.sharing >= 0;
       }
       if (original != i) compare_placements(original, i);
     }
@@ -112,11 +112,11 @@ struct CheckedList {
   }
 
   SHARDWISE_COLD void locate_entries(CudaChannel* channel, DevicePasses* device) {
-    using Kind = Whereabouts::Kind;
+    using Kind = MemoryLocation::Kind;
     const int gpu = channel != nullptr ? channel->gpu() : device->gpu();
     for (const Entry& entry : list.entries) {
       if (entry.count() == 0) continue;
-      const Whereabouts is =
+      const MemoryLocation is =
           channel != nullptr ? channel->locate(entry.memory.data) : device->locate(entry.memory.data);
       if (!entry.memory.on_cuda && is.kind == Kind::device) {
         problems.add(
@@ -131,14 +131,14 @@ struct CheckedList {
   }
 
   SHARDWISE_COLD void compare_placements(int original, int repeat) {
-    const auto holders = [&](Standing standing) {
-      return standing.sharing < 0 ? 0 : sharings.kinds[standing.sharing].copies.id();
+    const auto holders = [&](ListPosition list_position) {
+      return list_position.sharing < 0 ? 0 : sharings.kinds[list_position.sharing].copies.id();
     };
     const auto op = [&](int of) {
-      return fates[of].pending.sharing < 0 ? Reduction::sum : list.entries[of].view->pending_op;
+      return states[of].pending.sharing < 0 ? Reduction::sum : list.entries[of].view->pending_op;
     };
-    if (holders(fates[original].standing) != holders(fates[repeat].standing) ||
-        holders(fates[original].pending) != holders(fates[repeat].pending) || op(original) != op(repeat)) {
+    if (holders(states[original].list_position) != holders(states[repeat].list_position) ||
+        holders(states[original].pending) != holders(states[repeat].pending) || op(original) != op(repeat)) {
       problems.add({list.entries[original].label(), " and ", list.entries[repeat].label(),
                     " are the same elements, but their placements differ"});
     }

@@ -12,9 +12,9 @@
 
 namespace shardwise::detail {
 
-class Collective {
+class CollectiveCall {
  public:
-  Collective(MeshState& mesh, const Grid& ranks, const char* operation)
+  CollectiveCall(MeshState& mesh, const Grid& ranks, const char* operation)
       : state(mesh), grid(ranks), operation_(operation), operands_(MeshScratch::of(state).operands) {}
 
   void add(const ViewData& view, int argument, int item = -1) {
@@ -30,11 +30,11 @@ class Collective {
 
   /// Checks this rank's operands. If they are `written` in place, they must not overlap.
   void check(bool written = false) {
-    const Scope scope{&grid, &state, true};
+    const CallScope scope{&grid, &state, true};
     operands_.check_entries(scope);
-    if (operands_.problems.empty()) operands_.check_whereabouts(state.cuda.get(), nullptr);
+    if (operands_.problems.empty()) operands_.check_locations(state.cuda.get(), nullptr);
     if (operands_.problems.empty() && written) operands_.find_aliases();
-    if (operands_.problems.empty()) operands_.enrol(scope);
+    if (operands_.problems.empty()) operands_.find_sharers(scope);
   }
 
   [[nodiscard]] Problems& problems() { return operands_.problems; }
@@ -62,9 +62,10 @@ class Collective {
     Signature signature(operation_);
     signature.add(values);
     signature.add({"scratch limit", state.scratch_limit});
-    const Claims claims{signature, operands_, operands_.problems, {shared_ ? &*shared_ : nullptr, shared_ ? 1U : 0U}};
-    record_.agreement = agreement_for(claims);
-    agree_on(claims, &channel(), record_, {&MeshScratch::of(state).reduced},
+    const CallDescription call{
+        signature, operands_, operands_.problems, {shared_ ? &*shared_ : nullptr, shared_ ? 1U : 0U}};
+    record_.agreement = agreement_for(call);
+    agree_on(call, &channel(), record_, {&MeshScratch::of(state).reduced},
              [&add](Measurement& total, const Measurement& next) { add(total.sketch, next.sketch); });
   }
 
@@ -86,11 +87,11 @@ class Collective {
   Record record_;
 };
 
-/// Runs `body(Collective&)` as one operation of the mesh.
+/// Runs `body(CollectiveCall&)` as one operation of the mesh.
 template <class Body>
 auto collectively(MeshState& state, const Grid& grid, const char* operation, Body body) {
   return state.run(operation, [&] {
-    Collective collective(state, grid, operation);
+    CollectiveCall collective(state, grid, operation);
     try {
       return body(collective);
     } catch (const Error&) {

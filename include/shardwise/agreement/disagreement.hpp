@@ -13,7 +13,7 @@
 namespace shardwise::detail {
 
 /// All that one rank says about a call, for the others to agree with.
-struct Claims {
+struct CallDescription {
   const Signature& signature;
   const CheckedList& tensors;
   const Problems& problems;
@@ -21,13 +21,13 @@ struct Claims {
 };
 
 /// Two neighbours in one group whose listings differ.
-struct ListQuarrel {
+struct ListMismatch {
   std::uint64_t group = 0;
   int rank = -1;
   int neighbour = -1;
 };
 
-SHARDWISE_COLD inline ListQuarrel find_quarrel(Channel& channel, std::span<const Listing> listings) {
+SHARDWISE_COLD inline ListMismatch find_mismatch(Channel& channel, std::span<const Listing> listings) {
   struct Claim {
     std::uint64_t group;
     std::uint64_t hash;
@@ -55,16 +55,16 @@ SHARDWISE_COLD inline ListQuarrel find_quarrel(Channel& channel, std::span<const
   return {};
 }
 
-/// Between the two ranks of a quarrel: what this one lists at the first place where they differ.
+/// Between the two ranks of a mismatch: what this one lists at the first place where they differ.
 SHARDWISE_COLD inline std::string first_difference(Channel& channel, const CheckedList& table, std::uint64_t group,
                                                    int peer) {
   Array<int> indices;
   Array<std::uint64_t> mine;
-  for (int i = 0; i < table.fates.size(); ++i) {
-    for (const Standing standing : {table.fates[i].standing, table.fates[i].pending}) {
-      if (standing.sharing < 0 || table.sharings.listing_of(standing).ranks.id() != group) continue;
+  for (int i = 0; i < table.states.size(); ++i) {
+    for (const ListPosition list_position : {table.states[i].list_position, table.states[i].pending}) {
+      if (list_position.sharing < 0 || table.sharings.listing_of(list_position).ranks.id() != group) continue;
       indices.push_back(i);
-      mine.push_back(standing.signature);
+      mine.push_back(list_position.signature);
     }
   }
   const auto swap_with_peer = [&](const void* out, void* in, std::size_t bytes) {
@@ -91,39 +91,39 @@ SHARDWISE_COLD inline std::string first_difference(Channel& channel, const Check
   throw Error(message);
 }
 
-/// Collective, once the ranks' lists of tensors have been found to agree.
-[[noreturn]] SHARDWISE_COLD inline void fail_on_shared_values(Channel& channel, const Claims& claims) {
+/// CollectiveCall, once the ranks' lists of tensors have been found to agree.
+[[noreturn]] SHARDWISE_COLD inline void fail_on_shared_values(Channel& channel, const CallDescription& call) {
   Array<Listing> listings;
-  for (const SharedValue& value : claims.shared) listings.push_back(value.listing);
-  const ListQuarrel quarrel = find_quarrel(channel, listings);
+  for (const SharedValue& value : call.shared) listings.push_back(value.listing);
+  const ListMismatch mismatch = find_mismatch(channel, listings);
   std::string mine;
-  for (const SharedValue& value : claims.shared) {
-    if (channel.rank() == quarrel.rank && value.listing.ranks.id() == quarrel.group)
-      mine = text({"has other ", value.what, " than rank ", channel.mesh_rank(quarrel.neighbour)});
+  for (const SharedValue& value : call.shared) {
+    if (channel.rank() == mismatch.rank && value.listing.ranks.id() == mismatch.group)
+      mine = text({"has other ", value.what, " than rank ", channel.mesh_rank(mismatch.neighbour)});
   }
   fail_together(
       channel,
-      text({claims.signature.operation(), ": ranks that share a tensor must treat it alike, so nothing was changed:"}),
+      text({call.signature.operation(), ": ranks that share a tensor must treat it alike, so nothing was changed:"}),
       mine);
 }
 
-/// Collective.
-[[noreturn]] SHARDWISE_COLD inline void fail_disagreement(Channel* channel, Fault fault, const Claims& claims) {
-  const char* operation = claims.signature.operation();
-  const CheckedList& table = claims.tensors;
-  if (channel == nullptr) fail_alone(operation, claims.problems);
+/// CollectiveCall.
+[[noreturn]] SHARDWISE_COLD inline void fail_disagreement(Channel* channel, Fault fault, const CallDescription& call) {
+  const char* operation = call.signature.operation();
+  const CheckedList& table = call.tensors;
+  if (channel == nullptr) fail_alone(operation, call.problems);
   if (fault == Fault::calls_differ) {
     fail_with_differences(*channel,
-                          "ranks must make the same call with the same options:", claims.signature.description());
+                          "ranks must make the same call with the same options:", call.signature.description());
   }
   if (fault == Fault::bad_input) {
-    fail_together(*channel, text({operation, ": bad input, so nothing was changed:"}), claims.problems.lines());
+    fail_together(*channel, text({operation, ": bad input, so nothing was changed:"}), call.problems.lines());
   }
-  const ListQuarrel quarrel = find_quarrel(*channel, table.sharings.listings);
-  if (quarrel.rank < 0) fail_on_shared_values(*channel, claims);
+  const ListMismatch mismatch = find_mismatch(*channel, table.sharings.listings);
+  if (mismatch.rank < 0) fail_on_shared_values(*channel, call);
   std::string mine;
-  if (channel->rank() == quarrel.rank) mine = first_difference(*channel, table, quarrel.group, quarrel.neighbour);
-  if (channel->rank() == quarrel.neighbour) mine = first_difference(*channel, table, quarrel.group, quarrel.rank);
+  if (channel->rank() == mismatch.rank) mine = first_difference(*channel, table, mismatch.group, mismatch.neighbour);
+  if (channel->rank() == mismatch.neighbour) mine = first_difference(*channel, table, mismatch.group, mismatch.rank);
   fail_together(*channel,
                 text({operation,
                       ": ranks that share tensors must list the same ones in the same order, under the same names "

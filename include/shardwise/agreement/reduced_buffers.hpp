@@ -102,8 +102,8 @@ class ReducedBuffers {
   bool any_unchanged(const CheckedList& tensors, CudaChannel* cuda) {
     findings_.clear();
     bool any = false;
-    for (int i = 0; tensors.has_partials && i < tensors.fates.size(); ++i) {
-      const Standing pending = tensors.fates[i].pending;
+    for (int i = 0; tensors.has_partials && i < tensors.states.size(); ++i) {
+      const ListPosition pending = tensors.states[i].pending;
       const Entry& entry = tensors.list.entries[i];
       if (pending.sharing < 0 || entry.position.is_overwritten) continue;
       const int unchanged = unchanged_samples(*entry.view, cuda);
@@ -116,7 +116,7 @@ class ReducedBuffers {
     return any;
   }
 
-  /// Collective, if `any_unchanged` was true on any rank. Throws if none of a suspect's holders has changed it.
+  /// CollectiveCall, if `any_unchanged` was true on any rank. Throws if none of a suspect's holders has changed it.
   SHARDWISE_COLD void refuse_unchanged(Channel& channel, const CheckedList& tensors, const char* operation) const {
     for (std::uint64_t from = 0;;) {
       std::uint64_t key = UINT64_MAX;

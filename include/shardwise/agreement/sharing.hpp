@@ -45,7 +45,7 @@ struct Sharing {
 };
 
 /// Where one entry stands among the ranks' lists.
-struct Standing {
+struct ListPosition {
   int sharing = -1;  // -1 if no other rank needs to know of it
   int ordinal = 0;   // within its listing
   std::uint64_t signature = 0;
@@ -66,7 +66,7 @@ inline std::uint64_t hash_of_names(const Entry& entry) {
   return view == nullptr || view->name.empty() || entry.found_anew ? in_set : mix(in_set, hash_of_text(view->name));
 }
 
-class Sharings {
+class SharingTable {
  public:
   Array<Sharing> kinds;
   Array<Listing> listings;
@@ -82,7 +82,7 @@ class Sharings {
     plain_ = -1;
   }
 
-  Standing enrol(const Entry& entry) {
+  ListPosition add(const Entry& entry) {
     const ViewData* view = entry.view;
     // A rank that holds nothing of a ragged tensor may as well not list it.
     if (view != nullptr && (view->absent || (view->ragged != 0 && (view->sharded | view->partial) == 0 &&
@@ -103,19 +103,21 @@ class Sharings {
 
   /// The ranks that reduce a Partial tensor move its elements, so they must also agree on its block, its device,
   /// and whether it repeats an earlier entry. In the result's sharing, they are the `copies`.
-  SHARDWISE_COLD Standing enrol_pending(const Entry& entry, bool repeats) {
+  SHARDWISE_COLD ListPosition add_pending(const Entry& entry, bool repeats) {
     const ViewData& view = *entry.view;
     const int sharing = find(view.grid, 0, ~view.partial, own_stage_);
     if (kinds[sharing].copies.size() == 1 || view.local.count() == 0) return {};
     return list(sharing, hash_of(view.signature, entry.memory.on_cuda, repeats));
   }
 
-  [[nodiscard]] const Listing& listing_of(Standing standing) const { return listings[kinds[standing.sharing].listing]; }
+  [[nodiscard]] const Listing& listing_of(ListPosition list_position) const {
+    return listings[kinds[list_position.sharing].listing];
+  }
 
-  [[nodiscard]] Copy copy_of(Standing standing) const {
-    if (standing.sharing < 0) return {};
-    const RankGroup& copies = kinds[standing.sharing].copies;
-    const std::uint64_t seed = mix(copies.id() + listing_of(standing).ranks.id() + salt, standing.ordinal);
+  [[nodiscard]] Copy copy_of(ListPosition list_position) const {
+    if (list_position.sharing < 0) return {};
+    const RankGroup& copies = kinds[list_position.sharing].copies;
+    const std::uint64_t seed = mix(copies.id() + listing_of(list_position).ranks.id() + salt, list_position.ordinal);
     return {static_cast<std::uint32_t>(seed), copies.index(), copies.size()};
   }
 
@@ -126,7 +128,7 @@ class Sharings {
   }
 
  private:
-  Standing list(int sharing, std::uint64_t signature) {
+  ListPosition list(int sharing, std::uint64_t signature) {
     Listing& listing = listings[kinds[sharing].listing];
     listing.hash = mix(listing.hash, signature);
     return {sharing, listing.length++, signature};

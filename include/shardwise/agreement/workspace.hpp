@@ -10,7 +10,7 @@
 
 namespace shardwise::detail {
 
-struct MeshScratch final : Scratch {
+struct MeshScratch final : MeshScratchBase {
   GradTable table;
   CheckedList operands;
   MoveScratch moving[2];  // on the host, and on CUDA

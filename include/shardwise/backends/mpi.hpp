@@ -67,7 +67,8 @@ inline void start_mpi() {
       nullptr);
 }
 
-/// Claims MPI for the calling thread during a scope, as far as the thread level that MPI granted asks for that.
+/// CallDescription MPI for the calling thread during a scope, as far as the thread level that MPI granted asks for
+/// that.
 class MpiAccess {
  public:
   MpiAccess() {
@@ -266,12 +267,12 @@ class Mpi {
  public:
   using device = Cpu;
 
-  /// Collective over `communicator`.
+  /// CollectiveCall over `communicator`.
   explicit Mpi(MPI_Comm communicator, Timeout timeout = default_timeout)
       : link_(std::make_shared<detail::MpiLink>(communicator, timeout)) {}
 
   /// All ranks that the launcher started. If MPI is not running, this starts it, and ends it when the program exits.
-  /// Throws `Error` where MPI would silently make each process a group of one. Collective.
+  /// Throws `Error` where MPI would silently make each process a group of one. CollectiveCall.
   static Mpi from_launcher(Timeout timeout = default_timeout) {
     const Launch launch = current_launch();
     detail::start_mpi();

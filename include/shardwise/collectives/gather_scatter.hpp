@@ -40,7 +40,7 @@ auto moved_to(const X& x, CudaStream stream) {
 }  // namespace detail
 
 /// Fills the target from the whole tensor, dense and row-major, which only the rank `root` passes; the others'
-/// buffers are not read. Collective over the ranks of one stage.
+/// buffers are not read. CollectiveCall over the ranks of one stage.
 template <class MeshAxes, class... B, detail::Placed Target, detail::PlainBuffer Whole>
 auto scatter_into(const Mesh<MeshAxes, B...>& mesh, int root, Target&& target, Whole&& whole) {
   using X = std::remove_cvref_t<Target>;
@@ -48,13 +48,13 @@ auto scatter_into(const Mesh<MeshAxes, B...>& mesh, int root, Target&& target, W
                 "shardwise: the whole tensor's element type differs from the target's; convert it first.");
   if constexpr (detail::require_writable<Target>() && detail::require_on_mesh<Mesh<MeshAxes, B...>, X>() &&
                 detail::require_one_whole<X>() && detail::require_together<Target&, Whole&>()) {
-    detail::scatter_data(detail::journey_to<X, typename X::layout>(mesh), root, data_of(target),
+    detail::scatter_data(detail::move_context<X, typename X::layout>(mesh), root, data_of(target),
                          detail::memory_of(whole));
   }
 }
 
 /// The whole tensor, reduced if it is `Partial`, on the rank `root`, and nothing on the others.
-/// Collective over the ranks of one stage.
+/// CollectiveCall over the ranks of one stage.
 template <class MeshAxes, class... B, detail::Placed Source>
 [[nodiscard]] auto gather(const Mesh<MeshAxes, B...>& mesh, int root, const Source& source) {
   if constexpr (detail::require_on_mesh<Mesh<MeshAxes, B...>, Source>() && detail::require_one_whole<Source>()) {
@@ -63,7 +63,7 @@ template <class MeshAxes, class... B, detail::Placed Source>
                           Layout<Axes<>>>;
     detail::Storage storage;
     detail::ViewData whole =
-        detail::gather_data(detail::journey_to<Source, Layout<MeshAxes>>(mesh), root, data_of(source), storage);
+        detail::gather_data(detail::move_context<Source, Layout<MeshAxes>>(mesh), root, data_of(source), storage);
     return mesh.rank() == root ? std::optional(Result(std::move(whole), std::move(storage))) : std::nullopt;
   }
 }

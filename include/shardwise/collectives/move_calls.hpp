@@ -11,7 +11,7 @@
 namespace shardwise::detail {
 
 /// A call's mesh, kernels and route, and the layout that it leads to.
-struct Journey {
+struct MoveContext {
   MeshState& state;
   const Grid& grid;
   MoveKernels kernels;
@@ -32,7 +32,7 @@ inline void require_root(const Grid& grid, int root) {
 
 /// Runs `transfer(Mover&)` in order with the tensors' streams. On CUDA it only enqueues.
 template <class Transfer>
-void with_mover(const Journey& journey, std::span<const Move> moves, Transfer transfer) {
+void with_mover(const MoveContext& journey, std::span<const Move> moves, Transfer transfer) {
   CudaStream stream = moving_stream(journey.state, journey.kernels);
   Array<CudaStream>& streams = MeshScratch::of(journey.state).streams;
   streams.clear();
@@ -49,7 +49,7 @@ void with_mover(const Journey& journey, std::span<const Move> moves, Transfer tr
 }
 
 /// Moves what has been agreed on.
-[[gnu::noinline]] inline void travel(const Journey& journey, std::span<Move> moves, int root = -1) {
+[[gnu::noinline]] inline void run_moves(const MoveContext& journey, std::span<Move> moves, int root = -1) {
   with_mover(journey, moves, [&](Mover& mover) { follow(journey.route, mover, moves, root); });
 }
 
@@ -67,8 +67,8 @@ inline ViewData retyped(const ViewData& source, std::span<const PlacementInfo> p
 
 /// `prepare` runs where a failure reaches all ranks.
 template <class Prepare>
-void redistribute_after(const Journey& journey, const ViewData& from, const ViewData& to, Prepare prepare) {
-  collectively(journey.state, journey.grid, "redistribute", [&](Collective& call) {
+void redistribute_after(const MoveContext& journey, const ViewData& from, const ViewData& to, Prepare prepare) {
+  collectively(journey.state, journey.grid, "redistribute", [&](CollectiveCall& call) {
     call.agree({{"accumulate", journey.accumulates}}, [&] {
       prepare();
       call.add(from, 0);
@@ -82,19 +82,20 @@ void redistribute_after(const Journey& journey, const ViewData& from, const View
         fail({"the target overlaps the source; sw::all_reduce and sw::reduce_scatter work in place"});
     });
     Move move{&from, &to};
-    travel(journey, {&move, 1});
+    run_moves(journey, {&move, 1});
   });
 }
 
-[[gnu::noinline]] inline void redistribute_data(const Journey& journey, const ViewData& from, const ViewData& to) {
+[[gnu::noinline]] inline void redistribute_data(const MoveContext& journey, const ViewData& from, const ViewData& to) {
   redistribute_after(journey, from, to, [] {});
 }
 
-[[gnu::noinline]] inline ViewData redistribute_anew(const Journey& journey, const ViewData& from, Storage& storage) {
+[[gnu::noinline]] inline ViewData redistribute_anew(const MoveContext& journey, const ViewData& from,
+                                                    Storage& storage) {
   ViewData to = frame_like(from, journey.target);
   redistribute_after(journey, from, to, [&] {
     require_sound(from);
-    storage = furnish(to, journey.kernels.allocate, from.memory.stream, journey.kernels.on_cuda);
+    storage = allocate_for(to, journey.kernels.allocate, from.memory.stream, journey.kernels.on_cuda);
   });
   return to;
 }
@@ -114,9 +115,9 @@ inline bool stays_partial(const Route& route, Reduction op) {
 
 /// `list(Array<Move>&)` appends the tensors. Returns their retyped views, which live until the mesh's next call.
 template <class List>
-std::span<const Move> reduce_in_place(const Journey& journey, const char* operation, const Sampler& sampler,
+std::span<const Move> reduce_in_place(const MoveContext& journey, const char* operation, const Sampler& sampler,
                                       List list) {
-  return collectively(journey.state, journey.grid, operation, [&](Collective& call) -> std::span<const Move> {
+  return collectively(journey.state, journey.grid, operation, [&](CollectiveCall& call) -> std::span<const Move> {
     MeshScratch& scratch = MeshScratch::of(call.state);
     call.agree({{"target layout", code_of(journey.target)}}, [&] {
       scratch.made.clear();
@@ -145,8 +146,9 @@ std::span<const Move> reduce_in_place(const Journey& journey, const char* operat
   });
 }
 
-[[gnu::noinline]] inline void scatter_data(const Journey& journey, int root, const ViewData& to, const Memory& whole) {
-  collectively(journey.state, journey.grid, "scatter", [&](Collective& call) {
+[[gnu::noinline]] inline void scatter_data(const MoveContext& journey, int root, const ViewData& to,
+                                           const Memory& whole) {
+  collectively(journey.state, journey.grid, "scatter", [&](CollectiveCall& call) {
     const Grid& grid = call.grid;
     ViewData from = frame_like(to, {});
     call.agree({{"root", root}}, [&] {
@@ -169,9 +171,9 @@ std::span<const Move> reduce_in_place(const Journey& journey, const char* operat
 }
 
 /// Returns the whole tensor's description, and on the root its memory too.
-[[gnu::noinline]] inline ViewData gather_data(const Journey& journey, int root, const ViewData& from,
+[[gnu::noinline]] inline ViewData gather_data(const MoveContext& journey, int root, const ViewData& from,
                                               Storage& storage) {
-  return collectively(journey.state, journey.grid, "gather", [&](Collective& call) {
+  return collectively(journey.state, journey.grid, "gather", [&](CollectiveCall& call) {
     ViewData to = frame_like(from, {});
     to.memory.stream = from.memory.stream;
     call.agree({{"root", root}}, [&] {
@@ -180,10 +182,10 @@ std::span<const Move> reduce_in_place(const Journey& journey, const char* operat
       call.add(from, 0);
       call.check();
       if (call.grid.rank == root)
-        storage = furnish(to, journey.kernels.allocate, from.memory.stream, journey.kernels.on_cuda);
+        storage = allocate_for(to, journey.kernels.allocate, from.memory.stream, journey.kernels.on_cuda);
     });
     Move move{&from, &to};
-    travel(journey, {&move, 1}, root);
+    run_moves(journey, {&move, 1}, root);
     to.grid = {.cores = call.grid.cores};  // it is this rank's alone
     return to;
   });

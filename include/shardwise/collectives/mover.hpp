@@ -20,7 +20,7 @@ struct MoveKernels {
   void (*zero)(void*, std::size_t, CudaStream);
   void (*transfer)(Direction, void*, const Strides&, int, std::int64_t, std::int64_t, void*, CudaStream);
   void (*order)(CudaStream, CudaStream);
-  void (*combine)(const Combination&, const Venue&);  // null if nothing is reduced
+  void (*combine)(const Combination&, const ExecContext&);  // null if nothing is reduced
   int size;
   bool on_cuda;
 
@@ -82,11 +82,11 @@ struct Sink {
 /// All moves of one call start on one grid and have one element type and one `Op`. They may end on a reshape of it.
 class Mover {
  public:
-  Mover(Channel& channel, const MoveKernels& kernels, MoveScratch& scratch, std::size_t limit, Venue venue,
+  Mover(Channel& channel, const MoveKernels& kernels, MoveScratch& scratch, std::size_t limit, ExecContext context,
         Sink sink = {})
-      : channel_(channel), kernels_(kernels), scratch_(scratch), limit_(limit), venue_(venue), sink_(sink) {}
+      : channel_(channel), kernels_(kernels), scratch_(scratch), limit_(limit), context_(context), sink_(sink) {}
 
-  /// Small tensors travel together. Batches depend only on what all peers know, so both ends cut messages alike.
+  /// Small tensors run_moves together. Batches depend only on what all peers know, so both ends cut messages alike.
   void run(std::span<const Move> moves, const Leg& leg) {
     if (moves.empty()) return;
     grid_ = &moves[0].from->grid;
@@ -137,13 +137,13 @@ class Mover {
   void clear(void* data, const Strides& block) {
     const Strides strides = block.in_memory_order();
     const std::int64_t count = strides.count();
-    if (strides.dense()) return kernels_.zero(data, count * kernels_.size, venue_.stream);
+    if (strides.dense()) return kernels_.zero(data, count * kernels_.size, context_.stream);
     constexpr std::int64_t length = 1 << 14;
-    std::byte* zeros = scratch_.reserve(length * kernels_.size, kernels_, venue_.stream);
-    kernels_.zero(zeros, length * kernels_.size, venue_.stream);
+    std::byte* zeros = scratch_.reserve(length * kernels_.size, kernels_, context_.stream);
+    kernels_.zero(zeros, length * kernels_.size, context_.stream);
     for (std::int64_t first = 0; first < count; first += length)
       kernels_.transfer(Direction::unpack, data, strides, kernels_.size, first, smaller(length, count - first), zeros,
-                        venue_.stream);
+                        context_.stream);
   }
 
   // The first rank along each axis has the largest block.
@@ -155,15 +155,15 @@ class Mover {
     return count;
   }
 
-  // Scratch holds one run of doubles, then an inbox and an outbox for each peer. It is reserved on first use, since
-  // dense blocks that are not reduced travel without it.
+  // MeshScratchBase holds one run of doubles, then an inbox and an outbox for each peer. It is reserved on first use,
+  // since dense blocks that are not reduced run_moves without it.
   [[nodiscard]] std::size_t bytes_each() const { return std::size_t{2} * peers_ * kernels_.size + sizeof(double); }
   [[nodiscard]] std::size_t pitch() const { return static_cast<std::size_t>(chunk_) * kernels_.size; }
   std::byte* inbox(int peer) { return spare() + chunk_ * sizeof(double) + peer * pitch(); }
   std::byte* outbox(int peer) { return inbox(peers_ + peer); }
 
   std::byte* spare() {
-    if (memory_ == nullptr) memory_ = scratch_.reserve(chunk_ * bytes_each(), kernels_, venue_.stream);
+    if (memory_ == nullptr) memory_ = scratch_.reserve(chunk_ * bytes_each(), kernels_, context_.stream);
     return memory_;
   }
 
@@ -199,14 +199,14 @@ class Mover {
   }
 
   std::byte* pack(const Spot& spot, const Parcel& parcel, std::byte* buffer) const {
-    if (spot.data == nullptr) kernels_.zero(buffer, parcel.count * kernels_.size, venue_.stream);
+    if (spot.data == nullptr) kernels_.zero(buffer, parcel.count * kernels_.size, context_.stream);
     if (spot.data != nullptr) copy(Direction::pack, spot, parcel, buffer);
     return buffer;
   }
 
   void copy(Direction direction, const Spot& spot, const Parcel& parcel, std::byte* buffer) const {
     kernels_.transfer(direction, spot.data, spot.strides, kernels_.size, parcel.first, parcel.count, buffer,
-                      venue_.stream);
+                      context_.stream);
   }
 
   /// Returns whether this rank had anything to send, receive or keep in this round.
@@ -298,12 +298,12 @@ class Mover {
     if (arrival.own_rank >= 0) job.own = own_part(arrival, nullptr);
     if (sink_.take != nullptr) {
       job.out = spare() + arrival.offset * sizeof(double);
-      return kernels_.combine(job, venue_);
+      return kernels_.combine(job, context_);
     }
     const Spot target(*arrival.move.to, parcel.box);
     // The sums may be wider than the terms, and are then dense.
     job.out = target.dense() ? target.data + parcel.first * size_of(arrival.move.to->memory.type) : spare();
-    kernels_.combine(job, venue_);
+    kernels_.combine(job, context_);
     if (!target.dense()) copy(Direction::unpack, target, parcel, spare());
   }
 
@@ -311,7 +311,7 @@ class Mover {
   MoveKernels kernels_;
   MoveScratch& scratch_;
   std::size_t limit_;
-  Venue venue_;
+  ExecContext context_;
   Sink sink_;
   const Grid* grid_ = nullptr;
   Leg leg_;

@@ -15,23 +15,24 @@ namespace shardwise {
 /// The placements name each axis that the source is split on.
 template <class X, class... P>
 concept NamesSplitAxes =
-    ((detail::Spec::of<typename X::layout>().axes_with(detail::PlacementKind::shard) |
-      detail::Spec::of<typename X::layout>().partial_axes()) &
+    ((detail::LayoutSpec::of<typename X::layout>().axes_with(detail::PlacementKind::shard) |
+      detail::LayoutSpec::of<typename X::layout>().partial_axes()) &
      ~(0U | ... | (1U << X::layout::axes::template index_of<typename detail::PlacementTraits<P>::axis>))) == 0;
 
 /// `Replicate` says nothing, so it may stand among them.
 template <class MeshAxes, class... P>
 concept OnlyShards =
-    (detail::Spec::of<LayoutOn<Topology<MeshAxes>, max_dims, P...>>().axes_with(detail::PlacementKind::shard) != 0 &&
+    (detail::LayoutSpec::of<LayoutOn<Topology<MeshAxes>, max_dims, P...>>().axes_with(detail::PlacementKind::shard) !=
+         0 &&
      ((detail::PlacementTraits<P>::template info<MeshAxes>.kind <= detail::PlacementKind::replicate) && ...));
 
 template <class X>
-concept HasPendingReduction = (detail::Spec::of<typename std::remove_cvref_t<X>::layout>().partial_axes() != 0);
+concept HasPendingReduction = (detail::LayoutSpec::of<typename std::remove_cvref_t<X>::layout>().partial_axes() != 0);
 
 /// `Ragged` axes stay as they are.
 template <class From, class To>
-concept KeepsRagged = (detail::Spec::of<From>().axes_with(detail::PlacementKind::ragged) ==
-                       detail::Spec::of<To>().axes_with(detail::PlacementKind::ragged));
+concept KeepsRagged = (detail::LayoutSpec::of<From>().axes_with(detail::PlacementKind::ragged) ==
+                       detail::LayoutSpec::of<To>().axes_with(detail::PlacementKind::ragged));
 
 namespace detail {
 
@@ -52,8 +53,8 @@ constexpr bool require_route() {
 
 /// Takes a tensor of type `X` to the layout `To`.
 template <class X, class To, class M>
-Journey journey_to(const M& mesh) {
-  constexpr Route route = Route::between(Spec::of<typename X::layout>(), Spec::of<To>(), To::axes::count);
+MoveContext move_context(const M& mesh) {
+  constexpr Route route = Route::between(LayoutSpec::of<typename X::layout>(), LayoutSpec::of<To>(), To::axes::count);
   using T = Number<dtype_of<typename X::element_type>>;
   return {*state_of(mesh), grid_of(mesh),
           MoveKernels::of<typename X::device, T, std::conditional_t<route.reduced != 0, T, void>>(), route,
@@ -62,10 +63,10 @@ Journey journey_to(const M& mesh) {
 
 /// The placements of `L` without its Partial ones, and with `P` innermost.
 template <class L, class... P>
-struct Settled {
-  static constexpr Spec spec = [] {
-    Spec result;
-    for (const PlacementInfo& item : Spec::of<L>(true)) {
+struct WithoutPartials {
+  static constexpr LayoutSpec spec = [] {
+    LayoutSpec result;
+    for (const PlacementInfo& item : LayoutSpec::of<L>(true)) {
       if (item.kind != PlacementKind::partial) result.add(item);
     }
     (result.add(PlacementTraits<P>::template info<typename L::axes>), ...);
@@ -77,7 +78,7 @@ template <class X, class To>
 using RetypedView = View<typename X::element_type, X::dims, typename X::device, To>;
 
 template <class X, class... P>
-using SettledLayout = LayoutFrom<typename X::layout::axes, Settled<typename X::layout, P...>>;
+using ReducedLayout = LayoutFrom<typename X::layout::axes, WithoutPartials<typename X::layout, P...>>;
 
 template <class X>
 constexpr bool require_pending() {
@@ -88,22 +89,22 @@ constexpr bool require_pending() {
 }
 
 template <class X, class To, class M, class Range>
-std::span<const Move> settle_list(const M& mesh, const char* operation, Range& tensors) {
+std::span<const Move> reduce_list_in_place(const M& mesh, const char* operation, Range& tensors) {
   const Sampler sampler = Sampler::of<typename X::device, Number<dtype_of<typename X::element_type>>>();
-  return reduce_in_place(journey_to<X, To>(mesh), operation, sampler, [&](Array<Move>& list) {
+  return reduce_in_place(move_context<X, To>(mesh), operation, sampler, [&](Array<Move>& list) {
     for (const X& tensor : tensors) list.push_back({&data_of(tensor), nullptr});
   });
 }
 
 template <class... P, class M, class G>
-auto settle(const M& mesh, const char* operation, G&& tensors) {
+auto reduce_tensors(const M& mesh, const char* operation, G&& tensors) {
   if constexpr (Placed<G>) {
     using X = std::remove_cvref_t<G>;
     if constexpr (require_writable<G>() && require_on_mesh<M, X>() && require_pending<X>() &&
                   require_layout<typename M::axes, X::dims, P...>()) {
       const std::span<const X> one(&tensors, 1);
-      return RetypedView<X, SettledLayout<X, P...>>(
-          *settle_list<X, SettledLayout<X, P...>>(mesh, operation, one)[0].to);
+      return RetypedView<X, ReducedLayout<X, P...>>(
+          *reduce_list_in_place<X, ReducedLayout<X, P...>>(mesh, operation, one)[0].to);
     }
   } else {
     using X = std::ranges::range_value_t<G>;
@@ -112,8 +113,8 @@ auto settle(const M& mesh, const char* operation, G&& tensors) {
     if constexpr (require_writable<std::ranges::range_reference_t<G>>() &&
                   require_borrowed<std::ranges::borrowed_range<G> || !is_owning<X>>() && require_on_mesh<M, X>() &&
                   require_pending<X>()) {
-      using To = SettledLayout<X, P...>;
-      const std::span<const Move> results = settle_list<X, To>(mesh, operation, tensors);
+      using To = ReducedLayout<X, P...>;
+      const std::span<const Move> results = reduce_list_in_place<X, To>(mesh, operation, tensors);
       std::vector<RetypedView<X, To>> views;
       views.reserve(results.size());
       for (const Move& result : results) views.emplace_back(*result.to);
@@ -136,7 +137,8 @@ auto redistribute_into(const Mesh<MeshAxes, B...>& mesh, Target&& target, const 
   if constexpr (alike && detail::require_writable<Target>() && detail::require_together<Target&, const Source&>() &&
                 detail::require_on_mesh<Mesh<MeshAxes, B...>, Source>() &&
                 detail::require_route<typename Source::layout, typename To::layout>()) {
-    detail::redistribute_data(detail::journey_to<Source, typename To::layout>(mesh), data_of(source), data_of(target));
+    detail::redistribute_data(detail::move_context<Source, typename To::layout>(mesh), data_of(source),
+                              data_of(target));
   }
 }
 
@@ -152,7 +154,7 @@ template <class... P, class MeshAxes, class... B, detail::Placed Source>
                   "shardwise: the source is split on an axis that is not named here; name it, with sw::Replicate to "
                   "gather or reduce it.");
     detail::Storage storage;
-    detail::ViewData to = detail::redistribute_anew(detail::journey_to<Source, To>(mesh), data_of(source), storage);
+    detail::ViewData to = detail::redistribute_anew(detail::move_context<Source, To>(mesh), data_of(source), storage);
     return Result(std::move(to), std::move(storage));
   }
 }
@@ -161,7 +163,7 @@ template <class... P, class MeshAxes, class... B, detail::Placed Source>
 /// Given a list, it returns a vector of views, and small tensors share messages.
 template <class MeshAxes, class... B, class G>
 auto all_reduce(const Mesh<MeshAxes, B...>& mesh, G&& tensors) {
-  return detail::settle<>(mesh, "all_reduce", std::forward<G>(tensors));
+  return detail::reduce_tensors<>(mesh, "all_reduce", std::forward<G>(tensors));
 }
 
 /// The same, but each rank gets only its part under the shards `P`, which nest inside the tensor's own.
@@ -171,7 +173,7 @@ auto reduce_scatter(const Mesh<MeshAxes, B...>& mesh, G&& tensors) {
   static_assert(
       OnlyShards<MeshAxes, P...>,
       "shardwise: reduce_scatter names only the shards that it makes; for other layouts call sw::redistribute.");
-  return detail::settle<P...>(mesh, "reduce_scatter", std::forward<G>(tensors));
+  return detail::reduce_tensors<P...>(mesh, "reduce_scatter", std::forward<G>(tensors));
 }
 
 }  // namespace shardwise

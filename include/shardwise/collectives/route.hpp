@@ -15,7 +15,7 @@ enum class Step : std::uint8_t { none, slice, all_gather, all_to_all, all_reduce
 
 namespace detail {
 
-constexpr Step step_between(const Spec& from, const Spec& to, int axis) {
+constexpr Step step_between(const LayoutSpec& from, const LayoutSpec& to, int axis) {
   using Kind = PlacementKind;
   const PlacementInfo a = from.on(axis);
   const PlacementInfo b = to.on(axis);
@@ -37,7 +37,7 @@ struct Route {
   AxisMask padded = 0;      // a shard becomes a term of a sum
   AxisMask first_only = 0;  // a whole value becomes a sum, so all but the first rank hold zeros
 
-  static constexpr Route between(const Spec& from, const Spec& to, int axes) {
+  static constexpr Route between(const LayoutSpec& from, const LayoutSpec& to, int axes) {
     Route route;
     for (int axis = 0; axis < axes; ++axis) {
       const Step step = step_between(from, to, axis);
@@ -77,8 +77,8 @@ struct Route {
 template <class From, class To>
 struct Plan {
   template <class Axis>
-  static constexpr Step along =
-      detail::step_between(detail::Spec::of<From>(), detail::Spec::of<To>(), To::axes::template index_of<Axis>);
+  static constexpr Step along = detail::step_between(detail::LayoutSpec::of<From>(), detail::LayoutSpec::of<To>(),
+                                                     To::axes::template index_of<Axis>);
 
   /// For example "dp: all-gather, tp: none".
   friend std::string to_string(Plan /*plan*/) {

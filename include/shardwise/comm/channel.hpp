@@ -125,7 +125,7 @@ class StageMembers {
  public:
   StageMembers(Channel& all, const Grid& grid) : all_(&all), grid_(grid) {}
 
-  [[nodiscard]] int rank() const { return grid_.seat(); }
+  [[nodiscard]] int rank() const { return grid_.rank_in_stage(); }
   [[nodiscard]] int size() const { return grid_.size / grid_.stages; }
 
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
@@ -149,7 +149,7 @@ class StageChannel final : public ChannelOver<StageMembers> {
   StageChannel(Channel& all, const Grid& grid) : ChannelOver(StageMembers(all, grid)), grid_(grid) {}
 
   [[nodiscard]] int mesh_rank(int member) const override { return grid_.rank_at(grid_.stage, member); }
-  [[nodiscard]] int member(int mesh_rank) const override { return grid_.seat_of(mesh_rank); }
+  [[nodiscard]] int member(int mesh_rank) const override { return grid_.rank_in_stage_of(mesh_rank); }
 
  private:
   Grid grid_;
@@ -162,7 +162,7 @@ class CudaChannel : public Channel, public WorkStream {
 
   virtual void drain() = 0;
   virtual int select(int gpu) = 0;
-  virtual Whereabouts locate(const void* pointer) = 0;
+  virtual MemoryLocation locate(const void* pointer) = 0;
 };
 
 template <class B>
@@ -182,7 +182,7 @@ class CudaChannelOver final : public ChannelOver<B, CudaChannel> {
   }
   void drain() override { this->backend().drain(); }
   int select(int gpu) override { return this->backend().select(gpu); }
-  Whereabouts locate(const void* pointer) override { return this->backend().locate(pointer); }
+  MemoryLocation locate(const void* pointer) override { return this->backend().locate(pointer); }
 };
 
 }  // namespace shardwise::detail

@@ -65,7 +65,8 @@ SHARDWISE_COLD inline void fold_over_tree(Channel& channel, void* value, std::si
   for (int rank = 1; rank < channel.size(); ++rank) step.add(step.context, value, inbox + rank * bytes);
 }
 
-/// Collective. Replaces `value` with the total, by `add(T& total, const T& next)`. A null channel is one rank alone.
+/// CollectiveCall. Replaces `value` with the total, by `add(T& total, const T& next)`. A null channel is one rank
+/// alone.
 template <class T, class Add>
 void fold(Channel* channel, T& value, const Add& add) {
   static_assert(std::is_trivially_copyable_v<T>);

@@ -65,8 +65,8 @@ inline int share_of_cores(const CoreClaim& mine, std::span<const CoreClaim> all)
 }
 
 /// Base of whatever the operations keep between calls.
-struct Scratch {
-  virtual ~Scratch() = default;
+struct MeshScratchBase {
+  virtual ~MeshScratchBase() = default;
 };
 
 /// Makes a mesh's GPU, if it has one, current for a scope.
@@ -115,7 +115,7 @@ struct MeshState {
   std::unique_ptr<CudaChannel> cuda;
   std::unique_ptr<Channel> staged;  // host bytes over `cuda`
   std::unique_ptr<Channel> stage;   // host bytes within this rank's stage; null if there are no stages
-  std::unique_ptr<Scratch> scratch;
+  std::unique_ptr<MeshScratchBase> scratch;
   Cores cores;
   std::size_t scratch_limit = std::size_t{64} << 20;
   std::string why_ended;
@@ -161,7 +161,7 @@ struct MeshState {
     }
   }
 
-  /// Collective. Checks that all ranks build the same mesh, and divides the cores.
+  /// CollectiveCall. Checks that all ranks build the same mesh, and divides the cores.
   SHARDWISE_COLD void join(std::span<const std::int64_t> extents, int stage_axis) {
     Channel& channel = for_host_bytes();
     if (channel.size() < 1 || channel.size() > max_ranks || channel.rank() < 0 || channel.rank() >= channel.size()) {

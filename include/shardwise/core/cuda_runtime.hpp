@@ -61,10 +61,10 @@ class BesideCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-inline Whereabouts locate_memory(const void* pointer) {
+inline MemoryLocation locate_memory(const void* pointer) {
   cudaPointerAttributes attributes{};
   SHARDWISE_CUDA(cudaPointerGetAttributes, &attributes, pointer);
-  using Kind = Whereabouts::Kind;
+  using Kind = MemoryLocation::Kind;
   if (attributes.type == cudaMemoryTypeDevice) return {Kind::device, attributes.device};
   if (attributes.type == cudaMemoryTypeManaged) return {Kind::managed, attributes.device};
   return {attributes.type == cudaMemoryTypeHost ? Kind::pinned : Kind::pageable, 0};

@@ -54,7 +54,7 @@ template <class T>
 inline constexpr bool is_cuda_span<CudaSpan<T>> = true;
 
 /// Where a pointer really points, as the CUDA runtime tells it.
-struct Whereabouts {
+struct MemoryLocation {
   enum class Kind : std::uint8_t { pageable, pinned, managed, device };
   Kind kind = Kind::pageable;
   int gpu = 0;

@@ -26,7 +26,7 @@ struct Cores {
 
 using Coords = std::array<int, max_axes>;
 
-/// A rank is a stage and a seat within that stage. Ordinary axes divide the seats, row-major.
+/// A rank has a stage and a number within that stage. Ordinary axes divide those numbers, row-major.
 /// A mesh with no `Stages` axis has one stage.
 struct Grid {
   int rank = 0;
@@ -40,24 +40,26 @@ struct Grid {
   Coords coord{};
   Cores cores{};  // so that views know it, for operations that take no mesh
 
-  [[nodiscard]] int seat_of(int any) const { return any / (stage_stride * stages) * stage_stride + any % stage_stride; }
+  [[nodiscard]] int rank_in_stage_of(int any) const {
+    return any / (stage_stride * stages) * stage_stride + any % stage_stride;
+  }
   [[nodiscard]] int stage_of(int any) const { return any / stage_stride % stages; }
-  [[nodiscard]] int seat() const { return seat_of(rank); }
+  [[nodiscard]] int rank_in_stage() const { return rank_in_stage_of(rank); }
 
   /// A mask of all axes but that of the stages.
   [[nodiscard]] unsigned within_stage() const { return stage_axis < 0 ? ~0U : ~(1U << stage_axis); }
 
   [[nodiscard]] Coords coords_of(int any) const {
     Coords at{};
-    for (int axis = axes - 1, rest = seat_of(any); axis >= 0; --axis) {
+    for (int axis = axes - 1, rest = rank_in_stage_of(any); axis >= 0; --axis) {
       at[axis] = axis == stage_axis ? stage_of(any) : rest % extent[axis];
       if (axis != stage_axis) rest /= extent[axis];
     }
     return at;
   }
 
-  [[nodiscard]] int rank_at(int at_stage, int at_seat) const {
-    return (at_seat / stage_stride * stages + at_stage) * stage_stride + at_seat % stage_stride;
+  [[nodiscard]] int rank_at(int at_stage, int in_stage) const {
+    return (in_stage / stage_stride * stages + at_stage) * stage_stride + in_stage % stage_stride;
   }
 
   /// Whether both arrange the same ranks into the same stages, as a mesh and its reshapes do.

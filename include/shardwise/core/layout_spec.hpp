@@ -20,15 +20,15 @@ constexpr DimMap shifted(int shift) {
   return map;
 }
 
-struct Spec {
+struct LayoutSpec {
   std::array<PlacementInfo, std::size_t{2} * max_axes> items{};
   int count = 0;
   bool conflict = false;
 
   /// A new tensor is its stage's own, so ties pass on only to views of the same memory.
   template <class L>
-  static constexpr Spec of(bool with_ties = false) {
-    Spec spec;
+  static constexpr LayoutSpec of(bool with_ties = false) {
+    LayoutSpec spec;
     for (const PlacementInfo& placement : L::placements) {
       if (with_ties || placement.kind != PlacementKind::tied) spec.add(placement);
     }
@@ -67,7 +67,7 @@ struct Spec {
     return pending_op() == Reduction::sum || pending_op() == Reduction::avg;
   }
 
-  [[nodiscard]] constexpr bool pends_like(const Spec& other) const {
+  [[nodiscard]] constexpr bool pends_like(const LayoutSpec& other) const {
     return partial_axes() == other.partial_axes() && pending_op() == other.pending_op();
   }
 
@@ -81,15 +81,15 @@ struct Spec {
     return digits;
   }
 
-  [[nodiscard]] constexpr Spec remapped(const DimMap& map) const {
-    Spec result = *this;
+  [[nodiscard]] constexpr LayoutSpec remapped(const DimMap& map) const {
+    LayoutSpec result = *this;
     for (PlacementInfo& item : result.items) item.dim = item.kind == PlacementKind::shard ? map[item.dim] : 0;
     return result;
   }
 
   /// Shards of the dimension become `Partial`, and later dimensions move down.
-  [[nodiscard]] constexpr Spec reduced(int dim, Reduction op) const {
-    Spec result = *this;
+  [[nodiscard]] constexpr LayoutSpec reduced(int dim, Reduction op) const {
+    LayoutSpec result = *this;
     for (PlacementInfo& item : result.items) {
       if (item.kind != PlacementKind::shard || item.dim < dim) continue;
       item = item.dim == dim ? PlacementInfo{PlacementKind::partial, 0, op, item.axis}
@@ -99,8 +99,8 @@ struct Spec {
   }
 
   /// The finer of two layouts, where each rank can slice both operands to it from what it holds.
-  [[nodiscard]] constexpr Spec merged_with(const Spec& other) const {
-    Spec result = *this;
+  [[nodiscard]] constexpr LayoutSpec merged_with(const LayoutSpec& other) const {
+    LayoutSpec result = *this;
     result.conflict |= other.conflict;
     for (const PlacementInfo& item : other) {
       const PlacementInfo mine = result.on(item.axis);

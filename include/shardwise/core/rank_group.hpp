@@ -22,11 +22,11 @@ class StageSet {
   std::array<std::uint64_t, max_stages / 64> words_{};
 };
 
-/// The ranks on `stages` that share this rank's coordinates on the `fixed` axes, stage by stage in seat order.
+/// The ranks on `stages` that share this rank's coordinates on the `fixed` axes, stage by stage in rank order.
 class RankGroup {
  public:
   RankGroup(const Grid& grid, AxisMask fixed, const StageSet& stages)
-      : grid_(grid), stages_(stages), first_seat_(grid.seat()) {
+      : grid_(grid), stages_(stages), first_in_stage_(grid.rank_in_stage()) {
     int stride = 1;
     for (int axis = grid.axes - 1; axis >= 0; --axis) {
       const int extent = grid.extent[axis];
@@ -34,13 +34,13 @@ class RankGroup {
       if (((fixed >> axis) & 1) == 0) add_axis(stride, extent, grid.coord[axis]);
       stride *= extent;
     }
-    id_ = hash_of(first_seat_, runs_);
+    id_ = hash_of(first_in_stage_, runs_);
     for (int run = 0; run < runs_; ++run) id_ = mix(id_, hash_of(stride_[run], extent_[run]));
     for (int stage = 0; stage < grid.stages; ++stage) {
       if (!stages.contains(stage)) continue;
       id_ = mix(id_, stage);
-      size_ += seats_;
-      if (stage < grid.stage) index_ += seats_;
+      size_ += ranks_per_stage_;
+      if (stage < grid.stage) index_ += ranks_per_stage_;
     }
   }
 
@@ -50,17 +50,17 @@ class RankGroup {
   /// This rank's place in the group.
   [[nodiscard]] int index() const { return index_; }
 
-  [[nodiscard]] bool is_first_in_stage() const { return index_ % seats_ == 0; }
+  [[nodiscard]] bool is_first_in_stage() const { return index_ % ranks_per_stage_ == 0; }
 
   [[nodiscard, gnu::noinline]] int rank_of(int member) const {
-    int seat = first_seat_;
+    int in_stage = first_in_stage_;
     for (int run = 0; run < runs_; ++run) {
-      seat += member % extent_[run] * stride_[run];
+      in_stage += member % extent_[run] * stride_[run];
       member /= extent_[run];
     }
     int stage = 0;
     while (!stages_.contains(stage) || member-- > 0) ++stage;
-    return grid_.rank_at(stage, seat);
+    return grid_.rank_at(stage, in_stage);
   }
 
  private:
@@ -72,9 +72,9 @@ class RankGroup {
       stride_[runs_] = stride;
       extent_[runs_++] = extent;
     }
-    first_seat_ -= coord * stride;
-    index_ += coord * seats_;
-    seats_ *= extent;
+    first_in_stage_ -= coord * stride;
+    index_ += coord * ranks_per_stage_;
+    ranks_per_stage_ *= extent;
   }
 
   Grid grid_;
@@ -82,8 +82,8 @@ class RankGroup {
   std::array<int, max_axes> stride_{};
   std::array<int, max_axes> extent_{};
   int runs_ = 0;
-  int first_seat_;
-  int seats_ = 1;
+  int first_in_stage_;
+  int ranks_per_stage_ = 1;
   int size_ = 0;
   int index_ = 0;
   std::uint64_t id_ = 0;

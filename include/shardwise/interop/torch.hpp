@@ -73,7 +73,7 @@ class TorchGroup {
  public:
   using device = Cpu;
 
-  /// Collective. Ranks must wrap a process group in the same order, since each wrapper gets a tag of its own.
+  /// CollectiveCall. Ranks must wrap a process group in the same order, since each wrapper gets a tag of its own.
   explicit TorchGroup(c10::intrusive_ptr<c10d::Backend> group, at::Device through = at::kCPU,
                       Timeout timeout = default_timeout)
       : group_(std::move(group)), through_(through), timeout_(detail::checked_timeout(timeout)) {

@@ -141,15 +141,15 @@ struct Broadcast {
     ((most = larger(most, E::dims)), ...);
     return most;
   }();
-  static constexpr Spec spec = [] {
-    Spec merged;
-    ((merged = merged.merged_with(Spec::of<typename E::layout>().remapped(shifted(dims - E::dims)))), ...);
+  static constexpr LayoutSpec spec = [] {
+    LayoutSpec merged;
+    ((merged = merged.merged_with(LayoutSpec::of<typename E::layout>().remapped(shifted(dims - E::dims)))), ...);
     return merged;
   }();
 };
 
 template <class Op>
-constexpr bool is_linear(const Spec& first, const Spec& second, int partial_operands) {
+constexpr bool is_linear(const LayoutSpec& first, const LayoutSpec& second, int partial_operands) {
   if (partial_operands == 0) return true;
   if (!first.pends_linearly() || !second.pends_linearly()) return false;
   if (std::is_same_v<Op, op::Add> || std::is_same_v<Op, op::Subtract>) return first.pends_like(second);
@@ -159,8 +159,9 @@ constexpr bool is_linear(const Spec& first, const Spec& second, int partial_oper
 
 template <class Op, class... E>
 constexpr bool keeps_partial() {
-  constexpr Spec specs[] = {Spec::of<typename E::layout>()..., Spec{}};
-  return is_linear<Op>(specs[0], specs[1], (0 + ... + (Spec::of<typename E::layout>().partial_axes() != 0 ? 1 : 0)));
+  constexpr LayoutSpec specs[] = {LayoutSpec::of<typename E::layout>()..., LayoutSpec{}};
+  return is_linear<Op>(specs[0], specs[1],
+                       (0 + ... + (LayoutSpec::of<typename E::layout>().partial_axes() != 0 ? 1 : 0)));
 }
 
 }  // namespace detail

@@ -57,14 +57,14 @@ struct BlasScratch {
 template <class Blas, class T>
 class Multiplication {
  public:
-  Multiplication(Blas& blas, const Space<3>& space, bool accumulate, const Venue& venue)
+  Multiplication(Blas& blas, const Space<3>& space, bool accumulate, const ExecContext& context)
       : blas_(blas),
         space_(space),
         m_(space.dims - 3),
         n_(m_ + 1),
         k_(m_ + 2),
         accumulate_(accumulate),
-        venue_(venue) {}
+        context_(context) {}
 
   void run() {
     // Batches of one weight matrix are just more rows.
@@ -104,7 +104,7 @@ class Multiplication {
         std::swap(gemm.m, gemm.n);
         for (Matrix* each : {&gemm.a, &gemm.b, &gemm.c}) each->transposed = !each->transposed;
       }
-      blas_.template gemm<T>(gemm, venue_.stream);
+      blas_.template gemm<T>(gemm, context_.stream);
     }
   }
 
@@ -152,8 +152,8 @@ class Multiplication {
     Space<2> space{2,
                    {extent[outer], extent[inner]},
                    {Way == Direction::pack ? dense : spread, Way == Direction::pack ? spread : dense}};
-    if constexpr (Way == Direction::pack) Local<Device>::template map<C, C>(Input<T>{}, space, venue_);
-    if constexpr (Way == Direction::unpack) Local<Device>::template map<C, T>(Input<C>{}, space, venue_);
+    if constexpr (Way == Direction::pack) Local<Device>::template map<C, C>(Input<T>{}, space, context_);
+    if constexpr (Way == Direction::unpack) Local<Device>::template map<C, T>(Input<C>{}, space, context_);
     return {tile, static_cast<int>(extent[inner]), transposed, 0};
   }
 
@@ -165,15 +165,15 @@ class Multiplication {
     const auto most = [&](int dim) { return smaller(side, space_.extent[dim]); };
     const auto visit = [&](int dim) { return (extent[dim] = smaller(side, space_.extent[dim] - first[dim])) > 0; };
     Storage temporary;
-    auto* c = static_cast<C*>(
-        blas_.scratch((most(m_) * most(n_) + most(k_) * (most(m_) + most(n_))) * sizeof(C), venue_.stream, temporary));
+    auto* c = static_cast<C*>(blas_.scratch((most(m_) * most(n_) + most(k_) * (most(m_) + most(n_))) * sizeof(C),
+                                            context_.stream, temporary));
     C* a = c + most(m_) * most(n_);
     C* b = a + most(m_) * most(k_);
     for (first[m_] = 0; visit(m_); first[m_] += side) {
       for (first[n_] = 0; visit(n_); first[n_] += side) {
         if (accumulate_) copy_tile<Direction::pack>(0, at[0], first, extent, c);
         if (!accumulate_ && space_.extent[k_] == 0)
-          Local<Device>::zero(c, extent[m_] * extent[n_] * sizeof(C), venue_.stream);
+          Local<Device>::zero(c, extent[m_] * extent[n_] * sizeof(C), context_.stream);
         for (first[k_] = 0; visit(k_); first[k_] += side) {
           blas_.template gemm<C>({copy_tile<Direction::pack>(1, at[1], first, extent, a),
                                   copy_tile<Direction::pack>(2, at[2], first, extent, b),
@@ -183,7 +183,7 @@ class Multiplication {
                                   static_cast<int>(extent[k_]),
                                   1,
                                   accumulate_ || first[k_] > 0},
-                                 venue_.stream);
+                                 context_.stream);
         }
         copy_tile<Direction::unpack>(0, at[0], first, extent, c);
       }
@@ -194,7 +194,7 @@ class Multiplication {
   Space<3> space_;
   int m_, n_, k_;
   bool accumulate_;
-  Venue venue_;
+  ExecContext context_;
 };
 
 }  // namespace shardwise::detail

@@ -24,13 +24,13 @@ struct Product {
   }
   static constexpr DimMap a_map = map_of(A::dims, m, k);
   static constexpr DimMap b_map = map_of(B::dims, k, n);
-  static constexpr Spec a = Spec::of<typename A::layout>().remapped(a_map);
-  static constexpr Spec b = Spec::of<typename B::layout>().remapped(b_map);
+  static constexpr LayoutSpec a = LayoutSpec::of<typename A::layout>().remapped(a_map);
+  static constexpr LayoutSpec b = LayoutSpec::of<typename B::layout>().remapped(b_map);
 
   struct Whole {
-    static constexpr Spec spec = a.merged_with(b);
+    static constexpr LayoutSpec spec = a.merged_with(b);
   };
-  static constexpr Spec spec = Whole::spec.reduced(k, Reduction::sum);
+  static constexpr LayoutSpec spec = Whole::spec.reduced(k, Reduction::sum);
   static constexpr bool linear =
       is_linear<op::Multiply>(a, b, (a.partial_axes() != 0 ? 1 : 0) + (b.partial_axes() != 0 ? 1 : 0)) &&
       (Whole::spec.pending_op() != Reduction::avg || Whole::spec.nest(k) == 0);
@@ -107,7 +107,7 @@ template <class Blas, detail::Placed A, detail::Placed B>
     const detail::Outline outline = detail::outline_product(a, b);
     auto result = detail::allocate<Result>(
         outline.frame<typename Result::layout>(Result::dims, dtype_of<typename A::element_type>),
-        outline.venue().stream);
+        outline.context().stream);
     detail::multiply(blas, outline, data_of(result), a, b, false);
     return result;
   }
@@ -121,7 +121,7 @@ auto matmul_into(Blas&& blas, Target&& target, const A& a, const B& b, MatmulOpt
     using Expected = detail::ProductTensor<A, B>;
     using To = std::remove_cvref_t<Target>;
     static_assert(To::dims == Expected::dims && AssignableFrom<To, Expected&> &&
-                      detail::Spec::of<typename To::layout>().count == detail::Product<A, B>::spec.count &&
+                      detail::LayoutSpec::of<typename To::layout>().count == detail::Product<A, B>::spec.count &&
                       dtype_of<typename To::element_type> == dtype_of<typename A::element_type>,
                   "shardwise: the target's placements or type are not the product's; declare it as matmul's result, "
                   "and call sw::redistribute on that.");

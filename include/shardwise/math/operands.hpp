@@ -77,7 +77,7 @@ struct Outline {
     return *first;
   }
   [[nodiscard]] const Grid& grid() const { return (on_mesh != nullptr ? *on_mesh : leader()).grid; }
-  [[nodiscard]] Venue venue() const { return {grid().cores, leader().memory.stream}; }
+  [[nodiscard]] ExecContext context() const { return {grid().cores, leader().memory.stream}; }
 
   /// This rank's block of the result, with no memory yet.
   template <class L>
@@ -121,8 +121,8 @@ inline Footprint footprint_of(const ViewData& view) {
 }
 
 /// Gives a frame dense, uninitialised memory.
-[[gnu::noinline]] inline Storage furnish(ViewData& frame, Storage (*allocate)(std::size_t, CudaStream),
-                                         CudaStream stream, bool on_cuda) {
+[[gnu::noinline]] inline Storage allocate_for(ViewData& frame, Storage (*allocate)(std::size_t, CudaStream),
+                                              CudaStream stream, bool on_cuda) {
   if (!frame.problem.empty()) fail({"the tensor ", label_of(frame), " ", frame.problem});
   Storage storage = allocate(static_cast<std::size_t>(frame.count) * size_of(frame.memory.type), stream);
   frame.memory = {storage.get(), frame.count, stream, frame.memory.type, on_cuda};
@@ -134,7 +134,7 @@ inline Footprint footprint_of(const ViewData& view) {
 template <class Result>
 Result allocate(ViewData frame, CudaStream stream) {
   using Device = typename Result::device;
-  Storage storage = furnish(frame, Local<Device>::allocate, stream, std::is_same_v<Device, Cuda>);
+  Storage storage = allocate_for(frame, Local<Device>::allocate, stream, std::is_same_v<Device, Cuda>);
   return Result(std::move(frame), std::move(storage));
 }
 

@@ -39,9 +39,9 @@ void write_expression(const ViewData& target, const Binding<E>& bound, bool may_
 
 template <class Target, class E>
 constexpr bool fits_target() {
-  const Spec target = Spec::of<typename Target::layout>();
-  const Spec value = Spec::of<typename E::layout>().remapped(shifted(Target::dims - E::dims));
-  const Spec merged = target.merged_with(value);
+  const LayoutSpec target = LayoutSpec::of<typename Target::layout>();
+  const LayoutSpec value = LayoutSpec::of<typename E::layout>().remapped(shifted(Target::dims - E::dims));
+  const LayoutSpec merged = target.merged_with(value);
   return E::dims <= Target::dims && !merged.conflict && merged.count == target.count && target.pends_like(value);
 }
 
@@ -79,7 +79,7 @@ template <class T, TensorLike X>
     detail::Outline outline;
     bound.include_in(outline);
     auto result = detail::allocate<Tensor<T, E::dims, typename E::device, L>>(outline.frame<L>(E::dims, dtype_of<T>),
-                                                                              outline.venue().stream);
+                                                                              outline.context().stream);
     detail::write_expression<T, typename E::device>(data_of(result), bound, false);
     return result;
   }

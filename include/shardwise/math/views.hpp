@@ -16,7 +16,7 @@ concept HasDim = (Dim >= 0 && Dim < std::remove_cvref_t<X>::dims);
 
 /// Each rank holds the whole of this dimension.
 template <class X, int Dim>
-concept WholeAlong = (detail::Spec::of<typename std::remove_cvref_t<X>::layout>().nest(Dim) == 0);
+concept WholeAlong = (detail::LayoutSpec::of<typename std::remove_cvref_t<X>::layout>().nest(Dim) == 0);
 
 namespace detail {
 
@@ -36,7 +36,7 @@ constexpr bool require_whole() {
 
 template <class L, class Map>
 struct Remapped {
-  static constexpr Spec spec = Spec::of<L>(true).remapped(Map::map());
+  static constexpr LayoutSpec spec = LayoutSpec::of<L>(true).remapped(Map::map());
 };
 
 /// A view's shape, strides and start, to be edited.
@@ -95,7 +95,7 @@ inline bool cuts_alike(const ViewData& view, int dim, std::int64_t outer, std::i
 
 /// `edit(Geometry&, const ViewData&)` describes the new view, and `Map` says where the dimensions went.
 template <int Dims, class Map, class X, class Edit>
-auto review(X&& x, Edit edit) {
+auto make_view(X&& x, Edit edit) {
   using Bare = std::remove_cvref_t<X>;
   require_borrowed<std::is_lvalue_reference_v<X> || !is_owning<Bare>>();
   using L = LayoutFrom<typename Bare::layout::axes, Remapped<typename Bare::layout, Map>>;
@@ -135,11 +135,11 @@ inline constexpr int dims_of = std::remove_cvref_t<X>::dims;
 template <int A, int B, detail::Placed X>
 [[nodiscard]] auto transpose(X&& x) {
   if constexpr (detail::require_dim<HasDim<X, A> && HasDim<X, B>>()) {
-    return detail::review<detail::dims_of<X>, detail::Swapping<A, B>>(std::forward<X>(x),
-                                                                      [](detail::Geometry& to, const auto& /*from*/) {
-                                                                        std::swap(to.shape[A], to.shape[B]);
-                                                                        std::swap(to.stride[A], to.stride[B]);
-                                                                      });
+    return detail::make_view<detail::dims_of<X>, detail::Swapping<A, B>>(
+        std::forward<X>(x), [](detail::Geometry& to, const auto& /*from*/) {
+          std::swap(to.shape[A], to.shape[B]);
+          std::swap(to.stride[A], to.stride[B]);
+        });
   }
 }
 
@@ -153,7 +153,7 @@ template <detail::Placed X>
 template <int Dim, detail::Placed X>
 [[nodiscard]] auto unsqueeze(X&& x) {
   if constexpr (detail::require_dim<Dim >= 0 && Dim <= detail::dims_of<X>>()) {
-    return detail::review<detail::dims_of<X> + 1, detail::Shifting<Dim, 1>>(
+    return detail::make_view<detail::dims_of<X> + 1, detail::Shifting<Dim, 1>>(
         std::forward<X>(x), [](detail::Geometry& to, const auto& /*from*/) { to.insert(Dim, 1, 1); });
   }
 }
@@ -162,7 +162,7 @@ template <int Dim, detail::Placed X>
 template <int Dim, detail::Placed X>
 [[nodiscard]] auto slice(X&& x, std::int64_t begin, std::int64_t end) {
   if constexpr (detail::require_dim<HasDim<X, Dim>>() && detail::require_whole<WholeAlong<X, Dim>>()) {
-    return detail::review<detail::dims_of<X>, detail::Shifting<0, 0>>(
+    return detail::make_view<detail::dims_of<X>, detail::Shifting<0, 0>>(
         std::forward<X>(x), [=](detail::Geometry& to, const auto& /*from*/) {
           if (begin < 0 || begin > end || end > to.shape[Dim])
             return static_cast<void>(to.objection = "the slice is out of range");
@@ -192,7 +192,7 @@ template <int First, int Last, detail::Placed X>
       to.erase(Last);
     };
     return flatten<First, Last - 1>(
-        detail::review<detail::dims_of<X> - 1, detail::Shifting<Last, -1>>(std::forward<X>(x), join_last_two));
+        detail::make_view<detail::dims_of<X> - 1, detail::Shifting<Last, -1>>(std::forward<X>(x), join_last_two));
   }
 }
 
@@ -214,7 +214,7 @@ template <int Dim, detail::Placed X>
       to.shape[Dim] = inner;
       to.insert(Dim, divides ? outer : 0, inner * to.stride[Dim]);
     };
-    return detail::review<detail::dims_of<X> + 1, detail::Shifting<Dim + 1, 1>>(std::forward<X>(x), split);
+    return detail::make_view<detail::dims_of<X> + 1, detail::Shifting<Dim + 1, 1>>(std::forward<X>(x), split);
   }
 }
 

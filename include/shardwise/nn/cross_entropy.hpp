@@ -102,7 +102,7 @@ Tokens<typename X::device> targets_for(const X& logits, const R& targets, const 
 }  // namespace detail
 
 /// -log softmax(logits)[target] for each row of [rows, vocabulary] logits. `targets` are those of this rank's rows.
-/// Collective over the ranks of one stage. An index out of range is an `Error` on all of them.
+/// CollectiveCall over the ranks of one stage. An index out of range is an `Error` on all of them.
 template <AnyMesh M, detail::Placed X, TokenRange R>
 [[nodiscard]] auto cross_entropy(const M& mesh, const X& logits, const R& targets,
                                  const CrossEntropyOptions& options = {}) {
@@ -127,7 +127,7 @@ template <AnyMesh M, detail::Placed X, TokenRange R>
     };
     std::int64_t kept_here = 0;
     std::uint64_t hash = 0;
-    const auto check = [&](detail::Collective* call) {
+    const auto check = [&](detail::CollectiveCall* call) {
       kept_here = tokens.emplace(detail::targets_for(logits, targets, options)).kept();
       hash = tokens->hash();
       call->share("targets", hash, detail::axes_splitting_rows(data), data.grid);

@@ -15,20 +15,21 @@ namespace detail {
 /// A lookup is a product of one-hot rows with the table, and has a product's placements: over [token, column, word].
 template <class TokenLayout, class TableLayout>
 struct Lookup {
-  static constexpr Spec whole = Spec::of<TokenLayout>().merged_with(Spec::of<TableLayout>().remapped({2, 1}));
-  static constexpr Spec spec = whole.reduced(2, Reduction::sum);
+  static constexpr LayoutSpec whole =
+      LayoutSpec::of<TokenLayout>().merged_with(LayoutSpec::of<TableLayout>().remapped({2, 1}));
+  static constexpr LayoutSpec spec = whole.reduced(2, Reduction::sum);
 };
 
 /// The table's placements, and a pending sum along each axis that splits the tokens.
 template <class TableLayout, class GradientLayout>
 struct LookupGradient {
-  static constexpr Spec table = Spec::of<TableLayout>();
-  static constexpr Spec upstream = Spec::of<GradientLayout>();
-  static constexpr Spec whole = table.merged_with(upstream.remapped({2, 1}));
+  static constexpr LayoutSpec table = LayoutSpec::of<TableLayout>();
+  static constexpr LayoutSpec upstream = LayoutSpec::of<GradientLayout>();
+  static constexpr LayoutSpec whole = table.merged_with(upstream.remapped({2, 1}));
   static constexpr bool fits = !whole.conflict && table.nest(1) == upstream.nest(1) && table.partial_axes() == 0 &&
                                upstream.pending_op() == Reduction::sum &&
                                upstream.axes_with(PlacementKind::ragged) == 0;
-  static constexpr Spec spec = whole.reduced(2, Reduction::sum);
+  static constexpr LayoutSpec spec = whole.reduced(2, Reduction::sum);
 };
 
 /// How many columns one call of a kernel takes: a GPU thread takes one, and a host thread many.
@@ -111,7 +112,7 @@ template <class... P, AnyMesh M, detail::Placed X, TokenRange R>
     using Sheet = decltype(Copy::table);
     const detail::ViewData& data = data_of(table);
     std::optional<Result> result;
-    const auto look_up = [&](detail::Collective* call) {
+    const auto look_up = [&](detail::CollectiveCall* call) {
       const detail::ViewData& out = data_of(result.emplace(detail::allocate<Result>(
           {data.grid, Result::layout::placements, shape(count, data.shape[1]), data.memory.type, detail::no_options},
           data.memory.stream)));
@@ -148,14 +149,14 @@ template <detail::Placed X, TokenRange R, detail::Placed D>
     outline.include(data_of(table), {0, 1});
     if (upstream.shape[1] != table.shape()[1])
       detail::fail({detail::label_of(upstream), " should be as wide as ", detail::label_of(data_of(table))});
-    const detail::Venue venue = outline.venue();
-    const detail::Tokens<Device> checked(tokens, upstream.local.extent[0], table.shape()[0], venue.stream);
-    auto result = detail::allocate<Tensor<Real, 2, Device, L>>(outline.frame<L>(2, dtype_of<Real>), venue.stream);
+    const detail::ExecContext context = outline.context();
+    const detail::Tokens<Device> checked(tokens, upstream.local.extent[0], table.shape()[0], context.stream);
+    auto result = detail::allocate<Tensor<Real, 2, Device, L>>(outline.frame<L>(2, dtype_of<Real>), context.stream);
     zero(result);
     const std::int64_t parts = detail::ceil_div(upstream.local.extent[1], detail::columns_at_once<Device>);
     const Add add{detail::Sheet<Real>(data_of(result)), decltype(Add::upstream)(upstream), checked.data(), parts};
     detail::Local<Device>::for_each(parts * Add::row_classes, upstream.count / detail::larger<std::int64_t>(1, parts),
-                                    add, venue);
+                                    add, context);
     return result;
   }
 }

@@ -13,14 +13,14 @@ namespace detail {
 /// Stands for the mesh where no rank is needed.
 struct NoRanks {};
 
-/// Runs `body(settled)` once the ranks agree on the values and the operands. `check(Collective*)` runs before that, and
-/// gets null where no rank is needed. `settled(tensor)` takes a new tensor's pending reduction.
+/// Runs `body(settled)` once the ranks agree on the values and the operands. `check(CollectiveCall*)` runs before that,
+/// and gets null where no rank is needed. `settled(tensor)` takes a new tensor's pending reduction.
 template <class M, class Check, class Body, class... X>
 auto over_ranks(const M& mesh, const char* operation, std::initializer_list<NamedValue> values, Check check, Body body,
                 const X&... operands) {
   const auto settle_with = [](auto reduce) {
     return [reduce]<class T>(T& tensor) {
-      RetypedView<T, SettledLayout<T>> view(retyped(data_of(tensor), SettledLayout<T>::placements));
+      RetypedView<T, ReducedLayout<T>> view(retyped(data_of(tensor), ReducedLayout<T>::placements));
       if constexpr (!Reduced<T&>) reduce(tensor, view);
       return view;
     };
@@ -29,7 +29,7 @@ auto over_ranks(const M& mesh, const char* operation, std::initializer_list<Name
     check(nullptr);
     return body(settle_with([](const auto& /*tensor*/, const auto& /*view*/) {}));
   } else {
-    return collectively(mesh, operation, [&](Collective& call) {
+    return collectively(mesh, operation, [&](CollectiveCall& call) {
       call.agree(values, [&] {
         int argument = 0;
         ((require_present(data_of(operands), call.grid), call.add(data_of(operands), argument++)), ...);
@@ -39,7 +39,7 @@ auto over_ranks(const M& mesh, const char* operation, std::initializer_list<Name
       return body(settle_with([&mesh]<class T, class V>(T& tensor, V& view) {
         require_on_mesh<M, T>();
         Move move{&data_of(tensor), &data_of(view)};
-        travel(journey_to<T, typename V::layout>(mesh), {&move, 1});
+        run_moves(move_context<T, typename V::layout>(mesh), {&move, 1});
       }));
     });
   }
@@ -69,7 +69,7 @@ auto softmax(const M& mesh, const X& x) {
       return cast<std::remove_const_t<typename X::element_type>>(exp(x - unsqueeze<Dim>(peaks)) * unsqueeze<Dim>(sums));
     });
   };
-  return over_ranks(mesh, "softmax", {{"dimension", Dim}}, [](Collective* /*call*/) {}, body, x);
+  return over_ranks(mesh, "softmax", {{"dimension", Dim}}, [](CollectiveCall* /*call*/) {}, body, x);
 }
 
 template <int Dim, class M, class Y, class D>
@@ -80,18 +80,18 @@ auto softmax_backward(const M& mesh, const Y& y, const D& d_y) {
   };
   return over_ranks(
       mesh, "softmax_backward", {{"dimension", Dim}},
-      [&](Collective* /*call*/) { require_same_shape(data_of(y), data_of(d_y)); }, body, y, d_y);
+      [&](CollectiveCall* /*call*/) { require_same_shape(data_of(y), data_of(d_y)); }, body, y, d_y);
 }
 
 }  // namespace detail
 
-/// In the input's layout. Collective over the ranks of one stage.
+/// In the input's layout. CollectiveCall over the ranks of one stage.
 template <int Dim, AnyMesh M, detail::Placed X>
 [[nodiscard]] auto softmax(const M& mesh, const X& x) {
   return detail::softmax<Dim>(mesh, x);
 }
 
-/// The gradient of softmax's input, from its output `y` and that output's gradient. Collective.
+/// The gradient of softmax's input, from its output `y` and that output's gradient. CollectiveCall.
 template <int Dim, AnyMesh M, detail::Placed Y, detail::Placed D>
 [[nodiscard]] auto softmax_backward(const M& mesh, const Y& y, const D& d_y) {
   return detail::softmax_backward<Dim>(mesh, y, d_y);

@@ -12,13 +12,13 @@
 namespace shardwise::detail {
 
 /// The holders of a tensor's copies form a tree, so that no rank serves more than a few others.
-struct Relatives {
+struct TreeNeighbours {
   static constexpr int most_children = 8;
   int parent = -1;
   int children[most_children] = {};
   int child_count = 0;
 
-  explicit Relatives(const RankGroup& copies, int fan = most_children) {
+  explicit TreeNeighbours(const RankGroup& copies, int fan = most_children) {
     if (copies.index() > 0) parent = copies.rank_of((copies.index() - 1) / fan);
     for (std::int64_t child = std::int64_t{copies.index()} * fan + 1; child < copies.size() && child_count < fan;
          ++child) {
@@ -41,14 +41,14 @@ struct Relatives {
 /// The entries that have copies, grouped by their holders, in an order that all holders arrive at.
 SHARDWISE_COLD inline Array<Keyed> entries_with_copies(const GradTable& table) {
   Array<Keyed> order;
-  for (int i = 0; i < table.fates.size(); ++i) {
-    const Standing standing = table.fates[i].standing;
-    if (table.sharings.copy_of(standing).count > 1)
-      order.push_back({table.sharings.listing_of(standing).ranks.id(), i});
+  for (int i = 0; i < table.states.size(); ++i) {
+    const ListPosition list_position = table.states[i].list_position;
+    if (table.sharings.copy_of(list_position).count > 1)
+      order.push_back({table.sharings.listing_of(list_position).ranks.id(), i});
   }
   Array<Keyed> spare;
   sort_by_key({order.begin(), order.end()}, spare.resize(order.size()));
-  for (Keyed& item : order) item.key = table.sharings.kinds[table.fates[item.index].standing.sharing].copies.id();
+  for (Keyed& item : order) item.key = table.sharings.kinds[table.states[item.index].list_position.sharing].copies.id();
   sort_by_key({order.begin(), order.end()}, spare.data());
   return order;
 }
@@ -59,7 +59,7 @@ class CopyCheck {
   CopyCheck(Channel& channel, GradTable& table, const PowerSum* global_squares)
       : channel_(channel), table_(table), global_squares_(global_squares) {}
 
-  /// Collective. Throws on all ranks if any copies differ.
+  /// CollectiveCall. Throws on all ranks if any copies differ.
   SHARDWISE_COLD void run(std::string_view operation) {
     if (table_.uses_cuda() && table_.has_copies)
       table_.device->profile(device_profiles_.resize(table_.on_cuda.pieces.size()));
@@ -85,40 +85,41 @@ class CopyCheck {
   static constexpr std::int64_t chunk_elements = std::int64_t{32} * block_size;
 
   [[nodiscard]] Summary summarise(int index) const {
-    const Fate& fate = table_.fates[index];
-    if (fate.piece < 0) return {};
-    return {fate.on_cuda ? device_profiles_[fate.piece] : table_.host.profile(table_.on_host.list(), fate.piece),
+    const EntryState& entry_state = table_.states[index];
+    if (entry_state.piece < 0) return {};
+    return {entry_state.on_cuda ? device_profiles_[entry_state.piece]
+                                : table_.host.profile(table_.on_host.list(), entry_state.piece),
             table_.list.entries[index].count()};
   }
 
   SHARDWISE_COLD void compare_group(std::span<const Keyed> group) {
-    const Relatives kin(table_.sharings.kinds[table_.fates[group[0].index].standing.sharing].copies);
+    const TreeNeighbours tree(table_.sharings.kinds[table_.states[group[0].index].list_position.sharing].copies);
     const std::size_t count = group.size();
     Summary* mine = summaries_.resize(2 * count);
     Summary* parents = mine + count;
     for (std::size_t i = 0; i < count; ++i) mine[i] = summarise(group[i].index);
-    kin.pass_down(channel_, ~0U, mine, parents, count * sizeof(Summary));
+    tree.pass_down(channel_, ~0U, mine, parents, count * sizeof(Summary));
 
     // Row 0 says which tensors this rank wants to see whole, and each later row what a child wants.
-    std::byte* wanted = wanted_.resize((kin.child_count + 1) * count);
+    std::byte* wanted = wanted_.resize((tree.child_count + 1) * count);
     for (std::size_t i = 0; i < count; ++i) {
-      wanted[i] = std::byte{kin.parent >= 0 && screen(group[i].index, mine[i], parents[i], kin.parent)};
+      wanted[i] = std::byte{tree.parent >= 0 && screen(group[i].index, mine[i], parents[i], tree.parent)};
     }
-    Receive receives[Relatives::most_children];
-    for (int child = 0; child < kin.child_count; ++child) {
-      receives[child] = {channel_.member(kin.children[child]), wanted + (child + 1) * count, count};
+    Receive receives[TreeNeighbours::most_children];
+    for (int child = 0; child < tree.child_count; ++child) {
+      receives[child] = {channel_.member(tree.children[child]), wanted + (child + 1) * count, count};
     }
-    const Send send{kin.parent >= 0 ? channel_.member(kin.parent) : -1, wanted, count};
-    channel_.exchange({&send, kin.parent >= 0 ? 1U : 0U}, {receives, receives + kin.child_count});
+    const Send send{tree.parent >= 0 ? channel_.member(tree.parent) : -1, wanted, count};
+    channel_.exchange({&send, tree.parent >= 0 ? 1U : 0U}, {receives, receives + tree.child_count});
 
     for (std::size_t i = 0; i < count; ++i) {
       unsigned to_children = 0;
-      for (int child = 0; child < kin.child_count; ++child) {
+      for (int child = 0; child < tree.child_count; ++child) {
         to_children |= static_cast<unsigned>(wanted[(child + 1) * count + i]) << child;
       }
       const bool asked = wanted[i] != std::byte{0};
       if (asked || to_children != 0)
-        compare_elements(group[i].index, kin, to_children, mine[i], asked ? &parents[i] : nullptr);
+        compare_elements(group[i].index, tree, to_children, mine[i], asked ? &parents[i] : nullptr);
     }
   }
 
@@ -151,7 +152,7 @@ class CopyCheck {
   }
 
   /// `theirs` is null if only children asked for the elements.
-  SHARDWISE_COLD void compare_elements(int index, const Relatives& kin, unsigned to_children, const Summary& mine,
+  SHARDWISE_COLD void compare_elements(int index, const TreeNeighbours& tree, unsigned to_children, const Summary& mine,
                                        const Summary* theirs) {
     const Entry& entry = table_.list.entries[index];
     const int size = size_of(entry.memory.type);
@@ -170,7 +171,7 @@ class CopyCheck {
       } else {
         transfer(Direction::pack, entry.memory.data, entry.strides(), size, first, count, out);
       }
-      kin.pass_down(channel_, to_children, out, in, count * size);
+      tree.pass_down(channel_, to_children, out, in, count * size);
       if (in == nullptr || first_unequal >= 0 || std::memcmp(out, in, count * size) == 0) continue;
       if (global_squares_ != nullptr) {
         squares += squared_distance(entry.memory.type, out, in, count, power_of_two(-exponent));
@@ -182,9 +183,9 @@ class CopyCheck {
     }
     if (first_unequal >= 0) {
       findings_.add(
-          {entry.label(), " differs from the copy on rank ", kin.parent, ", first at local element ", first_unequal});
+          {entry.label(), " differs from the copy on rank ", tree.parent, ", first at local element ", first_unequal});
     } else if (theirs != nullptr) {
-      judge(index, Wide::of(__builtin_sqrt(squares), exponent), own, kin.parent);
+      judge(index, Wide::of(__builtin_sqrt(squares), exponent), own, tree.parent);
     }
   }
 

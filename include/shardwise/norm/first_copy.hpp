@@ -17,9 +17,9 @@ class FirstCopies {
     if (!table.problems.empty()) return;
     for (const Keyed& item : entries_with_copies(table)) {
       const Entry& entry = table.list.entries[item.index];
-      const RankGroup& holders = table.sharings.kinds[table.fates[item.index].standing.sharing].copies;
+      const RankGroup& holders = table.sharings.kinds[table.states[item.index].list_position.sharing].copies;
       if (groups_.empty() || groups_[groups_.size() - 1].holders.id() != holders.id())
-        groups_.push_back({holders, Relatives(holders, 2)});
+        groups_.push_back({holders, TreeNeighbours(holders, 2)});
       Group& group = groups_[groups_.size() - 1];
       gradients_.push_back({entry.memory, entry.strides(), entry.count(), groups_.size() - 1, group.bytes});
       group.bytes += ceil_div(entry.count() * size_of(entry.memory.type), alignment) * alignment;
@@ -33,7 +33,7 @@ class FirstCopies {
     return sum;
   }
 
-  /// Collective, if the folded record says that the table's copies are not bit-equal. It waits.
+  /// CollectiveCall, if the folded record says that the table's copies are not bit-equal. It waits.
   void pass_if_unequal(MeshState& mesh, const GradTable& table, const Record& record) {
     if (record.measurement.hash == 0) return;
     list(table);
@@ -45,7 +45,7 @@ class FirstCopies {
     }
   }
 
-  /// Collective over each group of holders. `device` is needed only for gradients on a GPU.
+  /// CollectiveCall over each group of holders. `device` is needed only for gradients on a GPU.
   void pass_through_host(Channel& channel, DevicePasses* device) {
     pass(channel, host_buffer_.resize(buffer_bytes()), [device](const Memory& memory, const Transfer& part) {
       if (memory.on_cuda) return device->transfer_with_host(memory.type, part);
@@ -68,7 +68,7 @@ class FirstCopies {
 
   struct Group {
     RankGroup holders;
-    Relatives kin;
+    TreeNeighbours tree;
     std::int64_t bytes = 0;
   };
 
@@ -89,20 +89,20 @@ class FirstCopies {
   template <class Copy>
   void pass(Channel& channel, std::byte* buffer, Copy copy) const {
     for (int group = 0; group < groups_.size(); ++group) {
-      const Relatives& kin = groups_[group].kin;
+      const TreeNeighbours& tree = groups_[group].tree;
       for (std::int64_t begin = 0; begin < groups_[group].bytes; begin += round_bytes) {
         const std::int64_t bytes = smaller(round_bytes, groups_[group].bytes - begin);
-        kin.pass_down(channel, 0, nullptr, buffer, bytes);
+        tree.pass_down(channel, 0, nullptr, buffer, bytes);
         for (const Gradient& gradient : gradients_) {
           const int size = size_of(gradient.memory.type);
           const std::int64_t first = larger<std::int64_t>(0, begin - gradient.start) / size;
           const std::int64_t last = smaller(gradient.count, (begin + bytes - gradient.start) / size);
           if (gradient.group != group || first >= last) continue;
           copy(gradient.memory,
-               Transfer{kin.parent < 0 ? Direction::pack : Direction::unpack, gradient.memory.data, gradient.strides,
+               Transfer{tree.parent < 0 ? Direction::pack : Direction::unpack, gradient.memory.data, gradient.strides,
                         first, last - first, buffer + (gradient.start + first * size - begin)});
         }
-        kin.pass_down(channel, ~0U, buffer, nullptr, bytes);
+        tree.pass_down(channel, ~0U, buffer, nullptr, bytes);
       }
     }
   }

@@ -52,8 +52,8 @@ inline void add_stage_failure(Signature& signature, MeshState& mesh) {
 }
 
 /// This rank's side of the agreement.
-inline Agreement propose(const Claims& claims, const GradTable& table) {
-  Agreement agreement = agreement_for(claims);
+inline Agreement propose(const CallDescription& call, const GradTable& table) {
+  Agreement agreement = agreement_for(call);
   agreement.set(Agreement::counts_f64, table.counts_f64 || table.has_partials);
   agreement.set(Agreement::has_copies_on_host, table.has_copies_on_host);
   agreement.set(Agreement::has_partials, table.has_partials);
@@ -62,7 +62,7 @@ inline Agreement propose(const Claims& claims, const GradTable& table) {
   return agreement;
 }
 
-/// Collective. Returns the folded record if all ranks agree, and otherwise throws on all of them.
+/// CollectiveCall. Returns the folded record if all ranks agree, and otherwise throws on all of them.
 [[gnu::noinline]] inline Record agree(const Job& job, const MeasureTask* task) {
   Problems problems;
   if (job.more_problems != nullptr && !job.more_problems->empty()) problems = *job.more_problems;
@@ -70,8 +70,8 @@ inline Agreement propose(const Claims& claims, const GradTable& table) {
   Signature signature = job.call.signature();
   if (job.mesh != nullptr) signature.add({"scratch limit", job.mesh->scratch_limit});
   if (job.mesh != nullptr && job.channel != job.mesh->stage.get()) add_stage_failure(signature, *job.mesh);
-  const Claims claims{signature, job.table, problems, job.shared};
-  Record record{.agreement = propose(claims, job.table), .measurement = {}};
+  const CallDescription call{signature, job.table, problems, job.shared};
+  Record record{.agreement = propose(call, job.table), .measurement = {}};
   if (task != nullptr && problems.empty()) {
     Observer* observer = job.call.options.statistics != nullptr ? job.call.options.statistics : job.call.stream;
     record.measurement = observer != nullptr ? observer->measure(job, *task) : job.table.measure(*task);
@@ -81,23 +81,24 @@ inline Agreement propose(const Claims& claims, const GradTable& table) {
   const double p = task != nullptr ? task->p : 2;
   const PartialCheck partials =
       job.mesh != nullptr ? PartialCheck{&MeshScratch::of(*job.mesh).reduced, job.mesh->cuda.get()} : PartialCheck{};
-  agree_on(claims, job.channel, record, partials,
+  agree_on(call, job.channel, record, partials,
            [p](Measurement& total, const Measurement& next) { total.add(next, p); });
   return record;
 }
 
-/// Collective. Reduces the Partial entries, and returns all ranks' measurement of the results.
+/// CollectiveCall. Reduces the Partial entries, and returns all ranks' measurement of the results.
 SHARDWISE_COLD inline Measurement measure_partials(const Job& job, const MeasureTask& task) {
   const GradTable& table = job.table;
   Array<Keyed>& order = job.table.pending_order;
   order.clear();
-  for (int i = 0; i < table.fates.size(); ++i) {
-    const Fate& fate = table.fates[i];
-    if (fate.pending.sharing < 0 || table.original_of(i) != i || table.sharings.copy_of(fate.standing).index != 0)
+  for (int i = 0; i < table.states.size(); ++i) {
+    const EntryState& entry_state = table.states[i];
+    if (entry_state.pending.sharing < 0 || table.original_of(i) != i ||
+        table.sharings.copy_of(entry_state.list_position).index != 0)
       continue;
     const ViewData& view = *table.list.entries[i].view;
-    order.push_back({hash_of(table.sharings.listing_of(fate.pending).ranks.id(), view.memory.on_cuda, view.memory.type,
-                             view.pending_op, view.partial, view.grid.axes),
+    order.push_back({hash_of(table.sharings.listing_of(entry_state.pending).ranks.id(), view.memory.on_cuda,
+                             view.memory.type, view.pending_op, view.partial, view.grid.axes),
                      i});
   }
   order.reserve(std::size_t{2} * order.size());
@@ -115,7 +116,7 @@ SHARDWISE_COLD inline Measurement measure_partials(const Job& job, const Measure
   return reduced;
 }
 
-/// Collective. Throws if copies differ by an amount that matters beside a global norm with these squares.
+/// CollectiveCall. Throws if copies differ by an amount that matters beside a global norm with these squares.
 inline void check_copies(const Job& job, const Record& record, const PowerSum& global_squares) {
   if (job.channel == nullptr || job.channel->size() == 1 || !job.call.options.check_replicas) return;
   if (record.agreement.has(Agreement::compare_each_tensor) || record.measurement.hash != 0 ||

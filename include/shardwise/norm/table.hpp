@@ -36,7 +36,7 @@ struct GradTable : CheckedList {
 
   /// Refills the list by `fill(list)`, checks it, and makes it ready for the passes.
   template <class Fill>
-  void build(const Scope& scope, Fill fill) {
+  void build(const CallScope& scope, Fill fill) {
     refill([&] {
       fill(list);
       arrange(scope);
@@ -77,7 +77,7 @@ struct GradTable : CheckedList {
   }
 
  private:
-  [[gnu::noinline]] void arrange(const Scope& scope) {
+  [[gnu::noinline]] void arrange(const CallScope& scope) {
     on_host.clear();
     on_cuda.clear();
     has_copies = has_copies_on_host = counts_f64 = has_narrow_elements = false;
@@ -88,9 +88,9 @@ struct GradTable : CheckedList {
     if ((any_on_cuda || (lists_partials && channel != nullptr && list.device_passes != nullptr)) && !device)
       device = list.device_passes(channel);
     if (device) device->enable(list.device_kernels);
-    check_whereabouts(channel, any_on_cuda ? device.get() : nullptr);
+    check_locations(channel, any_on_cuda ? device.get() : nullptr);
     find_aliases();
-    enrol(scope);
+    find_sharers(scope);
     on_host.pieces.reserve(list.entries.size());
     for (int i = 0; i < list.entries.size(); ++i) place(i);
     if (problems.empty() && uses_cuda()) device->load(on_cuda.pieces, on_cuda.strides, streams);
@@ -99,21 +99,21 @@ struct GradTable : CheckedList {
 
   void place(int index) {
     const Entry& entry = list.entries[index];
-    Fate& fate = fates[index];
-    const Copy copy = sharings.copy_of(fate.standing);
+    EntryState& entry_state = states[index];
+    const Copy copy = sharings.copy_of(entry_state.list_position);
     has_copies |= copy.count > 1;
     if (entry.count() == 0) return;
     has_copies_on_host |= copy.count > 1 && !entry.memory.on_cuda;
     if (const int original = original_of(index); original != index) {
-      fate.piece = fates[original].piece;
-      fate.on_cuda = fates[original].on_cuda;
+      entry_state.piece = states[original].piece;
+      entry_state.on_cuda = states[original].on_cuda;
       return;
     }
     Pieces& side = entry.memory.on_cuda ? on_cuda : on_host;
-    fate.piece = side.pieces.size();
-    fate.on_cuda = entry.memory.on_cuda;
+    entry_state.piece = side.pieces.size();
+    entry_state.on_cuda = entry.memory.on_cuda;
     Piece& piece = side.pieces.push_back(
-        {entry.memory.data, entry.count(), side.length, -1, copy, entry.memory.type, fate.pending.sharing >= 0});
+        {entry.memory.data, entry.count(), side.length, -1, copy, entry.memory.type, entry_state.pending.sharing >= 0});
     side.length += host_length(piece);
     has_narrow_elements |= piece.type != DType::f64;
     counts_f64 |= piece.counted() && piece.type == DType::f64;

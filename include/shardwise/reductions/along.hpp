@@ -14,7 +14,7 @@ namespace detail {
 
 template <class L, int Dim, Reduction Op>
 struct ReducedAlong {
-  static constexpr Spec spec = Spec::of<L>().reduced(Dim, Op);
+  static constexpr LayoutSpec spec = LayoutSpec::of<L>().reduced(Dim, Op);
 };
 
 /// What is done to each total.
@@ -36,7 +36,7 @@ struct Finish {
 /// An average that is pending already cannot be joined by a pending sum.
 template <class Op, class L, int Dim>
 constexpr bool reduces_along() {
-  const Spec spec = Spec::of<L>();
+  const LayoutSpec spec = LayoutSpec::of<L>();
   return commutes_with_pending<Op, L>() && (spec.pending_op() != Reduction::avg || spec.nest(Dim) == 0);
 }
 
@@ -58,13 +58,14 @@ auto reduce_along(X&& x, int correction = -1, double root = 1) {
     space.move_dim(Dim, E::dims - 1);
     const std::int64_t length = outline.shape[Dim];
     for (int dim = Dim; dim + 1 < E::dims; ++dim) outline.shape[dim] = outline.shape[dim + 1];
-    const Venue venue = outline.venue();
-    auto result = allocate<Tensor<T, E::dims - 1, Device, L>>(outline.frame<L>(E::dims - 1, dtype_of<T>), venue.stream);
+    const ExecContext context = outline.context();
+    auto result =
+        allocate<Tensor<T, E::dims - 1, Device, L>>(outline.frame<L>(E::dims - 1, dtype_of<T>), context.stream);
     const Finish finish{correction < 0 ? 1 : 1 / static_cast<double>(larger<std::int64_t>(0, length - correction)),
                         root};
-    in_stream_order<Device>(bound.operands, venue.stream, [&] {
+    in_stream_order<Device>(bound.operands, context.stream, [&] {
       Local<Device>::template reduce_last<FirstKnown<C, AccumulatorOf<Op, E>>, Op>(
-          expression.formula, space, finish, reinterpret_cast<Number<dtype_of<T>>*>(result.data()), venue);
+          expression.formula, space, finish, reinterpret_cast<Number<dtype_of<T>>*>(result.data()), context);
     });
     return result;
   }

@@ -19,7 +19,7 @@ inline constexpr Reduction reduction_for =
 
 template <class Op, class L>
 constexpr bool commutes_with_pending() {
-  const Spec spec = Spec::of<L>();
+  const LayoutSpec spec = LayoutSpec::of<L>();
   return spec.partial_axes() == 0 ||
          (std::is_same_v<Op, op::Add> ? spec.pends_linearly() : spec.pending_op() == reduction_for<Op>);
 }
@@ -38,19 +38,19 @@ struct Total {
 };
 
 template <class Op, class C, class E>
-double reduce_locally(const Binding<E>& bound, const ViewData& frame, const Venue& venue, MeshState& state) {
+double reduce_locally(const Binding<E>& bound, const ViewData& frame, const ExecContext& context, MeshState& state) {
   using Device = typename E::device;
   auto space = bound.space_over(frame);
   double total = 0;
   Storage on_device;
-  if constexpr (!std::is_same_v<Device, Cpu>) on_device = Local<Device>::allocate(sizeof total, venue.stream);
-  in_stream_order<Device>(bound.operands, venue.stream, [&] {
-    Local<Device>::template reduce<C, Op>(bound.expression.formula, space, venue,
+  if constexpr (!std::is_same_v<Device, Cpu>) on_device = Local<Device>::allocate(sizeof total, context.stream);
+  in_stream_order<Device>(bound.operands, context.stream, [&] {
+    Local<Device>::template reduce<C, Op>(bound.expression.formula, space, context,
                                           on_device ? static_cast<double*>(on_device.get()) : &total);
   });
   if (!on_device) return total;
   if (state.cuda) state.cuda->wait();  // the tensor's stream may wait for NCCL, and only this wait has a time-out
-  Local<Device>::copy_with_host(&total, on_device.get(), sizeof total, venue.stream);
+  Local<Device>::copy_with_host(&total, on_device.get(), sizeof total, context.stream);
   return total;
 }
 
@@ -112,7 +112,7 @@ Total reduce_whole(const M& mesh, const char* operation, X&& x, const TotalOptio
   using L = LayoutFrom<typename E::layout::axes, Broadcast<E>>;
   require_linear<commutes_with_pending<Op, L>()>();
   require_kernels<typename E::device>();
-  return collectively(mesh, operation, [&](Collective& call) {
+  return collectively(mesh, operation, [&](CollectiveCall& call) {
     const Binding bound{expression};
     const auto prepare = [&] {
       Outline outline;
@@ -131,7 +131,7 @@ Total reduce_whole(const M& mesh, const char* operation, X&& x, const TotalOptio
                  frame.ragged | frame.partial, grid);
       const double terms = ranks_along(grid, frame.partial);
       const double part = reduce_locally<Op, std::conditional_t<std::is_void_v<C>, AccumulatorOf<Op, E>, C>>(
-          bound, frame, {call.state.cores, outline.venue().stream}, call.state);
+          bound, frame, {call.state.cores, outline.context().stream}, call.state);
       const std::int64_t counted =
           index_along(grid, frame.partial, grid.coord) != 0 ? 0 : (options.count < 0 ? count : options.count);
       CopyTotals<Op>::fill(
@@ -235,7 +235,7 @@ template <class Real = void, AnyMesh M, class X>
   detail::require_routes<M, X&>();
   detail::Call call = detail::norm_call<Result>({.p = p});
   call.operation = "norm";
-  return detail::collectively(mesh, call.operation, [&](detail::Collective& ranks) {
+  return detail::collectively(mesh, call.operation, [&](detail::CollectiveCall& ranks) {
     detail::GradTable& table = detail::MeshScratch::of(ranks.state).table;
     table.build({&ranks.grid, &ranks.state, true},
                 [&](detail::GradList& list) { detail::Collector{list, {.is_gradient = false}}.add(x); });
@@ -245,7 +245,7 @@ template <class Real = void, AnyMesh M, class X>
 
 /// Every rank holds its whole value.
 template <class X>
-concept Readable = (detail::Spec::of<typename X::layout>().count == 0);
+concept Readable = (detail::LayoutSpec::of<typename X::layout>().count == 0);
 
 /// The value of a tensor with one element. It does not communicate; on CUDA it waits for the tensor's stream.
 template <detail::Placed X>

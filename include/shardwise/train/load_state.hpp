@@ -43,7 +43,7 @@ inline StateData moved_like(const StateData& entry, const StateData& like) {
   StateData moved = like;
   moved.view = from;
   moved.view.make_dense();
-  Storage storage = furnish(moved.view, like.kernels.allocate, like.view.memory.stream, like.view.memory.on_cuda);
+  Storage storage = allocate_for(moved.view, like.kernels.allocate, like.view.memory.stream, like.view.memory.on_cuda);
   const StateData& cuda_side = entry.view.memory.on_cuda ? entry : like;
   cuda_side.copy_with_host(storage.get(), from.strided ? packed.get() : from.memory.data, bytes,
                            cuda_side.view.memory.stream);
@@ -60,7 +60,7 @@ inline void copy_entry(MeshState& state, const StateData& target, const StateDat
 
 class StateLoader {
  public:
-  StateLoader(Collective& call, const LoadOptions& options) : call_(call), options_(options) {}
+  StateLoader(CollectiveCall& call, const LoadOptions& options) : call_(call), options_(options) {}
 
   void pair_by_name(const StateDict& targets, const StateDict& sources) {
     Problems& problems = call_.problems();
@@ -89,7 +89,7 @@ class StateLoader {
   }
 
   /// Ranks must agree on what is sharded, and on each whole source that they take their own shards of.
-  void enrol() {
+  void add_operands() {
     std::uint64_t wholes = 0;
     for (std::size_t i = 0; i < pairs_.size(); ++i) {
       const auto& [target, source] = pairs_[i];
@@ -196,7 +196,7 @@ class StateLoader {
     if (shaped.count == flat.count) flat = shaped;
   }
 
-  Collective& call_;
+  CollectiveCall& call_;
   LoadOptions options_;
   std::vector<std::pair<StateData, StateData>> pairs_;
 };
@@ -204,25 +204,25 @@ class StateLoader {
 }  // namespace detail
 
 /// Copies each tensor of `source` into the target of the same name. Sources may be whole tensors, or shards under any
-/// layout on this mesh or a reshape of it. Collective over the ranks of one stage. Everything is checked first: one
+/// layout on this mesh or a reshape of it. CollectiveCall over the ranks of one stage. Everything is checked first: one
 /// `Error`, on all ranks, lists each tensor that is missing, unexpected, misshapen or on the wrong device.
 template <AnyMesh M>
 void load_state(const M& mesh, const StateDict& target, const StateDict& source, const LoadOptions& options = {}) {
-  detail::collectively(mesh, "load_state", [&](detail::Collective& call) {
+  detail::collectively(mesh, "load_state", [&](detail::CollectiveCall& call) {
     detail::StateLoader loader(call, options);
     call.agree({}, [&] {
       loader.pair_by_name(target, source);
-      loader.enrol();
+      loader.add_operands();
     });
     loader.load();
   });
 }
 
 /// A dict that owns a whole copy of each tensor, on the tensor's own device, and so outlives the mesh.
-/// Collective over the ranks of one stage.
+/// CollectiveCall over the ranks of one stage.
 template <AnyMesh M>
 [[nodiscard]] StateDict gather_state(const M& mesh, const StateDict& state) {
-  return detail::collectively(mesh, "gather_state", [&](detail::Collective& call) {
+  return detail::collectively(mesh, "gather_state", [&](detail::CollectiveCall& call) {
     StateDict wholes;
     detail::StateLoader loader(call, {});
     call.agree({}, [&] {
@@ -233,7 +233,8 @@ template <AnyMesh M>
           call.problems().add({"\"", name, "\" is Ragged, so it has no one whole; save each rank's block"});
         detail::StateData whole = part;
         whole.view = detail::ViewData({.cores = call.grid.cores}, {}, entry.shape(), entry.dtype(), {.name = name});
-        whole.storage = detail::furnish(whole.view, part.kernels.allocate, part.view.memory.stream, entry.on_cuda());
+        whole.storage =
+            detail::allocate_for(whole.view, part.kernels.allocate, part.view.memory.stream, entry.on_cuda());
         whole.writable = true;
         whole.before_use = whole.after_load = nullptr;
         whole.is_count = false;
@@ -241,7 +242,7 @@ template <AnyMesh M>
         loader.pair(whole, part);
         wholes.add(StateEntry(std::move(whole)));
       }
-      loader.enrol();
+      loader.add_operands();
     });
     loader.load();
     return wholes;

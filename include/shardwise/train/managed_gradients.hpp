@@ -17,7 +17,7 @@ class ManagedGradients {
 
   void add(TrainedParameter& parameter) { managed_.push_back(&parameter); }
 
-  /// A parameter sits out if no `reduce_grad` reached it and its gradient is zero on all ranks. Collective over the
+  /// A parameter sits out if no `reduce_grad` reached it and its gradient is zero on all ranks. CollectiveCall over the
   /// ranks of one stage, if there is any that none reached.
   void find_unused(MeshState& mesh, const Grid& grid) {
     unreached_.clear();
@@ -33,7 +33,7 @@ class ManagedGradients {
     if (unreached_.empty()) return;
     const int count = unreached_.size();
     mesh.await_cuda();
-    Collective call(mesh, grid, "step");
+    CollectiveCall call(mesh, grid, "step");
     call.agree({{"parameters that no reduce_grad reached", count}, {"hash of those", which}}, [&] {
       is_zero_.clear();
       for (const TrainedParameter* parameter : unreached_) is_zero_.push_back(parameter->managed->is_zero_here());

@@ -105,15 +105,15 @@ class Optimizer {
   }
 
   /// Reads the gradients once for their norm, and then unscales, clips and updates in one pass. The gradients are
-  /// not scaled in memory. Collective. All ranks skip together, or throw `Error` together with nothing changed.
+  /// not scaled in memory. CollectiveCall. All ranks skip together, or throw `Error` together with nothing changed.
   StepResult step(const StepOptions& options = {}) { return core_->step(options, nullptr); }
 
   /// The same, with the norm already streamed. The stream must have been fed exactly this optimizer's gradients.
   StepResult step(const StepOptions& options, NormStream<M>& stream) { return core_->step(options, &state_of(stream)); }
 
   /// Enqueues `step`, with the same bits, for parameters that are all on the GPU. It never waits, allocates only the
-  /// first time, and can be captured in a CUDA graph. It publishes the options as they are now. Collective. An error
-  /// suppresses the step on all ranks, and is thrown by `out.get()`.
+  /// first time, and can be captured in a CUDA graph. It publishes the options as they are now. CollectiveCall. An
+  /// error suppresses the step on all ranks, and is thrown by `out.get()`.
   void step_async(DeviceStepResult& out, const StepOptions& options = {}) {
     on_device("step_async", [&](auto& steps) { steps.enqueue(out, options); });
   }
@@ -265,8 +265,9 @@ class Optimizer {
       detail::ViewData& state = views[detail::UpdateStreams::first + i].emplace(data_of(parameter));
       state.make_dense();
       state.retype(dtype_of<typename Kind::State>);
-      core_->storage.push_back(detail::furnish(state, allocate != nullptr ? allocate : detail::Local<Device>::allocate,
-                                               state.memory.stream, state.memory.on_cuda));
+      core_->storage.push_back(detail::allocate_for(state,
+                                                    allocate != nullptr ? allocate : detail::Local<Device>::allocate,
+                                                    state.memory.stream, state.memory.on_cuda));
       detail::Local<Device>::zero(state.memory.data, state.count * sizeof(typename Kind::State), state.memory.stream);
       const std::string state_name =
           detail::text({name, Kind::states == 1 ? ".momentum_buffer" : (i == 0 ? ".exp_avg" : ".exp_avg_sq")});

@@ -188,10 +188,10 @@ class OptimizerCore {
     int entry = 0;
     for (const TrainedParameter& parameter : parameters.all) {
       if (parameter.key.clip_group != clip_group || !parameter.batched) continue;
-      const Standing standing = table.fates[entry++].standing;
-      if (standing.sharing < 0) continue;
-      shared_[table.sharings.kinds[standing.sharing].listing].listing.hash +=
-          hash_of(standing.ordinal, group_hashes_[parameter.key.group], bits_of(parameter.key.missed_steps));
+      const ListPosition list_position = table.states[entry++].list_position;
+      if (list_position.sharing < 0) continue;
+      shared_[table.sharings.kinds[list_position.sharing].listing].listing.hash +=
+          hash_of(list_position.ordinal, group_hashes_[parameter.key.group], bits_of(parameter.key.missed_steps));
     }
     return shared_;
   }

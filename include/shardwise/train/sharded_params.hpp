@@ -61,9 +61,9 @@ concept StoredBy = std::is_same_v<typename detail::ExpressionOf<X>::device, type
 
 /// Ranks along the axis hold terms of a sum, or different shards, and not copies.
 template <class X, class Axis>
-concept SplitAlong = (detail::Spec::of<typename X::layout>().on(X::layout::axes::template index_of<Axis>).kind ==
+concept SplitAlong = (detail::LayoutSpec::of<typename X::layout>().on(X::layout::axes::template index_of<Axis>).kind ==
                           detail::PlacementKind::partial ||
-                      detail::Spec::of<typename X::layout>().on(X::layout::axes::template index_of<Axis>).kind ==
+                      detail::LayoutSpec::of<typename X::layout>().on(X::layout::axes::template index_of<Axis>).kind ==
                           detail::PlacementKind::shard);
 
 /// Shards each parameter's first dimension over `Axis`, inside its other shards. It owns the shards.
@@ -154,7 +154,7 @@ class ShardedParams {
   /// Views of the master weights, by name.
   [[nodiscard]] const StateDict& state() const { return state_; }
 
-  /// The parameter on the computing device, whole along `Axis`. Collective. Under offload, its shard is copied on a
+  /// The parameter on the computing device, whole along `Axis`. CollectiveCall. Under offload, its shard is copied on a
   /// stream of its own, beside the previous parameter's all-gather. On CUDA the result is on the mesh's stream.
   template <class T, class Stored, class Gathered>
   [[nodiscard]] Gathered gather(const Parameter<T, Stored, Gathered>& parameter) {
@@ -172,7 +172,8 @@ class ShardedParams {
   }
 
   /// Reduce-scatters a gathered parameter's gradient, usually `Partial` along `Axis`, into `parameter.grad`, or adds
-  /// it to that. Collective. Under offload the copy to the host runs beside later work; norms and steps wait for it.
+  /// it to that. CollectiveCall. Under offload the copy to the host runs beside later work; norms and steps wait for
+  /// it.
   template <class T, class Stored, class Gathered, detail::Placed X>
   auto reduce_grad(const Parameter<T, Stored, Gathered>& parameter, const X& gradient, bool accumulate = false) {
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
@@ -282,8 +283,9 @@ class ShardedParams {
   void sum_into(const Target& target, const X& gradient, bool accumulates) {
     using Real = typename Target::element_type;
     using T = detail::Number<dtype_of<typename X::element_type>>;
-    constexpr detail::Route route = detail::Route::between(detail::Spec::of<typename X::layout>(),
-                                                           detail::Spec::of<typename Target::layout>(), M::axes::count);
+    constexpr detail::Route route =
+        detail::Route::between(detail::LayoutSpec::of<typename X::layout>(),
+                               detail::LayoutSpec::of<typename Target::layout>(), M::axes::count);
     if constexpr (!std::is_same_v<T, Real> &&
                   (route.reduced == 0 || route.replicated != 0 || sizeof(T) > sizeof(Real))) {
       sum_into(target, cast<Real>(gradient), accumulates);
@@ -291,7 +293,7 @@ class ShardedParams {
                          detail::require_route<typename X::layout, typename Target::layout>()) {
       static_assert(X::dims == Target::dims,
                     "shardwise: a gradient has its parameter's dimensions; make its view with that shape.");
-      detail::Journey journey = detail::journey_to<X, typename Target::layout>(mesh_);
+      detail::MoveContext journey = detail::move_context<X, typename Target::layout>(mesh_);
       journey.kernels = detail::MoveKernels::of<compute_device, T, Real>();
       journey.accumulates = accumulates;
       detail::redistribute_data(journey, data_of(gradient), data_of(target));
@@ -311,7 +313,7 @@ class ShardedParams {
     detail::ViewData data(grid_of(mesh_), V::layout::placements, shape, dtype_of<typename V::element_type>,
                           {.name = std::string(name)});
     CudaStream stream = copies ? nullptr : stream_;
-    storage_.push_back(detail::furnish(data, allocator(), stream, std::is_same_v<storage_device, Cuda>));
+    storage_.push_back(detail::allocate_for(data, allocator(), stream, std::is_same_v<storage_device, Cuda>));
     detail::Local<storage_device>::zero(data.memory.data, data.count * sizeof(typename V::element_type), stream);
     data.copy_is_stale = copy_is_stale;
     return V(std::move(data));

@@ -107,19 +107,19 @@ class GradStats final : public detail::Observer {
     groups_.clear();
     std::uint64_t names = 0;
     int group_start = 0;
-    for (int i = 0; i < table.fates.size(); ++i) {
+    for (int i = 0; i < table.states.size(); ++i) {
       const detail::Entry& entry = table.list.entries[i];
       if (entry.position.item <= 0) {
         group_start = i;
         groups_.push_back({});
         names = detail::mix(names, detail::hash_of_text(name_group(groups_.size() - 1, entry)));
       }
-      const detail::Fate& fate = table.fates[i];
+      const detail::EntryState& entry_state = table.states[i];
       const int original = table.original_of(i);
-      if (fate.piece < 0 || (original != i && original >= group_start)) continue;
-      const Census& census = (fate.on_cuda ? on_cuda_ : on_host_)[fate.piece];
-      const bool first_in_stage =
-          fate.standing.sharing < 0 || table.sharings.kinds[fate.standing.sharing].copies.is_first_in_stage();
+      if (entry_state.piece < 0 || (original != i && original >= group_start)) continue;
+      const Census& census = (entry_state.on_cuda ? on_cuda_ : on_host_)[entry_state.piece];
+      const bool first_in_stage = entry_state.list_position.sharing < 0 ||
+                                  table.sharings.kinds[entry_state.list_position.sharing].copies.is_first_in_stage();
       groups_[groups_.size() - 1].add(
           first_in_stage ? census : Census{{}, census.peak >= detail::infinity_bits ? census.peak : 0});
     }

@@ -21,17 +21,17 @@ class WrittenMemory {
 
   /// Reports tensors that overlap, are gone or are on the wrong device, and prepares the batches. It does nothing if
   /// neither the tensors nor the batches have changed since it last passed.
-  void check(const Scope& scope, std::span<UpdateBatch> batches, bool batches_are_new, Problems& found) {
+  void check(const CallScope& scope, std::span<UpdateBatch> batches, bool batches_are_new, Problems& found) {
     if (batches_are_new || !checked_ || list_.any_expired()) check_all(scope, batches, found);
   }
 
  private:
-  SHARDWISE_COLD void check_all(const Scope& scope, std::span<UpdateBatch> batches, Problems& found) {
+  SHARDWISE_COLD void check_all(const CallScope& scope, std::span<UpdateBatch> batches, Problems& found) {
     CheckedList all;
     all.refill([&] {
       all.list.add_all_of(list_);
       all.check_entries(scope);
-      if (all.problems.empty()) all.check_whereabouts(scope.state->cuda.get(), nullptr);
+      if (all.problems.empty()) all.check_locations(scope.state->cuda.get(), nullptr);
       all.find_aliases();
       for (int i = 0; i < all.list.entries.size(); ++i) {
         if (all.original_of(i) == i) continue;

@@ -184,7 +184,7 @@ struct Combination {
 };
 
 /// Where local work runs.
-struct Venue {
+struct ExecContext {
   Cores cores{};
   CudaStream stream = nullptr;
 };

@@ -39,7 +39,7 @@ SHARDWISE_KERNEL V identity_of(op::Add /*op*/) {
 }
 template <class V>
 SHARDWISE_KERNEL V identity_of(op::Maximum /*op*/) {
-  return as<V>(pinned(IntsLike<V>{} + (Anatomy<V>::infinity | ~Anatomy<V>::no_sign)));
+  return as<V>(pinned(IntsLike<V>{} + (FloatTraits<V>::infinity | ~FloatTraits<V>::no_sign)));
 }
 template <class V>
 SHARDWISE_KERNEL V identity_of(op::Minimum /*op*/) {

@@ -2,12 +2,12 @@
 
 template <class V>
 SHARDWISE_KERNEL IntsLike<V> size_bits(V x) {
-  return pinned(as<IntsLike<V>>(x)) & Anatomy<V>::no_sign;
+  return pinned(as<IntsLike<V>>(x)) & FloatTraits<V>::no_sign;
 }
 
 template <class V>
 SHARDWISE_KERNEL V infinite() {
-  return as<V>(IntsLike<V>{} + Anatomy<V>::infinity);
+  return as<V>(IntsLike<V>{} + FloatTraits<V>::infinity);
 }
 
 template <class V>
@@ -48,8 +48,8 @@ SHARDWISE_KERNEL V compute(op::Sqrt /*op*/, V x) {
 template <class V>
 SHARDWISE_KERNEL V compute(op::Maximum /*op*/, V a, V b) {
   const V plain = b > a ? b : a;
-  const V kept = size_bits(a) > Anatomy<V>::infinity ? a : plain;
-  return size_bits(b) > Anatomy<V>::infinity ? b : kept;
+  const V kept = size_bits(a) > FloatTraits<V>::infinity ? a : plain;
+  return size_bits(b) > FloatTraits<V>::infinity ? b : kept;
 }
 
 template <class V>
@@ -72,16 +72,16 @@ SHARDWISE_KERNEL V compute(op::IsNonFinite test, V x) {
 /// x - n ln 2, with ln 2 in two parts, the first of which multiplies exactly.
 template <class V>
 SHARDWISE_KERNEL V less_logs_of_two(V x, V n) {
-  constexpr double high = Anatomy<V>::wide ? 0x1.62e42feep-1 : 0x1.62ep-1;
-  constexpr double low = Anatomy<V>::wide ? 1.9082149292705877e-10 : 3.194618494528623e-05;
+  constexpr double high = FloatTraits<V>::wide ? 0x1.62e42feep-1 : 0x1.62ep-1;
+  constexpr double low = FloatTraits<V>::wide ? 1.9082149292705877e-10 : 3.194618494528623e-05;
   return pinned(pinned(x - n * splat<V>(high)) - n * splat<V>(low));
 }
 
 template <class V>
 [[gnu::always_inline]] SHARDWISE_KERNEL V compute(op::Exp /*op*/, V x) {
   // What would vanish is set aside first, since arithmetic that underflows is slow on some processors.
-  const auto vanishes = x < splat<V>(Anatomy<V>::wide ? -746 : -104);
-  const V highest = splat<V>(Anatomy<V>::wide ? 710 : 89);
+  const auto vanishes = x < splat<V>(FloatTraits<V>::wide ? -746 : -104);
+  const V highest = splat<V>(FloatTraits<V>::wide ? 710 : 89);
   x = vanishes ? V{} : x;
   x = x > highest ? highest : x;
   const V n = nearest_whole(x * splat<V>(1.4426950408889634));
@@ -93,10 +93,10 @@ template <class V>
 
 template <class V>
 [[gnu::always_inline]] SHARDWISE_KERNEL V compute(op::Log /*op*/, V x) {
-  const auto special = size_bits(x) >= Anatomy<V>::infinity;
+  const auto special = size_bits(x) >= FloatTraits<V>::infinity;
   const Log2<V> log = split_log2(special ? splat<V>(1) : magnitude(x));
   V result = special ? x : (log.whole + log.fraction) * splat<V>(0.6931471805599453);
-  result = x < V{} ? as<V>(IntsLike<V>{} + Anatomy<V>::no_sign) : result;
+  result = x < V{} ? as<V>(IntsLike<V>{} + FloatTraits<V>::no_sign) : result;
   return size_bits(x) == 0 ? -infinite<V>() : result;
 }
 
@@ -159,5 +159,5 @@ template <class V>
   const V turn = pinned(narrowed<V>(unit_interval<24>(first << 40), unit_interval<24>(second << 40)));
   const V angle = (turn - splat<V>(0.5)) * splat<V>(3.141592653589793);
   return square_root((log.whole + log.fraction) * splat<V>(-1.3862943611198906)) * angle *
-         series<InverseFactorial, 1, 2, Anatomy<V>::wide ? 9 : 6>(-angle * angle);
+         series<InverseFactorial, 1, 2, FloatTraits<V>::wide ? 9 : 6>(-angle * angle);
 }

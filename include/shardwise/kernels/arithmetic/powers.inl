@@ -3,7 +3,7 @@
 
 /// The format of V's lanes.
 template <class V>
-struct Anatomy {
+struct FloatTraits {
   using Int = std::make_signed_t<BitsOf<LaneOf<V>>>;
   static constexpr bool wide = sizeof(Int) == 8;
   static constexpr int fraction = wide ? 52 : 23;
@@ -16,7 +16,7 @@ struct Anatomy {
 
 template <class V>
 SHARDWISE_KERNEL V magnitude(V x) {
-  return as<V>(as<IntsLike<V>>(x) & Anatomy<V>::no_sign);
+  return as<V>(as<IntsLike<V>>(x) & FloatTraits<V>::no_sign);
 }
 
 /// The sum of x^k * Coefficient(First + k * Step) for k below Count.
@@ -40,7 +40,7 @@ struct Log2 {
 /// For finite x > 0, subnormal too.
 template <class V>
 [[gnu::always_inline]] SHARDWISE_KERNEL Log2<V> split_log2(V x) {
-  using A = Anatomy<V>;
+  using A = FloatTraits<V>;
   constexpr auto sqrt_half = bit_cast<typename A::Int>(static_cast<LaneOf<V>>(0.7071067811865476));
   constexpr auto whole_bits = bit_cast<typename A::Int>(static_cast<LaneOf<V>>(A::whole));
   const auto tiny = x < splat<V>(A::wide ? 0x1p-1000 : 0x1p-100);
@@ -65,20 +65,20 @@ SHARDWISE_KERNEL V log2_ratio(const Log2<V>& x, const Log2<V>& y) {
 /// e^y - 1, for |y| up to ln(2) / 2.
 template <class V>
 [[gnu::always_inline]] SHARDWISE_KERNEL V expm1_near_zero(V y) {
-  constexpr int terms = Anatomy<V>::wide ? 6 : 3;
+  constexpr int terms = FloatTraits<V>::wide ? 6 : 3;
   const V y2 = y * y;
   return pinned(y + y2 * (series<InverseFactorial, 2, 2, terms>(y2) + y * series<InverseFactorial, 3, 2, terms>(y2)));
 }
 
 template <class V>
 SHARDWISE_KERNEL V nearest_whole(V t) {
-  return pinned(pinned(t + splat<V>(1.5 * Anatomy<V>::whole)) - splat<V>(1.5 * Anatomy<V>::whole));
+  return pinned(pinned(t + splat<V>(1.5 * FloatTraits<V>::whole)) - splat<V>(1.5 * FloatTraits<V>::whole));
 }
 
 /// For a whole n that gives a normal number.
 template <class V>
 SHARDWISE_KERNEL V two_to(V n) {
-  using A = Anatomy<V>;
+  using A = FloatTraits<V>;
   return as<V>((as<IntsLike<V>>(pinned(n + splat<V>(A::whole + A::bias))) & (2 * A::bias + 1)) << A::fraction);
 }
 

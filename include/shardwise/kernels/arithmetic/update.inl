@@ -24,11 +24,12 @@ template <class T>
     const Floats offset = size < splat<Floats>(0x1p-14) ? splat<Floats>(0x1p-14) : Floats{};
     const auto shifted = as<Uints>(rounded_sum(size, offset));
     const Floats rounded = pinned(as<Floats>((shifted + (noise >> 3)) & 0xffffe000) - offset);
-    return size_bits(x) >= Anatomy<Floats>::infinity ? x : as<Floats>(as<Uints>(rounded) | (as<Uints>(x) & 0x80000000));
+    return size_bits(x) >= FloatTraits<Floats>::infinity ? x
+                                                         : as<Floats>(as<Uints>(rounded) | (as<Uints>(x) & 0x80000000));
   } else {
     const auto rounded = as<Floats>((as<Uints>(x) + noise) & 0xffff0000);
     // A GPU's NaN has all its lower bits set, so adding to it would carry into the sign. A CPU's has none set.
-    if constexpr (sizeof(Floats) == sizeof(float)) return size_bits(x) >= Anatomy<Floats>::infinity ? x : rounded;
+    if constexpr (sizeof(Floats) == sizeof(float)) return size_bits(x) >= FloatTraits<Floats>::infinity ? x : rounded;
     return rounded;
   }
 }

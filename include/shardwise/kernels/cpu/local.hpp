@@ -74,24 +74,25 @@ struct Local<Cpu> {
   }
 
   template <class T, class Out>
-  static void combine(const Combination& job, const Venue& venue) {
+  static void combine(const Combination& job, const ExecContext& context) {
     const auto run = SHARDWISE_DISPATCH(combine_run<T, Out>);
-    split_among(workers_for(venue.cores, job.count * job.ranks * static_cast<int>(sizeof(T))), job.count, 1024,
+    split_among(workers_for(context.cores, job.count * job.ranks * static_cast<int>(sizeof(T))), job.count, 1024,
                 [&](int /*worker*/, std::int64_t begin, std::int64_t end) { run(job, begin, end); });
   }
 
   /// Writes the formula's value, evaluated in `C`, to each element of operand 0.
   template <class C, class Out, class Formula>
-  static void map(const Formula& formula, Space<Formula::inputs + 1>& space, const Venue& venue) {
+  static void map(const Formula& formula, Space<Formula::inputs + 1>& space, const ExecContext& context) {
     const std::int64_t count = space.count();
     if (count == 0) return;
     space.merge_dims();
-    HostMap{SHARDWISE_DISPATCH(map_run<C, Out, Formula>), &formula}.over(space, count, venue.cores);
+    HostMap{SHARDWISE_DISPATCH(map_run<C, Out, Formula>), &formula}.over(space, count, context.cores);
   }
 
   /// Reduces the formula's values over the whole space. Operand 0 is not used.
   template <class C, class Op, class Formula>
-  static void reduce(const Formula& formula, Space<Formula::inputs + 1>& space, const Venue& venue, double* result) {
+  static void reduce(const Formula& formula, Space<Formula::inputs + 1>& space, const ExecContext& context,
+                     double* result) {
     double& total = *result = scalar::identity_of<double>(Op{});
     const std::int64_t count = space.count();
     if (count == 0) return;
@@ -99,7 +100,7 @@ struct Local<Cpu> {
     const HostReduction<Op> reduction{SHARDWISE_DISPATCH(reduce_run<C, Op, Formula>), &formula};
     constexpr int most_workers = 256;
     double parts[most_workers];
-    const int workers = smaller(workers_for(venue.cores, space, count), most_workers);
+    const int workers = smaller(workers_for(context.cores, space, count), most_workers);
     split_among(workers, count, 2048, [&](int worker, std::int64_t begin, std::int64_t end) {
       Sweep sweep = reduction.sweep_of(space);
       double part = total;
@@ -112,12 +113,12 @@ struct Local<Cpu> {
   /// Reduces along the last dimension into a dense `out`, as `finish(total)`.
   template <class C, class Op, class Out, class Formula, class Finish>
   static void reduce_last(const Formula& formula, Space<Formula::inputs + 1>& space, Finish finish, Out* out,
-                          const Venue& venue) {
+                          const ExecContext& context) {
     const int last = space.dims - 1;
     const std::int64_t length = space.extent[last];
     std::int64_t outputs = 1;
     for (int dim = 0; dim < last; ++dim) outputs *= space.extent[dim];
-    const int workers = workers_for(venue.cores, space, outputs * length);
+    const int workers = workers_for(context.cores, space, outputs * length);
     const auto store = [&](std::int64_t at, const double& total) { scalar::store_as(out + at, finish(total)); };
     // Go across the outputs when that is the way memory lies, or when rows are too short for vectors.
     if (length > 0 && outputs >= 16 && (length < 16 || space.operand[1].stride[last] > 1)) {
@@ -137,8 +138,8 @@ struct Local<Cpu> {
 
   /// Calls `work(i)` for each i below `count`, in any order. Each call moves about `bytes`.
   template <class Work>
-  static void for_each(std::int64_t count, std::int64_t bytes, const Work& work, const Venue& venue) {
-    split_among(workers_for(venue.cores, count * bytes), count, 1,
+  static void for_each(std::int64_t count, std::int64_t bytes, const Work& work, const ExecContext& context) {
+    split_among(workers_for(context.cores, count * bytes), count, 1,
                 [&](int /*worker*/, std::int64_t begin, std::int64_t end) {
                   for (std::int64_t i = begin; i < end; ++i) work(i);
                 });

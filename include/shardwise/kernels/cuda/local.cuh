@@ -64,34 +64,35 @@ struct Local<Device> {
   }
 
   template <class T, class Out>
-  static void combine(const Combination& job, const Venue& venue) {
-    gpu::enqueue_combination<T, Out>(job, venue.stream);
+  static void combine(const Combination& job, const ExecContext& context) {
+    gpu::enqueue_combination<T, Out>(job, context.stream);
   }
 
   template <class C, class Out, class Formula>
-  static void map(const Formula& formula, Space<Formula::inputs + 1>& space, const Venue& venue) {
-    gpu::enqueue_map<C, Out>(formula, space, venue.stream);
+  static void map(const Formula& formula, Space<Formula::inputs + 1>& space, const ExecContext& context) {
+    gpu::enqueue_map<C, Out>(formula, space, context.stream);
   }
 
   /// `total` is written in stream order; the caller waits.
   template <class C, class Op, class Formula>
-  static void reduce(const Formula& formula, Space<Formula::inputs + 1>& space, const Venue& venue, double* total) {
-    gpu::enqueue_reduction<C, Op, double, Formula, gpu::Unchanged>(formula, space, true, {total, {}}, venue.stream);
+  static void reduce(const Formula& formula, Space<Formula::inputs + 1>& space, const ExecContext& context,
+                     double* total) {
+    gpu::enqueue_reduction<C, Op, double, Formula, gpu::Unchanged>(formula, space, true, {total, {}}, context.stream);
   }
 
   template <class C, class Op, class Out, class Formula, class Finish>
   static void reduce_last(const Formula& formula, Space<Formula::inputs + 1>& space, Finish finish, Out* out,
-                          const Venue& venue) {
+                          const ExecContext& context) {
     for (int dim = 0; dim + 1 < space.dims; ++dim) {
       if (space.extent[dim] == 0) return;
     }
-    gpu::enqueue_reduction<C, Op, Out, Formula, Finish>(formula, space, false, {out, finish}, venue.stream);
+    gpu::enqueue_reduction<C, Op, Out, Formula, Finish>(formula, space, false, {out, finish}, context.stream);
   }
 
   template <class Work>
-  static void for_each(std::int64_t count, std::int64_t /*bytes*/, const Work& work, const Venue& venue) {
+  static void for_each(std::int64_t count, std::int64_t /*bytes*/, const Work& work, const ExecContext& context) {
     if (count > 0)
-      gpu::launch(gpu::each_kernel<Work>, {work, count}, ceil_div(count, gpu::block_threads), venue.stream);
+      gpu::launch(gpu::each_kernel<Work>, {work, count}, ceil_div(count, gpu::block_threads), context.stream);
   }
 
   /// In either direction. Outside a capture, a pageable source has been read by the time that it returns.

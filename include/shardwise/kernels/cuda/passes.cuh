@@ -46,7 +46,7 @@ class Passes final : public DevicePasses {
 
   Passes(WorkStream* work, int gpu) : gpu_(gpu), streams_(work) {}
 
-  Whereabouts locate(const void* pointer) override { return locate_memory(pointer); }
+  MemoryLocation locate(const void* pointer) override { return locate_memory(pointer); }
   int gpu() override { return gpu_; }
   void begin_range(const char* name) override { gpu::begin_range(name); }
   void end_range() override { gpu::end_range(); }
@@ -208,7 +208,7 @@ class Passes final : public DevicePasses {
     int exact_blocks = 0;
   };
 
-  struct Scratch {
+  struct MeshScratchBase {
     Measurement partials[max_blocks];
     ExactSum exact;
     unsigned counter;
@@ -297,7 +297,7 @@ class Passes final : public DevicePasses {
   int gpu_;
   OfType types_[dtype_count];
   ResidentList resident_;
-  DeviceMemory<Scratch> scratch_ = allocate_on_gpu<Scratch>();
+  DeviceMemory<MeshScratchBase> scratch_ = allocate_on_gpu<MeshScratchBase>();
   bool counter_is_zero_ = false;
   PinnedMemory<Mailbox> mailbox_ = allocate_pinned<Mailbox>();
   PinnedMemory<std::byte> staging_;

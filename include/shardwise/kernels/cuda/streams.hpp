@@ -48,7 +48,7 @@ class Streams {
       if (stream != work_ && (!capturing || is_capturing(stream)))
         order_streams(joined_.push_back(stream), work_, event_);
     }
-    // Scratch memory passes from one call to the next, which may be on another stream.
+    // MeshScratchBase memory passes from one call to the next, which may be on another stream.
     if (!capturing && (in_graph_ || (unfinished_ && unfinished_on_ != work_))) follow_calls(work_);
   }
 

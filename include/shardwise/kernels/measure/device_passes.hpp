@@ -33,7 +33,7 @@ class DevicePasses {
  public:
   virtual ~DevicePasses() = default;
 
-  virtual Whereabouts locate(const void* pointer) = 0;
+  virtual MemoryLocation locate(const void* pointer) = 0;
   virtual int gpu() = 0;
 
   /// Opens and closes a range for profilers. `name` ends in a null.

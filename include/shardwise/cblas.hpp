@@ -34,7 +34,7 @@ struct Cblas : detail::BlasScratch<Cpu> {
   }
 };
 
-template <detail::Placed A, detail::Placed B>
+template <AnyTensor A, AnyTensor B>
 [[nodiscard]] auto matmul(const A& a, const B& b) {
   return matmul(Cblas{}, a, b);
 }

@@ -9,6 +9,7 @@
 #include "core/view.hpp"
 #include "interop/any_view.hpp"
 #include "math/create.hpp"
+#include "math/device_copy.hpp"
 #include "math/pointwise.hpp"
 #include "math/views.hpp"
 #include "nn/cross_entropy.hpp"

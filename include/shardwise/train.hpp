@@ -9,5 +9,6 @@
 #include "train/statistics.hpp"
 
 #if defined(__CUDACC__)
+#include "cuda.cuh"
 #include "train/step_async.cuh"
 #endif

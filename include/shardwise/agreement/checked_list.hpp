@@ -5,6 +5,7 @@
 #include <exception>
 
 #include "../comm/mesh_state.hpp"
+#include "../kernels/measure/device_passes.hpp"
 #include "aliases.hpp"
 #include "sharing.hpp"
 
@@ -26,7 +27,6 @@ struct EntryState {
 };
 
 struct CheckedList {
-  GradList list;
   Problems problems;
   SharingTable sharings;
   Array<EntryState> states;
@@ -36,9 +36,13 @@ struct CheckedList {
   bool lists_partials = false;
   bool has_partials = false;  // that span ranks
 
+  /// Those of the list that `refill` was last given.
+  [[nodiscard]] const Array<Entry>& entries() const { return list_->entries; }
+
   /// Empties the list and runs `steps`. Whatever goes wrong in them lands in `problems`, for all ranks to hear.
-  template <class Steps>
-  void refill(Steps steps) {
+  template <class List, class Steps>
+  void refill(List& list, Steps steps) {
+    list_ = &list;
     problems.clear();
     problems.most_lines = Problems::usual_lines;
     list.clear();
@@ -59,7 +63,7 @@ struct CheckedList {
     streams.clear();
     aliases_.clear();
     any_on_cuda = any_read_only = lists_partials = has_partials = false;
-    for (const Entry& entry : list.entries) {
+    for (const Entry& entry : entries()) {
       check(entry, scope.mesh);
       any_on_cuda |= entry.memory.on_cuda && entry.count() > 0;
       any_read_only |= entry.memory.read_only;
@@ -73,15 +77,15 @@ struct CheckedList {
     if (channel != nullptr || device != nullptr) locate_entries(channel, device);
   }
 
-  void find_aliases() { aliases_.find(list.entries, problems); }
+  void find_aliases() { aliases_.find(entries(), problems); }
   [[nodiscard]] int original_of(int index) const { return aliases_.original_of(index); }
 
   [[gnu::noinline]] void find_sharers(const CallScope& scope) {
     const bool shared = scope.mesh != nullptr && scope.mesh->size > 1;
     sharings.reset(shared ? *scope.mesh : Grid{}, scope.within_stage);
-    states.assign(list.entries.size(), {});
-    for (int i = 0; shared && i < list.entries.size(); ++i) {
-      const Entry& entry = list.entries[i];
+    states.assign(entries().size(), {});
+    for (int i = 0; shared && i < entries().size(); ++i) {
+      const Entry& entry = entries()[i];
       states[i].list_position = sharings.add(entry);
       const int original = original_of(i);
       if (entry.view != nullptr && entry.view->partial != 0 && !entry.view->absent) {
@@ -114,7 +118,7 @@ struct CheckedList {
   SHARDWISE_COLD void locate_entries(CudaChannel* channel, DevicePasses* device) {
     using Kind = MemoryLocation::Kind;
     const int gpu = channel != nullptr ? channel->gpu() : device->gpu();
-    for (const Entry& entry : list.entries) {
+    for (const Entry& entry : entries()) {
       if (entry.count() == 0) continue;
       const MemoryLocation is =
           channel != nullptr ? channel->locate(entry.memory.data) : device->locate(entry.memory.data);
@@ -135,11 +139,11 @@ struct CheckedList {
       return list_position.sharing < 0 ? 0 : sharings.kinds[list_position.sharing].copies.id();
     };
     const auto op = [&](int of) {
-      return states[of].pending.sharing < 0 ? Reduction::sum : list.entries[of].view->pending_op;
+      return states[of].pending.sharing < 0 ? Reduction::sum : entries()[of].view->pending_op;
     };
     if (holders(states[original].list_position) != holders(states[repeat].list_position) ||
         holders(states[original].pending) != holders(states[repeat].pending) || op(original) != op(repeat)) {
-      problems.add({list.entries[original].label(), " and ", list.entries[repeat].label(),
+      problems.add({entries()[original].label(), " and ", entries()[repeat].label(),
                     " are the same elements, but their placements differ"});
     }
   }
@@ -151,6 +155,7 @@ struct CheckedList {
     streams.push_back(stream);
   }
 
+  const TensorList* list_ = nullptr;
   Aliases aliases_;
 };
 

@@ -8,25 +8,28 @@
 
 #include "../comm/mesh.hpp"
 #include "agree.hpp"
-#include "workspace.hpp"
 
 namespace shardwise::detail {
 
 class CollectiveCall {
  public:
   CollectiveCall(MeshState& mesh, const Grid& ranks, const char* operation)
-      : state(mesh), grid(ranks), operation_(operation), operands_(MeshScratch::of(state).operands) {}
+      : state(mesh),
+        grid(ranks),
+        operation_(operation),
+        list_(mesh.scratch.get<Operands>().list),
+        operands_(mesh.scratch.get<Operands>().checked) {}
 
   void add(const ViewData& view, int argument, int item = -1) {
-    operands_.list.add({view.memory, &view, {.argument = argument, .item = item, .is_gradient = false}});
+    list_.add({view.memory, &view, {.argument = argument, .item = item, .is_gradient = false}});
   }
 
   void add_target(const ViewData& view, int argument) {
-    operands_.list.add({view.memory, &view, {.argument = argument, .is_gradient = false, .is_overwritten = true}});
+    list_.add({view.memory, &view, {.argument = argument, .is_gradient = false, .is_overwritten = true}});
   }
 
   /// For a view that would not outlive `prepare`.
-  void add_copy(const ViewData& view, int argument) { add(*operands_.list.keep(view), argument); }
+  void add_copy(const ViewData& view, int argument) { add(*list_.keep(view), argument); }
 
   /// Checks this rank's operands. If they are `written` in place, they must not overlap.
   void check(bool written = false) {
@@ -58,14 +61,14 @@ class CollectiveCall {
   template <class Prepare, class Add>
   void agree(std::initializer_list<NamedValue> values, Prepare prepare, Add add) {
     record_ = {};
-    operands_.refill(prepare);
+    operands_.refill(list_, prepare);
     Signature signature(operation_);
     signature.add(values);
     signature.add({"scratch limit", state.scratch_limit});
     const CallDescription call{
         signature, operands_, operands_.problems, {shared_ ? &*shared_ : nullptr, shared_ ? 1U : 0U}};
     record_.agreement = agreement_for(call);
-    agree_on(call, &channel(), record_, {&MeshScratch::of(state).reduced},
+    agree_on(call, &channel(), record_, {&ReducedBuffers::of(state)},
              [&add](Measurement& total, const Measurement& next) { add(total.sketch, next.sketch); });
   }
 
@@ -81,7 +84,13 @@ class CollectiveCall {
   const Grid& grid;
 
  private:
+  struct Operands {
+    TensorList list;
+    CheckedList checked;
+  };
+
   const char* operation_;
+  TensorList& list_;
   CheckedList& operands_;
   std::optional<SharedValue> shared_;
   Record record_;

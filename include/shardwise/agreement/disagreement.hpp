@@ -80,8 +80,8 @@ SHARDWISE_COLD inline std::string first_difference(Channel& channel, const Check
   swap_with_peer(mine.data(), theirs.resize(common), common * sizeof(std::uint64_t));
   int at = 0;
   while (at < common && mine[at] == theirs[at]) ++at;
-  return text({"lists ", at < length ? table.list.entries[indices[at]].label() : "nothing",
-               at < length && table.list.entries[indices[at]].memory.on_cuda ? " on cuda" : "", " as number ", at + 1,
+  return text({"lists ", at < length ? table.entries()[indices[at]].label() : "nothing",
+               at < length && table.entries()[indices[at]].memory.on_cuda ? " on cuda" : "", " as number ", at + 1,
                " of ", length, " that it shares with rank ", channel.mesh_rank(peer)});
 }
 

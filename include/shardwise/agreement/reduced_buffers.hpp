@@ -85,6 +85,8 @@ struct Sampler {
 
 class ReducedBuffers {
  public:
+  static ReducedBuffers& of(MeshState& mesh) { return mesh.scratch.get<ReducedBuffers>(); }
+
   /// Follows a reduction in place. On CUDA it only enqueues.
   void remember(const ViewData& view, const Sampler& sampler, CudaStream stream) {
     if (view.count == 0) return;
@@ -104,7 +106,7 @@ class ReducedBuffers {
     bool any = false;
     for (int i = 0; tensors.has_partials && i < tensors.states.size(); ++i) {
       const ListPosition pending = tensors.states[i].pending;
-      const Entry& entry = tensors.list.entries[i];
+      const Entry& entry = tensors.entries()[i];
       if (pending.sharing < 0 || entry.position.is_overwritten) continue;
       const int unchanged = unchanged_samples(*entry.view, cuda);
       // A few numbers, such as counts, may well equal their last sums by chance.
@@ -134,7 +136,7 @@ class ReducedBuffers {
                     text({operation,
                           ": a Partial tensor still holds the result of its reduction in place, so nothing was "
                           "changed. Use the view that all_reduce or reduce_scatter returned, or refill the buffer:"}),
-                    mine != nullptr ? tensors.list.entries[mine->entry].label() : std::string());
+                    mine != nullptr ? tensors.entries()[mine->entry].label() : std::string());
     }
   }
 

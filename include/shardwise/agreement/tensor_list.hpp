@@ -9,8 +9,6 @@
 #include "../core/array.hpp"
 #include "../core/sort.hpp"
 #include "../core/view_data.hpp"
-#include "../kernels/cpu/passes.hpp"
-#include "../kernels/measure/device_passes.hpp"
 
 namespace shardwise::detail {
 
@@ -49,33 +47,11 @@ struct Entry {
   }
 };
 
-struct Job;
-/// Reduces and measures the Partial entries of one device and element type. Only programs that have any compile it.
-using PendingMeasurer = void (*)(const Job& job, std::span<const Keyed> entries, const MeasureTask& task,
-                                 Measurement& into);
-
 inline constexpr int max_tensors = 1 << 24;
 
-class GradList {
+class TensorList {
  public:
   Array<Entry> entries;
-  KernelSources kernels{};
-  DeviceKernelTable device_kernels{};
-  DevicePassesFactory device_passes = nullptr;
-  PendingMeasurer pending_measurers[2][dtype_count] = {};  // on the host, and on CUDA
-  /// The flags of the sets whose copies have yet to be compared tensor by tensor.
-  Array<bool*> unverified;
-
-  void add_unverified_of(const GradList& other) {
-    for (bool* flag : other.unverified) {
-      if (*flag) unverified.push_back(flag);
-    }
-  }
-
-  void mark_verified() {
-    for (bool* flag : unverified) *flag = false;
-    unverified.clear();
-  }
 
   /// Whether an entry's owner has gone since it was added.
   [[nodiscard]] bool any_expired() const {
@@ -88,7 +64,6 @@ class GradList {
   void clear() {
     watches_owners_ = false;
     entries.clear();
-    unverified.clear();
     kept_in_use_ = 0;
   }
 
@@ -104,19 +79,10 @@ class GradList {
     watches_owners_ |= entry.view != nullptr && entry.view->owner.watches();
   }
 
-  void add_all_of(const GradList& other, int first = 0) {
+  void add_all_of(const TensorList& other, int first = 0) {
     expect(other.entries.size() - first);
     for (int i = first; i < other.entries.size(); ++i) entries.push_back(other.entries[i]);
     watches_owners_ |= other.watches_owners_;
-    for (int type = 0; type < dtype_count; ++type) {
-      if (other.kernels[type] != nullptr) kernels[type] = other.kernels[type];
-      if (other.device_kernels[type] != nullptr) device_kernels[type] = other.device_kernels[type];
-      for (const int side : {0, 1}) {
-        if (other.pending_measurers[side][type] != nullptr)
-          pending_measurers[side][type] = other.pending_measurers[side][type];
-      }
-    }
-    if (other.device_passes != nullptr) device_passes = other.device_passes;
   }
 
   /// A copy that lives until `clear`, for a view that would not. Later rounds reuse the memory.

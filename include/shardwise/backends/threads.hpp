@@ -164,18 +164,6 @@ class Threads {
   int rank_;
 };
 
-/// A group of one, for a program or a GPU that has no communicator: `make_mesh<dp>({1}, Solo{})`.
-struct Solo {
-  using device = Cpu;
-
-  [[nodiscard]] static int rank() { return 0; }
-  [[nodiscard]] static int size() { return 1; }
-
-  static void exchange(std::span<const Send> /*sends*/, std::span<const Receive> /*receives*/) {
-    detail::fail({"a group of one has no peer to exchange with"});
-  }
-};
-
 /// Calls `body(Threads)` once for each of `ranks` ranks, each on its own thread, and waits for all.
 /// If any throws, the ranks that wait for it fail too, and the exception that started it is rethrown.
 template <class Body>

@@ -1,4 +1,4 @@
-// Spreading a tensor from one rank, collecting it on one, and moving it between devices.
+// Spreading a tensor from one rank, and collecting it on one.
 #pragma once
 
 #include <optional>
@@ -17,31 +17,11 @@ constexpr bool require_one_whole() {
   return !ragged;
 }
 
-/// A dense copy on another device, in the same layout.
-template <class Device, class X>
-auto moved_to(const X& x, CudaStream stream) {
-  using Result = Tensor<std::remove_const_t<typename X::element_type>, X::dims, Device, typename X::layout>;
-  using Through = std::conditional_t<std::is_same_v<Device, Cuda>, Device, typename X::device>;
-  if constexpr (require_kernels<Through>()) {
-    ViewData frame = data_of(x);
-    require_sound(frame);
-    std::optional<decltype(eval(x))> dense;
-    const void* source = frame.strided ? dense.emplace(eval(x)).data() : frame.memory.data;
-    frame.make_dense();
-    CudaStream from = frame.memory.stream;
-    auto result = allocate<Result>(std::move(frame), stream);
-    if constexpr (std::is_same_v<typename X::device, Device>) Local<Device>::order(from, stream);
-    Local<Through>::copy_with_host(result.data(), source, result.local_size() * sizeof *result.data(),
-                                   std::is_same_v<Device, Cuda> ? stream : from);
-    return result;
-  }
-}
-
 }  // namespace detail
 
 /// Fills the target from the whole tensor, dense and row-major, which only the rank `root` passes; the others'
 /// buffers are not read. CollectiveCall over the ranks of one stage.
-template <class MeshAxes, class... B, detail::Placed Target, detail::PlainBuffer Whole>
+template <class MeshAxes, class... B, AnyTensor Target, detail::PlainBuffer Whole>
 auto scatter_into(const Mesh<MeshAxes, B...>& mesh, int root, Target&& target, Whole&& whole) {
   using X = std::remove_cvref_t<Target>;
   static_assert(dtype_of<typename X::element_type> == dtype_of<detail::ElementOf<Whole>>,
@@ -55,7 +35,7 @@ auto scatter_into(const Mesh<MeshAxes, B...>& mesh, int root, Target&& target, W
 
 /// The whole tensor, reduced if it is `Partial`, on the rank `root`, and nothing on the others.
 /// CollectiveCall over the ranks of one stage.
-template <class MeshAxes, class... B, detail::Placed Source>
+template <class MeshAxes, class... B, AnyTensor Source>
 [[nodiscard]] auto gather(const Mesh<MeshAxes, B...>& mesh, int root, const Source& source) {
   if constexpr (detail::require_on_mesh<Mesh<MeshAxes, B...>, Source>() && detail::require_one_whole<Source>()) {
     // It is on no mesh, as it is this rank's alone.
@@ -66,18 +46,6 @@ template <class MeshAxes, class... B, detail::Placed Source>
         detail::gather_data(detail::move_context<Source, Layout<MeshAxes>>(mesh), root, data_of(source), storage);
     return mesh.rank() == root ? std::optional(Result(std::move(whole), std::move(storage))) : std::nullopt;
   }
-}
-
-/// A copy of this rank's block on the current GPU. It waits for the copy, and does not communicate.
-template <detail::Placed X>
-[[nodiscard]] auto to_cuda(const X& x, CudaStream stream) {
-  return detail::moved_to<Cuda>(x, stream);
-}
-
-/// A copy of this rank's block on the host. It waits for the tensor's stream, and does not communicate.
-template <detail::Placed X>
-[[nodiscard]] auto to_host(const X& x) {
-  return detail::moved_to<Cpu>(x, nullptr);
 }
 
 }  // namespace shardwise

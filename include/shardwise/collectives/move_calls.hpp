@@ -34,7 +34,7 @@ inline void require_root(const Grid& grid, int root) {
 template <class Transfer>
 void with_mover(const MoveContext& journey, std::span<const Move> moves, Transfer transfer) {
   CudaStream stream = moving_stream(journey.state, journey.kernels);
-  Array<CudaStream>& streams = MeshScratch::of(journey.state).streams;
+  Array<CudaStream>& streams = journey.state.scratch.get<MoveBuffers>().streams;
   streams.clear();
   for (const Move& move : moves) {
     move.to->note_write();
@@ -118,7 +118,7 @@ template <class List>
 std::span<const Move> reduce_in_place(const MoveContext& journey, const char* operation, const Sampler& sampler,
                                       List list) {
   return collectively(journey.state, journey.grid, operation, [&](CollectiveCall& call) -> std::span<const Move> {
-    MeshScratch& scratch = MeshScratch::of(call.state);
+    MoveBuffers& scratch = call.state.scratch.get<MoveBuffers>();
     call.agree({{"target layout", code_of(journey.target)}}, [&] {
       scratch.made.clear();
       scratch.results.clear();
@@ -139,7 +139,7 @@ std::span<const Move> reduce_in_place(const MoveContext& journey, const char* op
       for (const Move& result : scratch.results) {
         mover.clear_around(*result.from, *result.to);
         if (ranks_along(call.grid, journey.route.reduced) > 1 && !stays_partial(journey.route, result.from->pending_op))
-          scratch.reduced.remember(*result.from, sampler, moving_stream(call.state, journey.kernels));
+          ReducedBuffers::of(call.state).remember(*result.from, sampler, moving_stream(call.state, journey.kernels));
       }
     });
     return scratch.results;

@@ -6,7 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "../comm/channel.hpp"
+#include "../agreement/tensor_list.hpp"
+#include "../comm/mesh_state.hpp"
 #include "../math/operands.hpp"
 #include "blocks.hpp"
 
@@ -18,7 +19,7 @@ struct MoveKernels {
   Storage (*allocate_lasting)(std::size_t);
   bool (*is_capturing)(CudaStream);
   void (*zero)(void*, std::size_t, CudaStream);
-  void (*transfer)(Direction, void*, const Strides&, int, std::int64_t, std::int64_t, void*, CudaStream);
+  void (*transfer)(const Transfer&, CudaStream);
   void (*order)(CudaStream, CudaStream);
   void (*combine)(const Combination&, const ExecContext&);  // null if nothing is reduced
   int size;
@@ -142,7 +143,7 @@ class Mover {
     std::byte* zeros = scratch_.reserve(length * kernels_.size, kernels_, context_.stream);
     kernels_.zero(zeros, length * kernels_.size, context_.stream);
     for (std::int64_t first = 0; first < count; first += length)
-      kernels_.transfer(Direction::unpack, data, strides, kernels_.size, first, smaller(length, count - first), zeros,
+      kernels_.transfer({Direction::unpack, data, strides, first, smaller(length, count - first), zeros},
                         context_.stream);
   }
 
@@ -205,8 +206,7 @@ class Mover {
   }
 
   void copy(Direction direction, const Spot& spot, const Parcel& parcel, std::byte* buffer) const {
-    kernels_.transfer(direction, spot.data, spot.strides, kernels_.size, parcel.first, parcel.count, buffer,
-                      context_.stream);
+    kernels_.transfer({direction, spot.data, spot.strides, parcel.first, parcel.count, buffer}, context_.stream);
   }
 
   /// Returns whether this rank had anything to send, receive or keep in this round.
@@ -321,5 +321,28 @@ class Mover {
   std::int64_t round_ = 0;
   std::byte* memory_ = nullptr;
 };
+
+struct MoveBuffers {
+  MoveScratch moving[2];  // on the host, and on CUDA
+  Array<Move> moves;
+  Array<Move> results;
+  Array<CudaStream> streams;
+  TensorList made;  // holds the views that a call makes for itself
+};
+
+inline CudaStream moving_stream(const MeshState& state, const MoveKernels& kernels) {
+  return kernels.on_cuda && state.cuda ? state.cuda->stream() : nullptr;
+}
+
+/// A mover over the back end of the kernels' device.
+inline Mover mover_for(MeshState& state, const MoveKernels& kernels, Sink sink = {}) {
+  const bool on_cuda = kernels.on_cuda;
+  return {on_cuda && state.cuda ? *state.cuda : state.for_host_bytes(),
+          kernels,
+          state.scratch.get<MoveBuffers>().moving[on_cuda ? 1 : 0],
+          state.scratch_limit,
+          {state.cores, moving_stream(state, kernels)},
+          sink};
+}
 
 }  // namespace shardwise::detail

@@ -98,7 +98,7 @@ std::span<const Move> reduce_list_in_place(const M& mesh, const char* operation,
 
 template <class... P, class M, class G>
 auto reduce_tensors(const M& mesh, const char* operation, G&& tensors) {
-  if constexpr (Placed<G>) {
+  if constexpr (AnyTensor<G>) {
     using X = std::remove_cvref_t<G>;
     if constexpr (require_writable<G>() && require_on_mesh<M, X>() && require_pending<X>() &&
                   require_layout<typename M::axes, X::dims, P...>()) {
@@ -123,11 +123,28 @@ auto reduce_tensors(const M& mesh, const char* operation, G&& tensors) {
   }
 }
 
+/// Reduces into a dense target, and rounds the sums only to the target's type.
+template <class M, class Target, class X>
+void move_into(const M& mesh, const Target& target, const X& gradient, bool accumulates) {
+  using Real = typename Target::element_type;
+  using T = Number<dtype_of<typename X::element_type>>;
+  constexpr Route route =
+      Route::between(LayoutSpec::of<typename X::layout>(), LayoutSpec::of<typename Target::layout>(), M::axes::count);
+  if constexpr (!std::is_same_v<T, Real> && (route.reduced == 0 || route.replicated != 0 || sizeof(T) > sizeof(Real))) {
+    move_into(mesh, target, cast<Real>(gradient), accumulates);
+  } else if constexpr (require_on_mesh<M, X>() && require_route<typename X::layout, typename Target::layout>()) {
+    MoveContext journey = move_context<X, typename Target::layout>(mesh);
+    journey.kernels = MoveKernels::of<typename X::device, T, Real>();
+    journey.accumulates = accumulates;
+    redistribute_data(journey, data_of(gradient), data_of(target));
+  }
+}
+
 }  // namespace detail
 
 /// Writes the source's value into a target of the same shape, type and device, in the target's layout.
 /// A rank receives only what it lacks. It allocates nothing after its first call.
-template <class MeshAxes, class... B, detail::Placed Target, detail::Placed Source>
+template <class MeshAxes, class... B, AnyTensor Target, AnyTensor Source>
 auto redistribute_into(const Mesh<MeshAxes, B...>& mesh, Target&& target, const Source& source) {
   using To = std::remove_cvref_t<Target>;
   constexpr bool alike =
@@ -143,7 +160,7 @@ auto redistribute_into(const Mesh<MeshAxes, B...>& mesh, Target&& target, const 
 }
 
 /// A new tensor with the source's value and the placements `P`, which must name each axis that the source is split on.
-template <class... P, class MeshAxes, class... B, detail::Placed Source>
+template <class... P, class MeshAxes, class... B, AnyTensor Source>
 [[nodiscard]] auto redistribute(const Mesh<MeshAxes, B...>& mesh, const Source& source) {
   using M = Mesh<MeshAxes, B...>;
   using Result =

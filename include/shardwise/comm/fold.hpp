@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "../core/bits.hpp"
+#include "../core/function_ref.hpp"
 #include "channel.hpp"
 
 namespace shardwise::detail {
@@ -17,10 +18,7 @@ namespace shardwise::detail {
 inline constexpr int flat_fold_limit = 256;
 inline constexpr int fold_fan = 32;
 
-struct FoldStep {
-  void (*add)(const void* context, void* total, const std::byte* other);
-  const void* context;
-};
+using FoldStep = FunctionRef<void(void* total, const std::byte* next)>;
 
 /// Values go up a tree in rank order, and rank 0's total comes back down.
 SHARDWISE_COLD inline void fold_over_tree(Channel& channel, void* value, std::size_t bytes, std::byte* inbox,
@@ -37,7 +35,7 @@ SHARDWISE_COLD inline void fold_over_tree(Channel& channel, void* value, std::si
       receives[i] = {static_cast<int>(rank + (i + 1) * gap), inbox + i * bytes, bytes};
     }
     channel.exchange({}, {receives.data(), children});
-    for (std::size_t i = 0; i < children; ++i) step.add(step.context, value, inbox + i * bytes);
+    for (std::size_t i = 0; i < children; ++i) step(value, inbox + i * bytes);
   }
   if (rank != 0) {
     const int parent = static_cast<int>(rank - rank % (gap * fold_fan));
@@ -62,7 +60,7 @@ SHARDWISE_COLD inline void fold_over_tree(Channel& channel, void* value, std::si
   std::byte* inbox = channel.inbox(channel.size() * bytes);
   channel.all_gather(value, inbox, bytes);
   std::memcpy(value, inbox, bytes);
-  for (int rank = 1; rank < channel.size(); ++rank) step.add(step.context, value, inbox + rank * bytes);
+  for (int rank = 1; rank < channel.size(); ++rank) step(value, inbox + rank * bytes);
 }
 
 /// CollectiveCall. Replaces `value` with the total, by `add(T& total, const T& next)`. A null channel is one rank
@@ -71,12 +69,12 @@ template <class T, class Add>
 void fold(Channel* channel, T& value, const Add& add) {
   static_assert(std::is_trivially_copyable_v<T>);
   if (channel == nullptr) return;
-  const auto step = [](const void* context, void* total, const std::byte* bytes) {
+  const auto step = [&add](void* total, const std::byte* bytes) {
     T other;
     std::memcpy(&other, bytes, sizeof other);
-    (*static_cast<const Add*>(context))(*static_cast<T*>(total), other);
+    add(*static_cast<T*>(total), other);
   };
-  fold_bytes(*channel, &value, sizeof value, {step, &add});
+  fold_bytes(*channel, &value, sizeof value, step);
 }
 
 }  // namespace shardwise::detail

@@ -17,6 +17,7 @@
 #include "../core/process.hpp"
 #include "channel.hpp"
 #include "report.hpp"
+#include "scratch.hpp"
 
 namespace shardwise::detail {
 
@@ -64,11 +65,6 @@ inline int share_of_cores(const CoreClaim& mine, std::span<const CoreClaim> all)
   return static_cast<int>(larger(one, smaller(cores, mine.quota.cores / larger(one, in_cgroup))));
 }
 
-/// Base of whatever the operations keep between calls.
-struct MeshScratchBase {
-  virtual ~MeshScratchBase() = default;
-};
-
 /// Makes a mesh's GPU, if it has one, current for a scope.
 class OnMeshGpu {
  public:
@@ -115,7 +111,6 @@ struct MeshState {
   std::unique_ptr<CudaChannel> cuda;
   std::unique_ptr<Channel> staged;  // host bytes over `cuda`
   std::unique_ptr<Channel> stage;   // host bytes within this rank's stage; null if there are no stages
-  std::unique_ptr<MeshScratchBase> scratch;
   Cores cores;
   std::size_t scratch_limit = std::size_t{64} << 20;
   std::string why_ended;
@@ -143,6 +138,9 @@ struct MeshState {
     }
     offload_streams.resize(kept);
   }
+
+  /// What each subsystem keeps between calls.
+  Scratch scratch;
 
   [[nodiscard]] Channel& for_host_bytes() const { return host ? *host : *staged; }
 

@@ -53,16 +53,16 @@ namespace detail {
 template <class T, int Dims, class Device, class L>
 void as_distributed(const Distributed<T, Dims, Device, L>&);
 
-/// A view or an owning tensor.
-template <class G>
-concept Placed = requires(const std::remove_cvref_t<G>& tensor) { detail::as_distributed(tensor); };
-
 template <class G>
 inline constexpr bool is_owning = false;
 template <class T, int Dims, class Device, class L>
 inline constexpr bool is_owning<Tensor<T, Dims, Device, L>> = true;
 
 }  // namespace detail
+
+/// A `View` or an owning `Tensor`, or a reference to one.
+template <class X>
+concept AnyTensor = requires(const std::remove_cvref_t<X>& tensor) { detail::as_distributed(tensor); };
 
 template <class M, class T, int Dims, class Device, class... P>
 using TensorOn = Tensor<T, Dims, Device, LayoutOn<M, Dims, P...>>;

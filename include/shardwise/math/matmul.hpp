@@ -100,7 +100,7 @@ using ProductTensor = Tensor<std::remove_const_t<typename A::element_type>, Prod
 
 /// a [..., m, k] times b [..., k, n], with leading dimensions broadcast. Shards of m, n and the batch pass to the
 /// result, and shards of k make it `Partial`. 16-bit products are summed in float. Throws `Error` if shapes do not fit.
-template <class Blas, detail::Placed A, detail::Placed B>
+template <class Blas, AnyTensor A, AnyTensor B>
 [[nodiscard]] auto matmul(Blas&& blas, const A& a, const B& b) {
   if constexpr (detail::require_product<std::remove_cvref_t<Blas>, A, B>()) {
     using Result = detail::ProductTensor<A, B>;
@@ -114,7 +114,7 @@ template <class Blas, detail::Placed A, detail::Placed B>
 }
 
 /// The same into existing memory. It allocates nothing after its first call with one `blas`.
-template <class Blas, detail::Placed Target, detail::Placed A, detail::Placed B>
+template <class Blas, AnyTensor Target, AnyTensor A, AnyTensor B>
 auto matmul_into(Blas&& blas, Target&& target, const A& a, const B& b, MatmulOptions options = {}) {
   if constexpr (detail::require_product<std::remove_cvref_t<Blas>, A, B>() && detail::require_writable<Target>() &&
                 detail::require_together<Target&, const A&, const B&>()) {

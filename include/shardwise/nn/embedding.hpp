@@ -99,7 +99,7 @@ struct AddRows {
 /// Rows of a [vocabulary, width] table, as a [count, width] tensor. `P` place the `count` tokens, of which this rank
 /// passes its own. A sharded vocabulary gives a `Partial` result. No bulk data moves, but the call is collective over
 /// the ranks of one stage, so that an index out of range is an `Error` on all of them.
-template <class... P, AnyMesh M, detail::Placed X, TokenRange R>
+template <class... P, AnyMesh M, AnyTensor X, TokenRange R>
 [[nodiscard]] auto embedding(const M& mesh, const X& table, const R& tokens, std::int64_t count) {
   using Rule = detail::Lookup<LayoutOn<M, 1, P...>, typename X::layout>;
   if constexpr (detail::require_matrices<X>() &&
@@ -132,7 +132,7 @@ template <class... P, AnyMesh M, detail::Placed X, TokenRange R>
 
 /// The table's gradient, in float (double for f64), from that of the looked-up rows. It is `Partial` along the axes
 /// that shard the tokens. It does not communicate, and throws `Error` for an index out of range.
-template <detail::Placed X, TokenRange R, detail::Placed D>
+template <AnyTensor X, TokenRange R, AnyTensor D>
 [[nodiscard]] auto embedding_backward(const X& table, const R& tokens, const D& d_rows) {
   using Rule = detail::LookupGradient<typename X::layout, typename D::layout>;
   if constexpr (detail::require_matrices<X, D>() && detail::require_together<const X&, const D&>() &&

@@ -7,15 +7,14 @@
 #include <type_traits>
 #include <utility>
 
-#include "../agreement/tensor_list.hpp"
 #include "../comm/mesh.hpp"
 #include "../core/tensor.hpp"
+#include "grad_list.hpp"
 
 namespace shardwise {
 
 template <class M>
 class GradSet;
-class AnyView;
 
 namespace detail {
 
@@ -23,6 +22,10 @@ template <class G>
 inline constexpr bool is_grad_set = false;
 template <class M>
 inline constexpr bool is_grad_set<GradSet<M>> = true;
+
+/// A view whose element type, device and layout only run time knows. It picks its kernels itself.
+template <class G>
+concept RunTimeView = requires(const G& view, GradList& list) { enable_for(view, list); };
 
 template <class G>
 concept NumberBuffer =
@@ -76,9 +79,9 @@ constexpr unsigned facts_of() {
   if constexpr (is_grad_set<Bare>) {
     return in_set | on_any_device | fact_if(!std::is_void_v<typename Bare::mesh_type>, needs_mesh) |
            fact_if(!std::is_lvalue_reference_v<G>, temporary);
-  } else if constexpr (std::is_same_v<Bare, AnyView>) {
+  } else if constexpr (RunTimeView<Bare>) {
     return on_any_device | needs_mesh;
-  } else if constexpr (Placed<G>) {
+  } else if constexpr (AnyTensor<G>) {
     using L = typename Bare::layout;
     return (std::is_same_v<typename Bare::device, Cuda> ? on_cuda : on_host) |
            fact_if(std::is_const_v<std::remove_pointer_t<decltype(std::declval<G&>().data())>>, read_only) |
@@ -222,8 +225,8 @@ struct Collector {
   void add(G& gradient) {
     if constexpr (is_grad_set<std::remove_const_t<G>>) {
       state_of(gradient).add_to(list);
-    } else if constexpr (Placed<G> || std::is_same_v<std::remove_const_t<G>, AnyView>) {
-      if constexpr (Placed<G>) {
+    } else if constexpr (AnyTensor<G> || RunTimeView<G>) {
+      if constexpr (AnyTensor<G>) {
         enable<typename G::element_type, typename G::device, !Reduced<G&>>(list);
       } else {
         enable_for(gradient, list);

@@ -72,7 +72,7 @@ auto clip_async(const M& mesh, DeviceClipResult& out, const double& max_norm, co
       require_device_route<M>();
       MeshState& state = *state_of(mesh);
       state.run(call.operation, [&] {
-        GradTable& table = table_of(MeshScratch::of(state).table, &grid_of(mesh), &state, gradients...);
+        GradTable& table = table_of(state.scratch.get<GradTable>(), &grid_of(mesh), &state, gradients...);
         enqueue_clip(call, table, state_of(mesh), kernels, result);
       });
     } else if constexpr (require_plain<G...>()) {

@@ -4,7 +4,7 @@
 #include <memory>
 #include <type_traits>
 
-#include "../backends/threads.hpp"
+#include "../comm/solo.hpp"
 #include "grad_set.hpp"
 #include "partials.hpp"
 
@@ -58,7 +58,7 @@ auto run_on(const M& mesh, const Call& call, Protocol protocol, G&... gradients)
   require_routes<M, G&...>();
   MeshState& state = *state_of(mesh);
   return state.run(call.operation, [&] {
-    GradTable& table = table_of(MeshScratch::of(state).table, &grid_of(mesh), &state, gradients...);
+    GradTable& table = table_of(state.scratch.get<GradTable>(), &grid_of(mesh), &state, gradients...);
     const ProfilerRange range(table.device.get(), call.operation);
     await_offloads(state, table);
     return protocol(Job{call, table, record_takes_host<M, G&...> ? state.host.get() : state.staged.get(), &state});

@@ -4,7 +4,7 @@
 #include <span>
 #include <type_traits>
 
-#include "../agreement/workspace.hpp"
+#include "../collectives/mover.hpp"
 #include "protocol.hpp"
 
 namespace shardwise::detail {
@@ -24,7 +24,7 @@ void measure_pending(const Job& job, std::span<const Keyed> entries, const Measu
                     (*static_cast<decltype(measure)*>(context))(values, count);
                   },
                   &measure};
-  Array<Move>& moves = MeshScratch::of(*job.mesh).moves;
+  Array<Move>& moves = job.mesh->scratch.get<MoveBuffers>().moves;
   moves.clear();
   for (const Keyed& entry : entries)
     moves.push_back({table.list.entries[entry.index].view, table.list.entries[entry.index].view});

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "../agreement/agree.hpp"
-#include "../agreement/workspace.hpp"
 #include "call.hpp"
 #include "copies.hpp"
 
@@ -80,7 +79,7 @@ inline Agreement propose(const CallDescription& call, const GradTable& table) {
   if (job.kept != nullptr) record.agreement.flags |= job.kept->agreement.flags;
   const double p = task != nullptr ? task->p : 2;
   const PartialCheck partials =
-      job.mesh != nullptr ? PartialCheck{&MeshScratch::of(*job.mesh).reduced, job.mesh->cuda.get()} : PartialCheck{};
+      job.mesh != nullptr ? PartialCheck{&ReducedBuffers::of(*job.mesh), job.mesh->cuda.get()} : PartialCheck{};
   agree_on(call, job.channel, record, partials,
            [p](Measurement& total, const Measurement& next) { total.add(next, p); });
   return record;

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "../agreement/checked_list.hpp"
+#include "grad_list.hpp"
 
 namespace shardwise::detail {
 
@@ -24,6 +25,7 @@ struct Pieces {
 };
 
 struct GradTable : CheckedList {
+  GradList list;
   Pieces on_host;
   Pieces on_cuda;
   HostPasses host;
@@ -37,7 +39,7 @@ struct GradTable : CheckedList {
   /// Refills the list by `fill(list)`, checks it, and makes it ready for the passes.
   template <class Fill>
   void build(const CallScope& scope, Fill fill) {
-    refill([&] {
+    refill(list, [&] {
       fill(list);
       arrange(scope);
     });

@@ -229,14 +229,14 @@ template <AnyMesh M, detail::Reducible X>
 
 /// The p-norm of one tensor, as exact as `grad_norm`, but within a stage.
 template <class Real = void, AnyMesh M, class X>
-  requires(detail::Placed<X> || detail::PlainBuffer<X>)
+  requires(AnyTensor<X> || detail::PlainBuffer<X>)
 [[nodiscard]] auto norm(const M& mesh, X&& x, const double& p = 2) {
   using Result = detail::NumberFor<Real, X&>;
   detail::require_routes<M, X&>();
   detail::Call call = detail::norm_call<Result>({.p = p});
   call.operation = "norm";
   return detail::collectively(mesh, call.operation, [&](detail::CollectiveCall& ranks) {
-    detail::GradTable& table = detail::MeshScratch::of(ranks.state).table;
+    detail::GradTable& table = ranks.state.scratch.get<detail::GradTable>();
     table.build({&ranks.grid, &ranks.state, true},
                 [&](detail::GradList& list) { detail::Collector{list, {.is_gradient = false}}.add(x); });
     return detail::result_of<Result>(detail::take_norm({call, table, &ranks.channel(), &ranks.state})).norm;
@@ -248,7 +248,7 @@ template <class X>
 concept Readable = (detail::LayoutSpec::of<typename X::layout>().count == 0);
 
 /// The value of a tensor with one element. It does not communicate; on CUDA it waits for the tensor's stream.
-template <detail::Placed X>
+template <AnyTensor X>
 [[nodiscard]] auto item(const X& x) {
   static_assert(Readable<X>,
                 "shardwise: a pending or sharded value cannot be read as a number; call sw::all_reduce or "

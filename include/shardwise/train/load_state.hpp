@@ -38,8 +38,7 @@ inline StateData moved_like(const StateData& entry, const StateData& like) {
   const std::size_t bytes = from.count * kernels.size;
   const Storage packed = kernels.allocate(from.strided ? bytes : 0, from.memory.stream);
   if (from.strided)
-    kernels.transfer(Direction::pack, from.memory.data, from.local, kernels.size, 0, from.count, packed.get(),
-                     from.memory.stream);
+    kernels.transfer({Direction::pack, from.memory.data, from.local, 0, from.count, packed.get()}, from.memory.stream);
   StateData moved = like;
   moved.view = from;
   moved.view.make_dense();

@@ -38,10 +38,10 @@ class ManagedGradients {
       is_zero_.clear();
       for (const TrainedParameter* parameter : unreached_) is_zero_.push_back(parameter->managed->is_zero_here());
     });
-    const auto both = [](const void* length, void* total, const std::byte* next) {
-      for (int i = 0; i < *static_cast<const int*>(length); ++i) static_cast<std::byte*>(total)[i] &= next[i];
+    const auto both = [count](void* total, const std::byte* next) {
+      for (int i = 0; i < count; ++i) static_cast<std::byte*>(total)[i] &= next[i];
     };
-    fold_bytes(call.channel(), is_zero_.data(), count, {both, &count});
+    fold_bytes(call.channel(), is_zero_.data(), count, both);
     for (int i = 0; i < count; ++i) parameters_.set(*unreached_[i], &TrainedParameter::unused, is_zero_[i]);
   }
 

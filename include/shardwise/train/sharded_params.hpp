@@ -174,7 +174,7 @@ class ShardedParams {
   /// Reduce-scatters a gathered parameter's gradient, usually `Partial` along `Axis`, into `parameter.grad`, or adds
   /// it to that. CollectiveCall. Under offload the copy to the host runs beside later work; norms and steps wait for
   /// it.
-  template <class T, class Stored, class Gathered, detail::Placed X>
+  template <class T, class Stored, class Gathered, AnyTensor X>
   auto reduce_grad(const Parameter<T, Stored, Gathered>& parameter, const X& gradient, bool accumulate = false) {
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
     using Real = typename Stored::element_type;
@@ -184,20 +184,22 @@ class ShardedParams {
         SplitAlong<X, Axis>,
         "shardwise: this gradient is not Partial along the set's axis, so nothing would be summed; describe each "
         "rank's own gradient as sw::view<sw::Partial<axis>>(mesh, ...).");
+    static_assert(X::dims == Stored::dims,
+                  "shardwise: a gradient has its parameter's dimensions; make its view with that shape.");
     const auto member = members_.find(data_of(parameter.grad).name);
     if (member == members_.end() || member->second.gradient != parameter.grad.data())
       detail::fail({"reduce_grad: ", detail::label_of(data_of(parameter.grad)), " belongs to another set"});
     bool& reduced = member->second.managed->reduced;
     if constexpr (!copies) {
       if (!accumulate) {
-        sum_into(parameter.grad, gradient, false);
+        detail::move_into(mesh_, parameter.grad, gradient, false);
         reduced = true;
         return;
       }
     }
     auto piece = detail::allocate<Tensor<Real, Stored::dims, compute_device, typename Stored::layout>>(
         data_of(parameter.grad), stream_);
-    sum_into(piece.view(), gradient, accumulate);
+    detail::move_into(mesh_, piece.view(), gradient, accumulate);
     reduced = true;
     if constexpr (copies) {
       // The earlier gradient comes up behind its own way down, and behind any clip of it.
@@ -276,28 +278,6 @@ class ShardedParams {
       }
     };
     std::apply([&](const auto&... attached) { (tell(attached), ...); }, optimizers_);
-  }
-
-  /// Reduces into a dense target, and rounds the sums only to the target's type.
-  template <class Target, class X>
-  void sum_into(const Target& target, const X& gradient, bool accumulates) {
-    using Real = typename Target::element_type;
-    using T = detail::Number<dtype_of<typename X::element_type>>;
-    constexpr detail::Route route =
-        detail::Route::between(detail::LayoutSpec::of<typename X::layout>(),
-                               detail::LayoutSpec::of<typename Target::layout>(), M::axes::count);
-    if constexpr (!std::is_same_v<T, Real> &&
-                  (route.reduced == 0 || route.replicated != 0 || sizeof(T) > sizeof(Real))) {
-      sum_into(target, cast<Real>(gradient), accumulates);
-    } else if constexpr (detail::require_on_mesh<M, X>() &&
-                         detail::require_route<typename X::layout, typename Target::layout>()) {
-      static_assert(X::dims == Target::dims,
-                    "shardwise: a gradient has its parameter's dimensions; make its view with that shape.");
-      detail::MoveContext journey = detail::move_context<X, typename Target::layout>(mesh_);
-      journey.kernels = detail::MoveKernels::of<compute_device, T, Real>();
-      journey.accumulates = accumulates;
-      detail::redistribute_data(journey, data_of(gradient), data_of(target));
-    }
   }
 
   /// An earlier gather may still be reading the host's shards.

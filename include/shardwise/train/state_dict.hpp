@@ -21,7 +21,7 @@ namespace detail {
 /// Any tensor as a view, plain buffers included.
 template <class X>
 auto as_view(X&& x) {
-  if constexpr (!Placed<X>) {
+  if constexpr (!AnyTensor<X>) {
     return view(Topology<Axes<>>(Grid{}), std::forward<X>(x));
   } else if constexpr (is_owning<std::remove_cvref_t<X>>) {
     require_borrowed<std::is_lvalue_reference_v<X>>();

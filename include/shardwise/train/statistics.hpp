@@ -162,14 +162,14 @@ class GradStats final : public detail::Observer {
   void fold_groups(detail::Channel& channel) {
     for (int first = 0; first < groups_.size(); first += 1024) {
       const int count = detail::smaller(1024, groups_.size() - first);
-      const auto add = [](const void* context, void* total, const std::byte* bytes) {
-        for (int i = 0; i < *static_cast<const int*>(context); ++i) {
+      const auto add = [count](void* total, const std::byte* bytes) {
+        for (int i = 0; i < count; ++i) {
           Census next;
           std::memcpy(&next, bytes + i * sizeof next, sizeof next);
           static_cast<Census*>(total)[i].add(next);
         }
       };
-      detail::fold_bytes(channel, &groups_[first], count * sizeof(Census), {add, &count});
+      detail::fold_bytes(channel, &groups_[first], count * sizeof(Census), add);
     }
   }
 

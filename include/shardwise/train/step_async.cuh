@@ -7,7 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "../cuda.cuh"
+#include "../kernels/cuda/local.cuh"
+#include "../norm/clip_async.cuh"
 #include "optimizer.hpp"
 #include "step_kernels.cuh"
 

@@ -27,15 +27,16 @@ class WrittenMemory {
 
  private:
   SHARDWISE_COLD void check_all(const CallScope& scope, std::span<UpdateBatch> batches, Problems& found) {
+    TensorList list;
     CheckedList all;
-    all.refill([&] {
-      all.list.add_all_of(list_);
+    all.refill(list, [&] {
+      list.add_all_of(list_);
       all.check_entries(scope);
       if (all.problems.empty()) all.check_locations(scope.state->cuda.get(), nullptr);
       all.find_aliases();
-      for (int i = 0; i < all.list.entries.size(); ++i) {
+      for (int i = 0; i < list.entries.size(); ++i) {
         if (all.original_of(i) == i) continue;
-        all.problems.add({all.list.entries[all.original_of(i)].label(), " and ", all.list.entries[i].label(),
+        all.problems.add({list.entries[all.original_of(i)].label(), " and ", list.entries[i].label(),
                           " are the same elements; add each parameter once"});
       }
       for (UpdateBatch& batch : batches) batch.prepare();
@@ -45,7 +46,7 @@ class WrittenMemory {
     if (!checked_) found = all.problems;
   }
 
-  GradList list_;
+  TensorList list_;
   bool checked_ = false;
 };
 

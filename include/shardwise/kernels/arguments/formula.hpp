@@ -166,23 +166,6 @@ struct Space {
   }
 };
 
-/// The same dense elements from several ranks, to be reduced to one.
-struct Combination {
-  const std::byte* first = nullptr;  // the ranks' elements lie `pitch` bytes apart
-  std::size_t pitch = 0;
-  int ranks = 1;
-  int own_rank = -1;  // except this rank's, which may lie elsewhere
-  const void* own = nullptr;
-  Reduction op = Reduction::sum;
-  std::int64_t count = 0;
-  void* out = nullptr;
-
-  template <class T>
-  [[nodiscard]] SHARDWISE_HD const T* input(int rank) const {
-    return static_cast<const T*>(rank == own_rank ? own : first + rank * pitch);
-  }
-};
-
 /// Where local work runs.
 struct ExecContext {
   Cores cores{};

@@ -7,6 +7,7 @@
 
 #include "../../core/element.hpp"
 #include "../arguments/formula.hpp"
+#include "../arguments/move.hpp"
 #include "../arguments/update.hpp"
 #include "ieee_float.hpp"
 

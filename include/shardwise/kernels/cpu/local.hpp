@@ -68,9 +68,8 @@ struct Local<Cpu> {
   static void order(CudaStream /*leader*/, CudaStream /*follower*/) {}
 
   template <class T>
-  static void transfer_as(Direction direction, void* block, const Strides& strides, int size, std::int64_t first,
-                          std::int64_t count, void* buffer, CudaStream /*stream*/) {
-    detail::transfer(direction, block, strides, size, first, count, buffer);
+  static void transfer_as(const Transfer& job, CudaStream /*stream*/) {
+    detail::transfer(job.direction, job.block, job.strides, sizeof(T), job.first, job.count, job.buffer);
   }
 
   template <class T, class Out>

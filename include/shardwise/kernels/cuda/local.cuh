@@ -58,9 +58,8 @@ struct Local<Device> {
   }
 
   template <class T>
-  static void transfer_as(Direction direction, void* block, const Strides& strides, int /*size*/, std::int64_t first,
-                          std::int64_t count, void* buffer, CudaStream stream) {
-    gpu::enqueue_transfer<BitsOf<T>>({direction, block, strides, first, count, buffer}, stream);
+  static void transfer_as(const Transfer& job, CudaStream stream) {
+    gpu::enqueue_transfer<BitsOf<T>>(job, stream);
   }
 
   template <class T, class Out>

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "../measure/device_passes.hpp"
+#include "../arguments/move.hpp"
 #include "chunk.cuh"
 
 namespace shardwise::detail::gpu {

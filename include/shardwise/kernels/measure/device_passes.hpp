@@ -8,6 +8,7 @@
 #include <span>
 
 #include "../../core/device.hpp"
+#include "../arguments/move.hpp"
 #include "exact_sum.hpp"
 #include "measurement.hpp"
 
@@ -16,17 +17,6 @@ namespace shardwise::detail {
 /// The kernels of one element type. A program compiles them only for the types that it uses.
 struct DeviceKernels;
 using DeviceKernelTable = std::array<const DeviceKernels*, dtype_count>;
-
-/// Copies elements [first, first + count) of a block, in row-major order, to or from a dense buffer.
-struct Transfer {
-  Direction direction;
-  void* block;
-  Strides strides;
-  std::int64_t first;
-  std::int64_t count;
-  void* buffer;
-  const bool* skipped = nullptr;  // if not null, a flag in device memory that cancels the copy
-};
 
 /// Each pass is started, and then finished, so that the host can work in between. Faults throw `MeshFailure`.
 class DevicePasses {

@@ -55,7 +55,7 @@ void as_distributed(const Distributed<T, Dims, Device, L>&);
 
 /// A view or an owning tensor.
 template <class G>
-concept Placed = requires(const std::remove_cvref_t<G>& tensor) { detail::as_distributed(tensor); };
+concept AnyTensor = requires(const std::remove_cvref_t<G>& tensor) { detail::as_distributed(tensor); };
 
 template <class G>
 inline constexpr bool is_owning = false;

@@ -103,7 +103,7 @@ Tokens<typename X::device> targets_for(const X& logits, const R& targets, const 
 
 /// -log softmax(logits)[target] for each row of [rows, vocabulary] logits. `targets` are those of this rank's rows.
 /// Collective over the ranks of one stage. An index out of range is an `Error` on all of them.
-template <AnyMesh M, detail::Placed X, TokenRange R>
+template <AnyMesh M, AnyTensor X, TokenRange R>
 [[nodiscard]] auto cross_entropy(const M& mesh, const X& logits, const R& targets,
                                  const CrossEntropyOptions& options = {}) {
   if constexpr (detail::require_matrices<X>()) {
@@ -151,7 +151,7 @@ template <AnyMesh M, detail::Placed X, TokenRange R>
 /// The gradient of `scale` times the sum of the losses, in the logits' layout. It ignores the rows that
 /// `forward` did, so `options` need not be repeated. It does not communicate. It throws `Error` if the targets, the
 /// options or the logits' shape are not those of `forward`, or on the host, if a sample of the logits has changed.
-template <detail::Placed X, TokenRange R, class Rows>
+template <AnyTensor X, TokenRange R, class Rows>
 [[nodiscard]] auto cross_entropy_backward(const X& logits, const R& targets, const CrossEntropy<Rows>& forward,
                                           double scale, const CrossEntropyOptions& options = {}) {
   if constexpr (detail::require_matrices<X>()) {

@@ -86,24 +86,24 @@ auto softmax_backward(const M& mesh, const Y& y, const D& d_y) {
 }  // namespace detail
 
 /// In the input's layout. Collective over the ranks of one stage.
-template <int Dim, AnyMesh M, detail::Placed X>
+template <int Dim, AnyMesh M, AnyTensor X>
 [[nodiscard]] auto softmax(const M& mesh, const X& x) {
   return detail::softmax<Dim>(mesh, x);
 }
 
 /// The gradient of softmax's input, from its output `y` and that output's gradient. Collective.
-template <int Dim, AnyMesh M, detail::Placed Y, detail::Placed D>
+template <int Dim, AnyMesh M, AnyTensor Y, AnyTensor D>
 [[nodiscard]] auto softmax_backward(const M& mesh, const Y& y, const D& d_y) {
   return detail::softmax_backward<Dim>(mesh, y, d_y);
 }
 
 /// The same two along a dimension that is not sharded. They do not communicate.
-template <int Dim, detail::Placed X>
+template <int Dim, AnyTensor X>
 [[nodiscard]] auto softmax(const X& x) {
   if constexpr (detail::require_whole<WholeAlong<X, Dim>>()) return detail::softmax<Dim>(detail::NoRanks{}, x);
 }
 
-template <int Dim, detail::Placed Y, detail::Placed D>
+template <int Dim, AnyTensor Y, AnyTensor D>
 [[nodiscard]] auto softmax_backward(const Y& y, const D& d_y) {
   if constexpr (detail::require_whole<WholeAlong<Y, Dim> && WholeAlong<D, Dim>>()) {
     return detail::softmax_backward<Dim>(detail::NoRanks{}, y, d_y);

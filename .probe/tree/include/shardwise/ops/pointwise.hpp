@@ -48,9 +48,8 @@ constexpr bool fits_target() {
 }  // namespace detail
 
 template <class X>
-concept WritableTensor =
-    detail::Placed<X> && !std::is_const_v<std::remove_pointer_t<decltype(std::declval<X&>().data())>> &&
-    (std::is_lvalue_reference_v<X> || !detail::is_owning<std::remove_cvref_t<X>>);
+concept WritableTensor = AnyTensor<X> && !std::is_const_v<std::remove_pointer_t<decltype(std::declval<X&>().data())>> &&
+                         (std::is_lvalue_reference_v<X> || !detail::is_owning<std::remove_cvref_t<X>>);
 
 /// Each rank can write its block of the target from its own part of the value.
 template <class Target, class Value>
@@ -143,7 +142,7 @@ template <class Function, PointwiseOperand... X>
   }
 
 #define SHARDWISE_IN_PLACE(name, Op)                                                        \
-  template <detail::Placed Target, PointwiseOperand Value>                                  \
+  template <AnyTensor Target, PointwiseOperand Value>                                       \
   void name(Target&& target, Value&& value) {                                               \
     assign(std::forward<Target>(target), detail::combine(detail::op::Op{}, target, value)); \
   }

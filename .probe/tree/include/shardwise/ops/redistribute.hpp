@@ -97,7 +97,7 @@ std::span<const Move> settle_list(const M& mesh, const char* operation, Range& t
 
 template <class... P, class M, class G>
 auto settle(const M& mesh, const char* operation, G&& tensors) {
-  if constexpr (Placed<G>) {
+  if constexpr (AnyTensor<G>) {
     using X = std::remove_cvref_t<G>;
     if constexpr (require_writable<G>() && require_on_mesh<M, X>() && require_pending<X>() &&
                   require_layout<typename M::axes, X::dims, P...>()) {
@@ -126,7 +126,7 @@ auto settle(const M& mesh, const char* operation, G&& tensors) {
 
 /// Writes the source's value into a target of the same shape, type and device, in the target's layout.
 /// A rank receives only what it lacks. It allocates nothing after its first call.
-template <class MeshAxes, class... B, detail::Placed Target, detail::Placed Source>
+template <class MeshAxes, class... B, AnyTensor Target, AnyTensor Source>
 auto redistribute_into(const Mesh<MeshAxes, B...>& mesh, Target&& target, const Source& source) {
   using To = std::remove_cvref_t<Target>;
   constexpr bool alike =
@@ -141,7 +141,7 @@ auto redistribute_into(const Mesh<MeshAxes, B...>& mesh, Target&& target, const 
 }
 
 /// A new tensor with the source's value and the placements `P`, which must name each axis that the source is split on.
-template <class... P, class MeshAxes, class... B, detail::Placed Source>
+template <class... P, class MeshAxes, class... B, AnyTensor Source>
 [[nodiscard]] auto redistribute(const Mesh<MeshAxes, B...>& mesh, const Source& source) {
   using M = Mesh<MeshAxes, B...>;
   using Result =

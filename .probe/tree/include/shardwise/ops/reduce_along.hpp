@@ -73,7 +73,7 @@ auto reduce_along(X&& x, int correction = -1, double root = 1) {
 /// Sums along a dimension compute in double, in which an expression might not overflow or vanish as it does in `eval`.
 template <class X>
 decltype(auto) evaluated(X& x) {
-  if constexpr (Placed<X>) {
+  if constexpr (AnyTensor<X>) {
     return (x);
   } else {
     return eval(x);

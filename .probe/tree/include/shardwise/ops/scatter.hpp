@@ -41,7 +41,7 @@ auto moved_to(const X& x, CudaStream stream) {
 
 /// Fills the target from the whole tensor, dense and row-major, which only the rank `root` passes; the others'
 /// buffers are not read. Collective over the ranks of one stage.
-template <class MeshAxes, class... B, detail::Placed Target, detail::PlainBuffer Whole>
+template <class MeshAxes, class... B, AnyTensor Target, detail::PlainBuffer Whole>
 auto scatter_into(const Mesh<MeshAxes, B...>& mesh, int root, Target&& target, Whole&& whole) {
   using X = std::remove_cvref_t<Target>;
   static_assert(dtype_of<typename X::element_type> == dtype_of<detail::ElementOf<Whole>>,
@@ -55,7 +55,7 @@ auto scatter_into(const Mesh<MeshAxes, B...>& mesh, int root, Target&& target, W
 
 /// The whole tensor, reduced if it is `Partial`, on the rank `root`, and nothing on the others.
 /// Collective over the ranks of one stage.
-template <class MeshAxes, class... B, detail::Placed Source>
+template <class MeshAxes, class... B, AnyTensor Source>
 [[nodiscard]] auto gather(const Mesh<MeshAxes, B...>& mesh, int root, const Source& source) {
   if constexpr (detail::require_on_mesh<Mesh<MeshAxes, B...>, Source>() && detail::require_one_whole<Source>()) {
     // It is on no mesh, as it is this rank's alone.
@@ -69,13 +69,13 @@ template <class MeshAxes, class... B, detail::Placed Source>
 }
 
 /// A copy of this rank's block on the current GPU. It waits for the copy, and does not communicate.
-template <detail::Placed X>
+template <AnyTensor X>
 [[nodiscard]] auto to_cuda(const X& x, CudaStream stream) {
   return detail::moved_to<Cuda>(x, stream);
 }
 
 /// A copy of this rank's block on the host. It waits for the tensor's stream, and does not communicate.
-template <detail::Placed X>
+template <AnyTensor X>
 [[nodiscard]] auto to_host(const X& x) {
   return detail::moved_to<Cpu>(x, nullptr);
 }

@@ -132,7 +132,7 @@ inline constexpr int dims_of = std::remove_cvref_t<X>::dims;
 
 }  // namespace detail
 
-template <int A, int B, detail::Placed X>
+template <int A, int B, AnyTensor X>
 [[nodiscard]] auto transpose(X&& x) {
   if constexpr (detail::require_dim<HasDim<X, A> && HasDim<X, B>>()) {
     return detail::review<detail::dims_of<X>, detail::Swapping<A, B>>(std::forward<X>(x),
@@ -144,13 +144,13 @@ template <int A, int B, detail::Placed X>
 }
 
 /// Swaps the last two dimensions.
-template <detail::Placed X>
+template <AnyTensor X>
 [[nodiscard]] auto transpose(X&& x) {
   return transpose<detail::dims_of<X> - 2, detail::dims_of<X> - 1>(std::forward<X>(x));
 }
 
 /// Inserts a dimension of extent 1 before `Dim`.
-template <int Dim, detail::Placed X>
+template <int Dim, AnyTensor X>
 [[nodiscard]] auto unsqueeze(X&& x) {
   if constexpr (detail::require_dim<Dim >= 0 && Dim <= detail::dims_of<X>>()) {
     return detail::review<detail::dims_of<X> + 1, detail::Shifting<Dim, 1>>(
@@ -159,7 +159,7 @@ template <int Dim, detail::Placed X>
 }
 
 /// Keeps [begin, end) of a dimension that is not sharded.
-template <int Dim, detail::Placed X>
+template <int Dim, AnyTensor X>
 [[nodiscard]] auto slice(X&& x, std::int64_t begin, std::int64_t end) {
   if constexpr (detail::require_dim<HasDim<X, Dim>>() && detail::require_whole<WholeAlong<X, Dim>>()) {
     return detail::review<detail::dims_of<X>, detail::Shifting<0, 0>>(
@@ -173,7 +173,7 @@ template <int Dim, detail::Placed X>
 }
 
 /// Joins dimensions `First` to `Last`. Only the first may be sharded, and then evenly.
-template <int First, int Last, detail::Placed X>
+template <int First, int Last, AnyTensor X>
 [[nodiscard]] auto flatten(X&& x) {
   if constexpr (!detail::require_dim<HasDim<X, First> && HasDim<X, Last> && First <= Last>()) {
     return;
@@ -197,13 +197,13 @@ template <int First, int Last, detail::Placed X>
 }
 
 /// Joins all dimensions.
-template <detail::Placed X>
+template <AnyTensor X>
 [[nodiscard]] auto flatten(X&& x) {
   return flatten<0, detail::dims_of<X> - 1>(std::forward<X>(x));
 }
 
 /// Splits a dimension into `outer` parts. Its shards pass to the parts, which they must divide evenly.
-template <int Dim, detail::Placed X>
+template <int Dim, AnyTensor X>
 [[nodiscard]] auto unflatten(X&& x, std::int64_t outer) {
   if constexpr (detail::require_dim<HasDim<X, Dim>>()) {
     const auto split = [outer](detail::Geometry& to, const detail::ViewData& from) {

@@ -34,7 +34,7 @@ template <class X>
 using ViewOf = decltype(as_view(std::declval<X&>()));
 
 template <class X>
-concept OneTensor = Placed<X> || PlainBuffer<X>;
+concept OneTensor = AnyTensor<X> || PlainBuffer<X>;
 
 }  // namespace detail
 

@@ -173,7 +173,7 @@ class ShardedParams {
 
   /// Reduce-scatters a gathered parameter's gradient, usually `Partial` along `Axis`, into `parameter.grad`, or adds
   /// it to that. Collective. Under offload the copy to the host runs beside later work; norms and steps wait for it.
-  template <class T, class Stored, class Gathered, detail::Placed X>
+  template <class T, class Stored, class Gathered, AnyTensor X>
   auto reduce_grad(const Parameter<T, Stored, Gathered>& parameter, const X& gradient, bool accumulate = false) {
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
     using Real = typename Stored::element_type;

@@ -82,7 +82,7 @@ concept PlainBuffer = Buffer<X&> && Element<ElementOf<X>>;
 
 /// A view, an owning tensor or an expression.
 template <class X>
-concept TensorLike = detail::Placed<X> || detail::is_expression<std::remove_cvref_t<X>>;
+concept TensorLike = AnyTensor<X> || detail::is_expression<std::remove_cvref_t<X>>;
 
 /// Also a number, or a plain buffer, which is one-dimensional. Both are replicated.
 template <class X>
@@ -103,7 +103,7 @@ auto as_expression(X&& x) {
                         typename Bare::layout, decltype(leaf)...>{x.formula, {leaf...}};
     };
     return std::apply(borrow, x.operands());
-  } else if constexpr (Placed<X>) {
+  } else if constexpr (AnyTensor<X>) {
     using T = std::remove_const_t<typename Bare::element_type>;
     using Leaf = std::conditional_t<std::is_lvalue_reference_v<X>, const ViewData*, Bare>;
     using Result =

@@ -78,7 +78,7 @@ constexpr unsigned facts_of() {
            fact_if(!std::is_lvalue_reference_v<G>, temporary);
   } else if constexpr (std::is_same_v<Bare, AnyView>) {
     return on_any_device | needs_mesh;
-  } else if constexpr (Placed<G>) {
+  } else if constexpr (AnyTensor<G>) {
     using L = typename Bare::layout;
     return (std::is_same_v<typename Bare::device, Cuda> ? on_cuda : on_host) |
            fact_if(std::is_const_v<std::remove_pointer_t<decltype(std::declval<G&>().data())>>, read_only) |
@@ -222,8 +222,8 @@ struct Collector {
   void add(G& gradient) {
     if constexpr (is_grad_set<std::remove_const_t<G>>) {
       state_of(gradient).add_to(list);
-    } else if constexpr (Placed<G> || std::is_same_v<std::remove_const_t<G>, AnyView>) {
-      if constexpr (Placed<G>) {
+    } else if constexpr (AnyTensor<G> || std::is_same_v<std::remove_const_t<G>, AnyView>) {
+      if constexpr (AnyTensor<G>) {
         enable<typename G::element_type, typename G::device, !Reduced<G&>>(list);
       } else {
         enable_for(gradient, list);

@@ -22,7 +22,7 @@ struct PartialCheck {
   CudaChannel* cuda = nullptr;  // if the call may wait for the GPU
 };
 
-/// CollectiveCall. Folds the ranks' records, whose measurements `add(total, next)` joins. If the ranks disagree, it
+/// Collective. Folds the ranks' records, whose measurements `add(total, next)` joins. If the ranks disagree, it
 /// throws the same `Error` on all of them. A null channel is one rank alone.
 template <class Add>
 void agree_on(const CallDescription& call, Channel* channel, Record& record, PartialCheck partials, Add add) {

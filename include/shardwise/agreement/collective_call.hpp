@@ -96,7 +96,7 @@ class CollectiveCall {
   Record record_;
 };
 
-/// Runs `body(CollectiveCall&)` as one operation of the mesh.
+/// Runs `body(Collective&)` as one operation of the mesh.
 template <class Body>
 auto collectively(MeshState& state, const Grid& grid, const char* operation, Body body) {
   return state.run(operation, [&] {

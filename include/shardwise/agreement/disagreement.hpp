@@ -91,7 +91,7 @@ SHARDWISE_COLD inline std::string first_difference(Channel& channel, const Check
   throw Error(message);
 }
 
-/// CollectiveCall, once the ranks' lists of tensors have been found to agree.
+/// Collective, once the ranks' lists of tensors have been found to agree.
 [[noreturn]] SHARDWISE_COLD inline void fail_on_shared_values(Channel& channel, const CallDescription& call) {
   Array<Listing> listings;
   for (const SharedValue& value : call.shared) listings.push_back(value.listing);
@@ -107,7 +107,7 @@ SHARDWISE_COLD inline std::string first_difference(Channel& channel, const Check
       mine);
 }
 
-/// CollectiveCall.
+/// Collective.
 [[noreturn]] SHARDWISE_COLD inline void fail_disagreement(Channel* channel, Fault fault, const CallDescription& call) {
   const char* operation = call.signature.operation();
   const CheckedList& table = call.tensors;

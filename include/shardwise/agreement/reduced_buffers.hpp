@@ -118,7 +118,7 @@ class ReducedBuffers {
     return any;
   }
 
-  /// CollectiveCall, if `any_unchanged` was true on any rank. Throws if none of a suspect's holders has changed it.
+  /// Collective, if `any_unchanged` was true on any rank. Throws if none of a suspect's holders has changed it.
   SHARDWISE_COLD void refuse_unchanged(Channel& channel, const CheckedList& tensors, const char* operation) const {
     for (std::uint64_t from = 0;;) {
       std::uint64_t key = UINT64_MAX;

@@ -30,7 +30,7 @@ namespace detail {
 /// A key-value store in a directory. Its keys carry a token that only the live ranks know.
 class DirectoryStore final : public Store {
  public:
-  /// CollectiveCall. Each rank posts a fresh token, and rank 0 answers under that token with its own,
+  /// Collective. Each rank posts a fresh token, and rank 0 answers under that token with its own,
   /// so no file from an earlier run can pass for an answer.
   explicit DirectoryStore(const Rendezvous& meeting)
       : directory_(meeting.directory), deadline_(checked_timeout(meeting.timeout)), token_(fresh_token()) {

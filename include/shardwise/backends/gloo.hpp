@@ -110,7 +110,7 @@ inline std::string network_identity() {
   return boot + std::filesystem::read_symlink("/proc/self/ns/net", ignored).string();
 }
 
-/// CollectiveCall. Whether all ranks give the same value.
+/// Collective. Whether all ranks give the same value.
 inline bool same_on_all_ranks(Store& store, const char* key, const std::string& value, int rank, int size) {
   store.set(text({key, rank}), value);
   bool same = true;
@@ -135,7 +135,7 @@ inline std::string address_problem(const gloo::transport::tcp::attr& attributes,
 }
 
 /// Loopback if all ranks share a host; else GLOO_SOCKET_IFNAME if it is set; else what the host's name resolves to.
-/// CollectiveCall. Throws on all ranks if that gives one of them no address that the others could use.
+/// Collective. Throws on all ranks if that gives one of them no address that the others could use.
 inline gloo::transport::tcp::attr choose_interface(Store& store, int rank, int size) {
   const bool one_network = same_on_all_ranks(store, "network.", network_identity(), rank, size);
   const bool one_name = same_on_all_ranks(store, "host.", text({CoreClaim::of_this_thread().host}), rank, size);
@@ -204,16 +204,16 @@ class Gloo {
     slot_ = slot_prefix | static_cast<std::uint32_t>(context_->nextSlot());
   }
 
-  /// Connects the ranks that meet in a directory. CollectiveCall.
+  /// Connects the ranks that meet in a directory. Collective.
   explicit Gloo(const Rendezvous& meeting)
       : Gloo(detail::connect_gloo(std::make_shared<detail::DirectoryStore>(meeting), meeting.rank, meeting.size,
                                   meeting.timeout),
              meeting.timeout) {}
 
-  /// Connects the ranks that mpirun, torchrun or srun started. CollectiveCall.
+  /// Connects the ranks that mpirun, torchrun or srun started. Collective.
   static Gloo from_launcher(Timeout timeout = default_timeout) { return Gloo(launcher_rendezvous(timeout)); }
 
-  /// Connects the ranks of another host back end, such as MPI, which carries their addresses. CollectiveCall.
+  /// Connects the ranks of another host back end, such as MPI, which carries their addresses. Collective.
   template <HostBackend Other>
   static Gloo through(Other other, Timeout timeout = default_timeout) {
     auto channel = std::make_unique<detail::ChannelOver<Other>>(std::move(other));

@@ -67,7 +67,7 @@ inline void start_mpi() {
       nullptr);
 }
 
-/// CallDescription MPI for the calling thread during a scope, as far as the thread level that MPI granted asks for
+/// Claims MPI for the calling thread during a scope, as far as the thread level that MPI granted asks for
 /// that.
 class MpiAccess {
  public:
@@ -267,12 +267,12 @@ class Mpi {
  public:
   using device = Cpu;
 
-  /// CollectiveCall over `communicator`.
+  /// Collective over `communicator`.
   explicit Mpi(MPI_Comm communicator, Timeout timeout = default_timeout)
       : link_(std::make_shared<detail::MpiLink>(communicator, timeout)) {}
 
   /// All ranks that the launcher started. If MPI is not running, this starts it, and ends it when the program exits.
-  /// Throws `Error` where MPI would silently make each process a group of one. CollectiveCall.
+  /// Throws `Error` where MPI would silently make each process a group of one. Collective.
   static Mpi from_launcher(Timeout timeout = default_timeout) {
     const Launch launch = current_launch();
     detail::start_mpi();

@@ -114,12 +114,12 @@ class Nccl {
   Nccl(ncclComm_t communicator, cudaStream_t stream, Timeout timeout = default_timeout)
       : link_(std::make_shared<detail::NcclLink>(communicator, stream, timeout)) {}
 
-  /// Connects the ranks that meet in a directory, each on its current GPU. CollectiveCall.
+  /// Connects the ranks that meet in a directory, each on its current GPU. Collective.
   Nccl(const Rendezvous& meeting, cudaStream_t stream)
       : link_(detail::connect_nccl(detail::DirectoryStore(meeting), meeting.rank, meeting.size, stream,
                                    meeting.timeout)) {}
 
-  /// Connects the ranks of a host back end, each on its current GPU. CollectiveCall.
+  /// Connects the ranks of a host back end, each on its current GPU. Collective.
   template <HostBackend Host>
   static Nccl through(Host host, cudaStream_t stream, Timeout timeout = default_timeout) {
     const int rank = host.rank();
@@ -128,7 +128,7 @@ class Nccl {
                                      rank, size, stream, timeout));
   }
 
-  /// Connects the ranks that mpirun, torchrun or srun started, each on its current GPU. CollectiveCall.
+  /// Connects the ranks that mpirun, torchrun or srun started, each on its current GPU. Collective.
   static Nccl from_launcher(cudaStream_t stream, Timeout timeout = default_timeout) {
     return {launcher_rendezvous(timeout), stream};
   }

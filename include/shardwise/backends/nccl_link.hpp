@@ -33,7 +33,7 @@ class NcclLink {
     describe();
   }
 
-  /// Makes a communicator on the current GPU. CollectiveCall.
+  /// Makes a communicator on the current GPU. Collective.
   NcclLink(const ncclUniqueId& id, int rank, int size, cudaStream_t stream, Timeout timeout)
       : stream_(stream), timeout_(checked_timeout(timeout)), owned_(true), gpu_(current_gpu()) {
     // A helper thread would enqueue on its own stream.

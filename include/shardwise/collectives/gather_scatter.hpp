@@ -20,7 +20,7 @@ constexpr bool require_one_whole() {
 }  // namespace detail
 
 /// Fills the target from the whole tensor, dense and row-major, which only the rank `root` passes; the others'
-/// buffers are not read. CollectiveCall over the ranks of one stage.
+/// buffers are not read. Collective over the ranks of one stage.
 template <class MeshAxes, class... B, AnyTensor Target, detail::PlainBuffer Whole>
 auto scatter_into(const Mesh<MeshAxes, B...>& mesh, int root, Target&& target, Whole&& whole) {
   using X = std::remove_cvref_t<Target>;
@@ -34,7 +34,7 @@ auto scatter_into(const Mesh<MeshAxes, B...>& mesh, int root, Target&& target, W
 }
 
 /// The whole tensor, reduced if it is `Partial`, on the rank `root`, and nothing on the others.
-/// CollectiveCall over the ranks of one stage.
+/// Collective over the ranks of one stage.
 template <class MeshAxes, class... B, AnyTensor Source>
 [[nodiscard]] auto gather(const Mesh<MeshAxes, B...>& mesh, int root, const Source& source) {
   if constexpr (detail::require_on_mesh<Mesh<MeshAxes, B...>, Source>() && detail::require_one_whole<Source>()) {

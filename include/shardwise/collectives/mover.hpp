@@ -87,7 +87,7 @@ class Mover {
         Sink sink = {})
       : channel_(channel), kernels_(kernels), scratch_(scratch), limit_(limit), context_(context), sink_(sink) {}
 
-  /// Small tensors run_moves together. Batches depend only on what all peers know, so both ends cut messages alike.
+  /// Small tensors travel together. Batches depend only on what all peers know, so both ends cut messages alike.
   void run(std::span<const Move> moves, const Leg& leg) {
     if (moves.empty()) return;
     grid_ = &moves[0].from->grid;
@@ -156,8 +156,8 @@ class Mover {
     return count;
   }
 
-  // MeshScratchBase holds one run of doubles, then an inbox and an outbox for each peer. It is reserved on first use,
-  // since dense blocks that are not reduced run_moves without it.
+  // Scratch holds one run of doubles, then an inbox and an outbox for each peer. It is reserved on first use,
+  // since dense blocks that are not reduced travel without it.
   [[nodiscard]] std::size_t bytes_each() const { return std::size_t{2} * peers_ * kernels_.size + sizeof(double); }
   [[nodiscard]] std::size_t pitch() const { return static_cast<std::size_t>(chunk_) * kernels_.size; }
   std::byte* inbox(int peer) { return spare() + chunk_ * sizeof(double) + peer * pitch(); }

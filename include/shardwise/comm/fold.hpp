@@ -63,7 +63,7 @@ SHARDWISE_COLD inline void fold_over_tree(Channel& channel, void* value, std::si
   for (int rank = 1; rank < channel.size(); ++rank) step(value, inbox + rank * bytes);
 }
 
-/// CollectiveCall. Replaces `value` with the total, by `add(T& total, const T& next)`. A null channel is one rank
+/// Collective. Replaces `value` with the total, by `add(T& total, const T& next)`. A null channel is one rank
 /// alone.
 template <class T, class Add>
 void fold(Channel* channel, T& value, const Add& add) {

@@ -130,7 +130,7 @@ template <class M, class Device>
 using bulk_backend_t = typename decltype(detail::bulk_backend<M, Device>())::type;
 
 /// Arranges the back ends' ranks row-major: the last axis varies fastest. Takes a host back end, a CUDA one, or both.
-/// CollectiveCall. Throws `Error` on all ranks if the extents differ between them or do not multiply to their number.
+/// Collective. Throws `Error` on all ranks if the extents differ between them or do not multiply to their number.
 template <class... A, std::size_t N, class... B>
 auto make_mesh(const detail::Extent (&extents)[N], B... backends) {
   static_assert(OneBackendPerDevice<B...>,

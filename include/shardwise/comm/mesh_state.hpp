@@ -159,7 +159,7 @@ struct MeshState {
     }
   }
 
-  /// CollectiveCall. Checks that all ranks build the same mesh, and divides the cores.
+  /// Collective. Checks that all ranks build the same mesh, and divides the cores.
   SHARDWISE_COLD void join(std::span<const std::int64_t> extents, int stage_axis) {
     Channel& channel = for_host_bytes();
     if (channel.size() < 1 || channel.size() > max_ranks || channel.rank() < 0 || channel.rank() >= channel.size()) {

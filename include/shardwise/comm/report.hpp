@@ -24,7 +24,7 @@ SHARDWISE_COLD inline void append_indented(std::string& out, std::string_view la
   }
 }
 
-/// CollectiveCall. Returns the lines of the first few ranks that have any, each under its rank, the same on all ranks.
+/// Collective. Returns the lines of the first few ranks that have any, each under its rank, the same on all ranks.
 SHARDWISE_COLD inline std::string gather_lines(Channel& channel, const std::string& mine) {
   constexpr int most_reporters = 8;
   const Array<std::uint64_t> lengths = channel.all_gather<std::uint64_t>(mine.size());
@@ -49,13 +49,13 @@ SHARDWISE_COLD inline std::string gather_lines(Channel& channel, const std::stri
   return report;
 }
 
-/// CollectiveCall. Throws `headline` and the ranks' lines on every rank.
+/// Collective. Throws `headline` and the ranks' lines on every rank.
 [[noreturn]] SHARDWISE_COLD inline void fail_together(Channel& channel, std::string_view headline,
                                                       const std::string& mine) {
   fail({headline, gather_lines(channel, mine)});
 }
 
-/// CollectiveCall. Each rank says what it is doing; the error quotes rank 0 and those that differ from it.
+/// Collective. Each rank says what it is doing; the error quotes rank 0 and those that differ from it.
 [[noreturn]] SHARDWISE_COLD inline void fail_with_differences(Channel& channel, std::string_view headline,
                                                               const std::string& mine) {
   const Array<std::uint64_t> hashes = channel.all_gather(hash_of_text(mine));

@@ -203,7 +203,7 @@ class StateLoader {
 }  // namespace detail
 
 /// Copies each tensor of `source` into the target of the same name. Sources may be whole tensors, or shards under any
-/// layout on this mesh or a reshape of it. CollectiveCall over the ranks of one stage. Everything is checked first: one
+/// layout on this mesh or a reshape of it. Collective over the ranks of one stage. Everything is checked first: one
 /// `Error`, on all ranks, lists each tensor that is missing, unexpected, misshapen or on the wrong device.
 template <AnyMesh M>
 void load_state(const M& mesh, const StateDict& target, const StateDict& source, const LoadOptions& options = {}) {
@@ -218,7 +218,7 @@ void load_state(const M& mesh, const StateDict& target, const StateDict& source,
 }
 
 /// A dict that owns a whole copy of each tensor, on the tensor's own device, and so outlives the mesh.
-/// CollectiveCall over the ranks of one stage.
+/// Collective over the ranks of one stage.
 template <AnyMesh M>
 [[nodiscard]] StateDict gather_state(const M& mesh, const StateDict& state) {
   return detail::collectively(mesh, "gather_state", [&](detail::CollectiveCall& call) {

@@ -1,6 +1,7 @@
 // Everything that needs only the standard library.
 #pragma once
 
+#include "backends/any_host.hpp"
 #include "backends/threads.hpp"
 #include "collectives/gather_scatter.hpp"
 #include "collectives/redistribute.hpp"

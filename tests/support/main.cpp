@@ -18,21 +18,29 @@ namespace {
 constexpr sw::Timeout patience = std::chrono::seconds(120);
 constexpr int exit_skipped = 77;
 
+}  // namespace
+
 std::string_view backend_name() {
   const char* name = std::getenv("SHARDWISE_TEST_BACKEND");
   return name != nullptr ? name : "threads";
 }
 
-}  // namespace
-
-void TestBackend::exchange(std::span<const sw::Send> sends, std::span<const sw::Receive> receives) {
+void TestBackend::exchange(std::span<const sw::Send> sends, std::span<const sw::Receive> receives,
+                           const sw::ExchangeOptions& options) {
   ++traffic_->exchanges;
   for (const sw::Receive& receive : receives) {
     if (receive.bytes == 0 || receive.peer == rank()) FAIL_CHECK("a message is empty or comes from its receiver");
     traffic_->bytes_received += receive.bytes;
     traffic_->largest_message = std::max(traffic_->largest_message, receive.bytes);
   }
-  inner_.exchange(sends, receives);
+  inner_.exchange(sends, receives, options);
+}
+
+void TestBackend::run(const sw::NativeCollective& call) {
+  ++traffic_->native_calls;
+  traffic_->bytes_received += call.bytes * (size() - 1);
+  traffic_->largest_message = std::max(traffic_->largest_message, call.bytes);
+  inner_.run(call);
 }
 
 void TestBackend::all_gather(const void* mine, void* all, std::size_t bytes) {

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <shardwise/shardwise.hpp>
 #include <span>
 #include <string>
@@ -23,6 +24,7 @@ using Floats = std::vector<float>;
 struct Traffic {
   int collectives = 0;
   int exchanges = 0;
+  int native_calls = 0;
   std::size_t bytes_received = 0;
   std::size_t largest_message = 0;
 };
@@ -36,9 +38,19 @@ class TestBackend {
 
   [[nodiscard]] int rank() const { return inner_.rank(); }
   [[nodiscard]] int size() const { return inner_.size(); }
-  void exchange(std::span<const sw::Send> sends, std::span<const sw::Receive> receives);
+  void exchange(std::span<const sw::Send> sends, std::span<const sw::Receive> receives,
+                const sw::ExchangeOptions& options = {});
   void all_gather(const void* mine, void* all, std::size_t bytes);
+  [[nodiscard]] bool offers(const sw::NativeCollective& call) const { return inner_.offers(call); }
+  void run(const sw::NativeCollective& call);
+  [[nodiscard]] bool allows_threads() const { return inner_.allows_threads(); }
   void abort() { inner_.abort(); }
+
+  /// It counts its own traffic.
+  std::optional<TestBackend> subgroup(std::span<const int> members) {
+    const auto group = inner_.subgroup(members);
+    return group ? std::optional(over(*group)) : std::nullopt;
+  }
 
   /// The traffic since the last call.
   [[nodiscard]] Traffic take_traffic() const { return std::exchange(*traffic_, {}); }
@@ -49,6 +61,21 @@ class TestBackend {
   sw::AnyHostBackend inner_;
   std::shared_ptr<Traffic> traffic_ = std::make_shared<Traffic>();
 };
+
+/// The least that a user's back end can be.
+struct ExchangeOnly {
+  using device = sw::Cpu;
+  TestBackend inner;
+
+  [[nodiscard]] int rank() const { return inner.rank(); }
+  [[nodiscard]] int size() const { return inner.size(); }
+  void exchange(std::span<const sw::Send> sends, std::span<const sw::Receive> receives) {
+    inner.exchange(sends, receives);
+  }
+};
+
+/// "threads", "gloo" or "mpi".
+std::string_view backend_name();
 
 using RankBody = std::function<void(const TestBackend&)>;
 

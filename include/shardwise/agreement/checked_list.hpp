@@ -16,6 +16,10 @@ struct CallScope {
   const Grid* mesh = nullptr;  // null where placements do not matter
   MeshState* state = nullptr;
   bool within_stage = false;
+  /// The call moves blocks, or works on each by itself. So on a submesh its tensors may be split along other axes too.
+  bool allows_outer_splits = false;
+
+  [[nodiscard]] AxisMask outer_axes() const { return state != nullptr ? state->outer_axes : 0; }
 };
 
 /// What became of an entry.
@@ -65,6 +69,7 @@ struct CheckedList {
     any_on_cuda = any_read_only = lists_partials = has_partials = false;
     for (const Entry& entry : entries()) {
       check(entry, scope.mesh);
+      if (scope.outer_axes() != 0 && entry.view != nullptr) check_on_submesh(entry, scope);
       any_on_cuda |= entry.memory.on_cuda && entry.count() > 0;
       any_read_only |= entry.memory.read_only;
       lists_partials |= entry.view != nullptr && entry.view->partial != 0;
@@ -82,7 +87,7 @@ struct CheckedList {
 
   [[gnu::noinline]] void find_sharers(const CallScope& scope) {
     const bool shared = scope.mesh != nullptr && scope.mesh->size > 1;
-    sharings.reset(shared ? *scope.mesh : Grid{}, scope.within_stage);
+    sharings.reset(shared ? *scope.mesh : Grid{}, scope.within_stage, scope.outer_axes());
     states.assign(entries().size(), {});
     for (int i = 0; shared && i < entries().size(); ++i) {
       const Entry& entry = entries()[i];
@@ -112,6 +117,15 @@ struct CheckedList {
       problems.add({entry.label(), " ", view->problem});
     } else if (mesh != nullptr && view->grid.axes > 0 && !view->grid.has_ranks_of(*mesh)) {
       problems.add({entry.label(), " is a view on other ranks or stages; make it on this mesh or on a reshape of it"});
+    }
+  }
+
+  void check_on_submesh(const Entry& entry, const CallScope& scope) {
+    const ViewData& view = *entry.view;
+    if (view.grid.axes > 0 && !(view.grid == *scope.mesh)) {
+      problems.add({entry.label(), " is a view on another mesh than the one that this submesh was taken from"});
+    } else if (!scope.allows_outer_splits && ((view.sharded | view.partial | view.ragged) & scope.outer_axes()) != 0) {
+      problems.add({entry.label(), " is split along an axis that this submesh does not span; pass the whole mesh"});
     }
   }
 

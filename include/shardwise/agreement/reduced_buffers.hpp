@@ -85,7 +85,7 @@ struct Sampler {
 
 class ReducedBuffers {
  public:
-  static ReducedBuffers& of(MeshState& mesh) { return mesh.scratch.get<ReducedBuffers>(); }
+  static ReducedBuffers& of(MeshState& mesh) { return mesh.root().scratch.get<ReducedBuffers>(); }
 
   /// Follows a reduction in place. On CUDA it only enqueues.
   void remember(const ViewData& view, const Sampler& sampler, CudaStream stream) {

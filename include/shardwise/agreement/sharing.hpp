@@ -72,8 +72,11 @@ class SharingTable {
   Array<Listing> listings;
   std::uint64_t salt = 0;  // sets the sketches of a stream's buckets apart
 
-  void reset(const Grid& mesh, bool within_stage) {
+  /// Ranks that differ along `outer_axes` take no part in the call.
+  void reset(const Grid& mesh, bool within_stage, AxisMask outer_axes) {
     mesh_ = mesh;
+    outer_axes_ = outer_axes;
+    spans_stages_ = !within_stage && (mesh.stage_axis < 0 || ((outer_axes >> mesh.stage_axis) & 1) == 0);
     within_stage_ = within_stage;
     own_stage_ = {};
     own_stage_.insert(mesh.stage);
@@ -97,7 +100,7 @@ class SharingTable {
       return list(plain_, signature);
     }
     return list(
-        find(view->grid, view->sharded | view->partial, view->ragged, within_stage_ ? own_stage_ : view->stages),
+        find(view->grid, view->sharded | view->partial, view->ragged, spans_stages_ ? view->stages : own_stage_),
         signature);
   }
 
@@ -135,6 +138,7 @@ class SharingTable {
   }
 
   [[gnu::noinline]] int find(const Grid& grid, AxisMask sharded, AxisMask ragged, const StageSet& stages) {
+    ragged |= outer_axes_;
     for (int i = 0; i < kinds.size(); ++i) {
       const Sharing& kind = kinds[i];
       if (kind.sharded == sharded && kind.ragged == ragged && kind.stages == stages && kind.grid == grid) return i;
@@ -149,7 +153,9 @@ class SharingTable {
 
   Grid mesh_;
   StageSet own_stage_;
+  AxisMask outer_axes_ = 0;
   bool within_stage_ = false;
+  bool spans_stages_ = false;
   int plain_ = -1;
 };
 

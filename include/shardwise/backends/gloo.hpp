@@ -1,196 +1,22 @@
 // The Gloo back end.
 #pragma once
 
-#include <dlfcn.h>
-#include <gloo/barrier.h>
-#include <gloo/context.h>
-#include <gloo/rendezvous/context.h>
-#include <gloo/rendezvous/store.h>
-#include <gloo/transport/tcp/device.h>
+#include <gloo/allgather.h>
+#include <gloo/allreduce.h>
+#include <gloo/math.h>
 #include <gloo/transport/unbound_buffer.h>
-#include <netinet/in.h>
-#include <pthread.h>
-#include <sys/socket.h>
 
-#include <csignal>
 #include <cstdint>
-#include <cstdlib>
-#include <ctime>
-#include <filesystem>
-#include <fstream>
 #include <memory>
 #include <span>
-#include <string>
 #include <utility>
 #include <vector>
 
-#include "../comm/mesh_state.hpp"
-#include "../core/process.hpp"
-#include "launcher.hpp"
+#include "gloo_connect.hpp"
 
 namespace shardwise {
-namespace detail {
 
-/// Gloo writes to sockets with no guard, so a dead peer would kill this process with SIGPIPE.
-/// Threads started meanwhile inherit the mask, which covers the I/O thread of a device made here.
-class SigpipeBlock {
- public:
-  SigpipeBlock() {
-    sigemptyset(&pipe_);
-    sigaddset(&pipe_, SIGPIPE);
-    pthread_sigmask(SIG_BLOCK, &pipe_, &previous_);
-  }
-
-  SigpipeBlock(const SigpipeBlock&) = delete;
-  SigpipeBlock& operator=(const SigpipeBlock&) = delete;
-
-  ~SigpipeBlock() {
-    if (sigismember(&previous_, SIGPIPE) != 0) return;
-    const timespec at_once{};
-    sigtimedwait(&pipe_, nullptr, &at_once);
-    pthread_sigmask(SIG_SETMASK, &previous_, nullptr);
-  }
-
- private:
-  sigset_t pipe_{};
-  sigset_t previous_{};
-};
-
-/// Gloo's own file store waits a fixed 30 seconds and trips over files from earlier runs.
-class GlooStore final : public gloo::rendezvous::Store {
- public:
-  explicit GlooStore(std::shared_ptr<detail::Store> values) : values_(std::move(values)) {}
-
-  void set(const std::string& key, const std::vector<char>& data) override {
-    values_->set("gloo." + key, {data.begin(), data.end()});
-  }
-
-  std::vector<char> get(const std::string& key) override {
-    const std::string value = values_->get("gloo." + key);
-    return {value.begin(), value.end()};
-  }
-
-  void wait(const std::vector<std::string>& keys) override {
-    for (const std::string& key : keys) get(key);
-  }
-
-  void wait(const std::vector<std::string>& keys, const std::chrono::milliseconds& /*timeout*/) override { wait(keys); }
-
- private:
-  std::shared_ptr<detail::Store> values_;
-};
-
-/// libtorch exports a Gloo of its own. If that comes first in the link, it takes all calls but those whose signature
-/// it lacks, and objects of one version reach the code of the other.
-inline void require_one_gloo() {
-#ifdef GLOO_SHARED_STORE
-  constexpr const char* connect =
-      "_ZN4gloo10rendezvous7Context15connectFullMeshESt10shared_ptrINS0_5StoreEERS2_INS_9transport6DeviceEE";
-#else
-  constexpr const char* connect =
-      "_ZN4gloo10rendezvous7Context15connectFullMeshERNS0_5StoreERSt10shared_ptrINS_9transport6DeviceEE";
-#endif
-  Dl_info ours{};
-  Dl_info first{};
-  if (dladdr(dlsym(RTLD_DEFAULT, connect), &ours) != 0 &&
-      dladdr(dlsym(RTLD_DEFAULT, "_ZN4gloo7Context8nextSlotEi"), &first) != 0 && ours.dli_fbase != first.dli_fbase) {
-    fail({"this program has two versions of Gloo, in ", first.dli_fname, " and ", ours.dli_fname,
-          "; beside libtorch, use sw::TorchGroup and do not link shardwise::gloo"});
-  }
-}
-
-inline constexpr const char* interface_advice =
-    "; across hosts, set GLOO_SOCKET_IFNAME on each to an interface that all the others can reach";
-
-/// Names the kernel and the network namespace. Processes that differ in either have different loopback interfaces.
-inline std::string network_identity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  std::error_code ignored;
-  return boot + std::filesystem::read_symlink("/proc/self/ns/net", ignored).string();
-}
-
-/// Collective. Whether all ranks give the same value.
-inline bool same_on_all_ranks(Store& store, const char* key, const std::string& value, int rank, int size) {
-  store.set(text({key, rank}), value);
-  bool same = true;
-  for (int other = 0; other < size; ++other) same &= store.get(text({key, other})) == value;
-  return same;
-}
-
-inline bool is_loopback(const sockaddr_storage& address) {
-  if (address.ss_family == AF_INET6)
-    return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6&>(address).sin6_addr);
-  return ntohl(reinterpret_cast<const sockaddr_in&>(address).sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-}
-
-/// Why other hosts could not connect to this address, or nothing.
-inline std::string address_problem(const gloo::transport::tcp::attr& attributes, bool loopback_allowed) {
-  try {
-    const bool usable = !is_loopback(gloo::transport::tcp::CreateDeviceAttr(attributes).ai_addr) || loopback_allowed;
-    return usable ? "" : "has only a loopback address, which other hosts cannot reach";
-  } catch (const std::exception& error) {
-    return text({"has no address: ", error.what()});
-  }
-}
-
-/// Loopback if all ranks share a host; else GLOO_SOCKET_IFNAME if it is set; else what the host's name resolves to.
-/// Collective. Throws on all ranks if that gives one of them no address that the others could use.
-inline gloo::transport::tcp::attr choose_interface(Store& store, int rank, int size) {
-  const bool one_network = same_on_all_ranks(store, "network.", network_identity(), rank, size);
-  const bool one_name = same_on_all_ranks(store, "host.", text({CoreClaim::of_this_thread().host}), rank, size);
-  gloo::transport::tcp::attr attributes;
-  if (one_network && one_name) {
-    attributes.hostname = "127.0.0.1";
-    attributes.ai_family = AF_INET;
-  } else {
-    const std::string_view names = variable("GLOO_SOCKET_IFNAME");
-    attributes.iface = names.substr(0, names.find(','));
-  }
-  store.set(text({"problem.", rank}), address_problem(attributes, one_network));
-  for (int other = 0; other < size; ++other) {
-    const std::string problem = store.get(text({"problem.", other}));
-    if (!problem.empty()) fail({"rank ", other, " ", problem, interface_advice});
-  }
-  return attributes;
-}
-
-inline std::shared_ptr<gloo::Context> connect_gloo(const std::shared_ptr<Store>& values, int rank, int size,
-                                                   Timeout timeout) {
-  require_one_gloo();
-  const auto store = std::make_shared<GlooStore>(values);
-  const SigpipeBlock no_sigpipe;
-  const char* advice = "";
-  try {
-    const gloo::transport::tcp::attr attributes = choose_interface(*values, rank, size);
-    if (attributes.hostname.empty()) advice = interface_advice;
-    const Deadline deadline(checked_timeout(timeout));
-    auto device = gloo::transport::tcp::CreateDevice(attributes);
-    // The deleter holds the store, which must outlive the context.
-    const std::shared_ptr<gloo::rendezvous::Context> context(
-        new gloo::rendezvous::Context(rank, size), [store, owner = OwningProcess()](gloo::rendezvous::Context* done) {
-          if (owner.is_this_one()) delete done;
-        });
-    // Gloo waits five times its time-out for a connection. All ranks are here by now, so none needs that long.
-    context->setTimeout(larger(deadline.remaining() / 6, Timeout(1)));
-#ifdef GLOO_SHARED_STORE
-    context->connectFullMesh(store, device);
-#else
-    context->connectFullMesh(*store, device);
-#endif
-    context->setTimeout(checked_timeout(timeout));
-    gloo::BarrierOptions everyone_has_read(context);
-    everyone_has_read.setTimeout(deadline.remaining());
-    gloo::barrier(everyone_has_read);
-    values->finish();
-    return context;
-  } catch (const std::exception& error) {
-    fail<MeshFailure>({"Gloo could not connect rank ", rank, ": ", reason_of(error), advice});
-  }
-}
-
-}  // namespace detail
-
+/// Carries host memory over a Gloo context. Copies share it.
 class Gloo {
  public:
   using device = Cpu;
@@ -231,42 +57,120 @@ class Gloo {
   /// Each message costs a handshake and two wake-ups of the I/O thread.
   [[nodiscard]] static std::size_t round_bytes() { return std::size_t{16} << 20; }
 
-  void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
-    if (!owner_.is_this_one()) detail::fail<MeshFailure>({"a forked child cannot use its parent's Gloo back end"});
+  /// Gloo ends the process if a message is longer than its receiver expects. So each plan's data has a slot of its own,
+  /// and only the plans' numbers can meet.
+  void exchange(std::span<const Send> sends, std::span<const Receive> receives, const ExchangeOptions& options = {}) {
+    require_own_process();
     const detail::SigpipeBlock no_sigpipe;
     const detail::Deadline deadline(timeout_);
-    buffers_.clear();
-    int peer = -1;
     try {
-      for (const Receive& receive : receives) wrap(receive.data, receive.bytes).recv(peer = receive.peer, slot_);
-      for (const Send& send : sends) wrap(const_cast<void*>(send.data), send.bytes).send(peer = send.peer, slot_);
-      for (std::size_t i = 0; i < buffers_.size(); ++i) {
-        const bool receiving = i < receives.size();
-        peer = receiving ? receives[i].peer : sends[i - receives.size()].peer;
-        const Timeout left = deadline.remaining();
-        if (!(receiving ? buffers_[i]->waitRecv(left) : buffers_[i]->waitSend(left))) detail::fail({"aborted"});
+      std::size_t numbers = 0;
+      if (options.plan != 0) {
+        numbered_->lead(sends, receives, options.plan);
+        post(numbered_->sends, numbered_->receives, slot_);
+        numbers = numbered_->receives.size();
       }
+      post(sends, receives, slot_ ^ (options.plan % (1U << 24) << 32));
+      if (options.meanwhile) options.meanwhile();
+      for (std::size_t i = 0; i < numbers; ++i) await(posted_[i], deadline);
+      if (numbers > 0) numbered_->check(options.plan);
+      for (std::size_t i = numbers; i < posted_.size(); ++i) await(posted_[i], deadline);
     } catch (const std::exception& error) {
-      buffers_.clear();  // waits until the I/O thread has let go of the caller's memory
-      if (deadline.passed()) deadline.expire(detail::text({"rank ", peer}));
-      detail::fail<MeshFailure>({"lost rank ", peer, ": ", detail::reason_of(error)});
+      posted_.clear();  // waits until the I/O thread has let go of the caller's memory
+      if (deadline.passed()) deadline.expire(detail::text({"rank ", peer_}));
+      if (dynamic_cast<const MeshFailure*>(&error) != nullptr) throw;
+      detail::fail<MeshFailure>({"lost rank ", peer_, ": ", detail::reason_of(error)});
     }
-    buffers_.clear();
+    posted_.clear();
   }
+
+  /// Gloo has no reduce-scatter, and its all-to-all is an exchange. Its all-gather is a ring, which takes a step for
+  /// each rank and so suits only large messages.
+  [[nodiscard]] bool offers(const NativeCollective& call) const {
+    using Kind = NativeCollective::Kind;
+    return call.kind == Kind::all_reduce || (call.kind == Kind::all_gather && size() > 2 && call.bytes >= (1U << 20));
+  }
+
+  void run(const NativeCollective& call) {
+    require_own_process();
+    const detail::SigpipeBlock no_sigpipe;
+    if (call.sums()) return call.type == DType::f64 ? all_reduce<double>(call) : all_reduce<float>(call);
+    auto options = options_for<gloo::AllgatherOptions>();
+    auto* out = static_cast<char*>(call.out);
+    if (call.in != out + call.bytes * rank())
+      options.setInput(static_cast<char*>(const_cast<void*>(call.in)), call.bytes);
+    options.setOutput(out, call.bytes * size());
+    gloo::allgather(options);
+  }
+
+  /// A new context on the same device.
+  Gloo subgroup(std::span<const int> members) {
+    detail::ChannelOver<Gloo> all(*this);
+    const auto store = std::make_shared<detail::ChannelStore>(
+        std::make_unique<detail::ChannelOver<detail::Subset>>(detail::Subset(all, members)));
+    return Gloo(detail::connect_gloo(store, detail::index_among(members, rank()), static_cast<int>(members.size()),
+                                     timeout_, context_->getDevice()),
+                timeout_);
+  }
+
+  [[nodiscard]] static bool allows_threads() { return true; }
 
  private:
   // Gloo's collectives put 1 to 8 in a slot's top byte.
   static constexpr std::uint64_t slot_prefix = std::uint64_t{'S'} << 56;
 
-  gloo::transport::UnboundBuffer& wrap(void* data, std::size_t bytes) {
-    return *buffers_.emplace_back(context_->createUnboundBuffer(data, bytes));
+  struct Posted {
+    std::shared_ptr<gloo::transport::UnboundBuffer> buffer;
+    int peer;
+    bool receives;
+  };
+
+  void require_own_process() const {
+    if (!owner_.is_this_one()) detail::fail<MeshFailure>({"a forked child cannot use its parent's Gloo back end"});
+  }
+
+  void post(std::span<const Send> sends, std::span<const Receive> receives, std::uint64_t slot) {
+    const auto buffer_for = [&](int peer, const void* data, std::size_t bytes, bool is_receive) {
+      posted_.push_back({context_->createUnboundBuffer(const_cast<void*>(data), bytes), peer_ = peer, is_receive});
+      return posted_.back().buffer.get();
+    };
+    for (const Receive& receive : receives)
+      buffer_for(receive.peer, receive.data, receive.bytes, true)->recv(receive.peer, slot);
+    for (const Send& send : sends) buffer_for(send.peer, send.data, send.bytes, false)->send(send.peer, slot);
+  }
+
+  void await(const Posted& message, const detail::Deadline& deadline) {
+    peer_ = message.peer;
+    const Timeout left = deadline.remaining();
+    if (!(message.receives ? message.buffer->waitRecv(left) : message.buffer->waitSend(left)))
+      detail::fail({"aborted"});
+  }
+
+  /// The tag keeps a call apart from the trainer's own on a borrowed context.
+  template <class Options>
+  [[nodiscard]] Options options_for() const {
+    Options options(context_);
+    options.setTag(static_cast<std::uint32_t>(slot_ | slot_prefix >> 32));
+    options.setTimeout(timeout_);
+    return options;
+  }
+
+  template <class T>
+  void all_reduce(const NativeCollective& call) {
+    auto options = options_for<gloo::AllreduceOptions>();
+    options.setInput(static_cast<T*>(const_cast<void*>(call.in)), call.bytes / sizeof(T));
+    options.setOutput(static_cast<T*>(call.out), call.bytes / sizeof(T));
+    options.setReduceFunction(static_cast<void (*)(void*, const void*, const void*, std::size_t)>(gloo::sum<T>));
+    gloo::allreduce(options);
   }
 
   std::shared_ptr<gloo::Context> context_;
   detail::OwningProcess owner_;
   Timeout timeout_;
   std::uint64_t slot_ = 0;
-  std::vector<std::shared_ptr<gloo::transport::UnboundBuffer>> buffers_;  // empty between calls
+  std::vector<Posted> posted_;  // empty between calls
+  int peer_ = -1;               // the last one that was called or awaited
+  std::shared_ptr<detail::NumberedMessages> numbered_ = std::make_shared<detail::NumberedMessages>();
 };
 
 }  // namespace shardwise

@@ -1,115 +1,22 @@
 // The MPI back end.
 #pragma once
 
-// Without these, mpi.h pulls in the old C++ bindings, which need another library. The CMake target links that library
-// unless the project skips the bindings itself, so it leaves them in.
-#if !defined(SHARDWISE_KEEP_MPICXX) && !defined(OMPI_SKIP_MPICXX)
-#define OMPI_SKIP_MPICXX
-#endif
-#if !defined(SHARDWISE_KEEP_MPICXX) && !defined(MPICH_SKIP_MPICXX)
-#define MPICH_SKIP_MPICXX
-#endif
-#include <mpi.h>
-
-#include <atomic>
 #include <climits>
 #include <cstddef>
 #include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "../core/bits.hpp"
-#include "../core/process.hpp"
 #include "launcher.hpp"
+#include "mpi_runtime.hpp"
 
 namespace shardwise {
 namespace detail {
-
-inline void check_mpi(int code, const char* call) {
-  if (code == MPI_SUCCESS) return;
-  char reason[MPI_MAX_ERROR_STRING] = {};
-  int length = 0;
-  MPI_Error_string(code, reason, &length);
-  fail<MeshFailure>({call, " failed: ", reason});
-}
-
-inline bool mpi_is_running() {
-  int initialized = 0;
-  int finalized = 0;
-  MPI_Initialized(&initialized);
-  MPI_Finalized(&finalized);
-  return initialized != 0 && finalized == 0;
-}
-
-/// Like MPI itself, this is the whole process's.
-inline std::atomic<bool> mpi_has_failed = false;
-
-inline void start_mpi() {
-  static std::mutex starting;
-  const std::lock_guard lock(starting);
-  int initialized = 0;
-  MPI_Initialized(&initialized);
-  if (initialized != 0) return;
-  int granted = 0;
-  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted), "MPI_Init_thread");
-  static const OwningProcess owner;
-  // Finalising waits for all ranks. A rank that fails skips it, which makes the launcher end the job.
-  on_exit(
-      [](int status, void* /*unused*/) {
-        if (status == 0 && owner.is_this_one() && !mpi_has_failed && mpi_is_running()) MPI_Finalize();
-      },
-      nullptr);
-}
-
-/// Claims MPI for the calling thread during a scope, as far as the thread level that MPI granted asks for
-/// that.
-class MpiAccess {
- public:
-  MpiAccess() {
-    if (!mpi_is_running()) {
-      refusal_ = "MPI has been finalized";
-      return;
-    }
-    int level = MPI_THREAD_SINGLE;
-    MPI_Query_thread(&level);
-    if (level == MPI_THREAD_SERIALIZED) {
-      claimed_ = !in_use.exchange(true);
-      if (!claimed_)
-        refusal_ = "two threads called MPI at once; start MPI with MPI_Init_thread and MPI_THREAD_MULTIPLE";
-    } else if (level != MPI_THREAD_MULTIPLE) {
-      int is_main = 0;
-      MPI_Is_thread_main(&is_main);
-      if (is_main == 0)
-        refusal_ =
-            "only the thread that started MPI may call it; start MPI with MPI_Init_thread and MPI_THREAD_MULTIPLE";
-    }
-  }
-
-  MpiAccess(const MpiAccess&) = delete;
-  MpiAccess& operator=(const MpiAccess&) = delete;
-
-  ~MpiAccess() {
-    if (claimed_) in_use = false;
-  }
-
-  [[nodiscard]] bool granted() const { return refusal_ == nullptr; }
-
-  /// The other ranks may have gone ahead, so a refusal ends the mesh.
-  void require() const {
-    if (!granted()) fail<MeshFailure>({refusal_});
-  }
-
- private:
-  static inline std::atomic<bool> in_use = false;
-  const char* refusal_ = nullptr;
-  bool claimed_ = false;
-};
 
 /// A private duplicate of the trainer's communicator, so that neither side's messages or error handler meet the
 /// other's.
@@ -123,10 +30,22 @@ class MpiLink {
     int is_inter = 0;
     check_mpi(MPI_Comm_test_inter(parent, &is_inter), "MPI_Comm_test_inter");
     if (is_inter != 0) fail({"sw::Mpi needs an intracommunicator, but got an intercommunicator"});
-    complete(false, [&] { check_mpi(MPI_Comm_idup(parent, &lent_->comm, next_request(everyone)), "MPI_Comm_idup"); });
-    check_mpi(MPI_Comm_set_errhandler(lent_->comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
-    check_mpi(MPI_Comm_rank(lent_->comm, &rank_), "MPI_Comm_rank");
-    check_mpi(MPI_Comm_size(lent_->comm, &size_), "MPI_Comm_size");
+    complete(false, [&] { check_mpi(MPI_Comm_idup(parent, &own_->comm, next_request(everyone)), "MPI_Comm_idup"); });
+    describe();
+  }
+
+  /// Collective over `members` alone. MPI has no form of this that could be timed out, but they have just agreed on it.
+  MpiLink(MpiLink& parent, std::span<const int> members) : timeout_(parent.timeout_) {
+    parent.run(false, [&] {
+      MPI_Group all = MPI_GROUP_NULL;
+      MPI_Group some = MPI_GROUP_NULL;
+      check_mpi(MPI_Comm_group(parent.own_->comm, &all), "MPI_Comm_group");
+      check_mpi(MPI_Group_incl(all, static_cast<int>(members.size()), members.data(), &some), "MPI_Group_incl");
+      check_mpi(MPI_Comm_create_group(parent.own_->comm, some, subgroup_tag, &own_->comm), "MPI_Comm_create_group");
+      MPI_Group_free(&some);
+      MPI_Group_free(&all);
+      describe();
+    });
   }
 
   MpiLink(const MpiLink&) = delete;
@@ -135,7 +54,7 @@ class MpiLink {
   ~MpiLink() {
     if (!owner_.is_this_one()) return;
     const MpiAccess access;
-    if (lent_ && access.granted()) MPI_Comm_free(&lent_->comm);
+    if (own_ && access.granted()) MPI_Comm_free(&own_->comm);
   }
 
   const char* operation = "an exchange";
@@ -143,62 +62,106 @@ class MpiLink {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
 
-  void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
+  /// A plan's number travels as the tag.
+  void exchange(std::span<const Send> sends, std::span<const Receive> receives, const ExchangeOptions& options) {
     std::size_t total = 0;
     for (const Receive& receive : receives) total += receive.bytes;
     for (const Send& send : sends) total += send.bytes;
-    const bool direct = total > most_lent_bytes;
+    const bool direct = total > most_copied_bytes;
     run(direct, [&] {
-      std::byte* slot = direct ? nullptr : lend(total);
+      tag_ = options.plan == 0 ? 0 : 1 + static_cast<int>(options.plan % (subgroup_tag - 1));
+      std::byte* slot = direct ? nullptr : own_bytes(total);
       for (const Receive& receive : receives) {
         void* to = direct ? receive.data : std::exchange(slot, slot + receive.bytes);
-        check_mpi(
-            MPI_Irecv(to, count_of(receive.bytes), MPI_BYTE, receive.peer, 0, lent_->comm, next_request(receive.peer)),
-            "MPI_Irecv");
+        check_mpi(MPI_Irecv(to, count_of(receive.bytes), MPI_BYTE, receive.peer, tag_ == 0 ? 0 : MPI_ANY_TAG,
+                            own_->comm, next_request(receive.peer)),
+                  "MPI_Irecv");
       }
+      numbered_receives_ = tag_ == 0 ? 0 : receives.size();
       for (const Send& send : sends) {
         const void* from =
             direct ? send.data : std::memcpy(std::exchange(slot, slot + send.bytes), send.data, send.bytes);
-        check_mpi(MPI_Isend(from, count_of(send.bytes), MPI_BYTE, send.peer, 0, lent_->comm, next_request(send.peer)),
+        check_mpi(MPI_Isend(from, count_of(send.bytes), MPI_BYTE, send.peer, tag_, own_->comm, next_request(send.peer)),
                   "MPI_Isend");
       }
+      if (options.meanwhile) options.meanwhile();
     });
     if (direct) return;
-    const std::byte* slot = lent_->bytes.data();
+    const std::byte* slot = own_->bytes.data();
     for (const Receive& receive : receives)
       std::memcpy(receive.data, std::exchange(slot, slot + receive.bytes), receive.bytes);
   }
 
+  void run(const NativeCollective& call) {
+    const std::size_t in_bytes =
+        call.bytes * (call.kind == Kind::all_gather || call.kind == Kind::all_reduce ? 1 : size_);
+    const std::size_t out_bytes = call.bytes * (call.sums() ? 1 : size_);
+    if (in_bytes + out_bytes > most_copied_bytes) return run(true, [&] { start(call); });
+    run_on_copies(call, in_bytes, out_bytes);
+  }
+
   void all_gather(const void* mine, void* all, std::size_t bytes) {
-    run(false, [&] {
-      std::byte* slots = lend(bytes * size_);
-      std::memcpy(slots + bytes * rank_, mine, bytes);
-      check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, slots, count_of(bytes), MPI_BYTE, lent_->comm,
-                               next_request(everyone)),
-                "MPI_Iallgather");
-    });
-    std::memcpy(all, lent_->bytes.data(), bytes * size_);
+    run_on_copies({.kind = Kind::all_gather, .bytes = bytes, .in = mine, .out = all}, bytes, bytes * size_);
   }
 
  private:
+  using Kind = NativeCollective::Kind;
+  static constexpr int subgroup_tag = 32767;  // the largest that every MPI allows
   static constexpr int everyone = -1;
-  static constexpr std::size_t most_lent_bytes = std::size_t{128} * 1024;
+  static constexpr std::size_t most_copied_bytes = std::size_t{128} * 1024;
 
   /// Memory that MPI may touch while a request is pending. A collective cannot be cancelled and a send may not
   /// be, so small messages pass through here, and after a failure it is abandoned where a late peer can do no harm.
-  struct Lent {
+  struct OwnMemory {
     MPI_Comm comm = MPI_COMM_NULL;
     std::vector<std::byte> bytes;
   };
+
+  void describe() {
+    check_mpi(MPI_Comm_set_errhandler(own_->comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+    check_mpi(MPI_Comm_rank(own_->comm, &rank_), "MPI_Comm_rank");
+    check_mpi(MPI_Comm_size(own_->comm, &size_), "MPI_Comm_size");
+  }
+
+  void run_on_copies(const NativeCollective& call, std::size_t in_bytes, std::size_t out_bytes) {
+    run(false, [&] {
+      std::byte* out = own_bytes(out_bytes + in_bytes);
+      std::byte* in = out + (call.kind == Kind::all_gather ? call.bytes * rank_ : out_bytes);
+      start({call.kind, call.bytes, call.type, std::memcpy(in, call.in, in_bytes), out});
+    });
+    std::memcpy(call.out, own_->bytes.data(), out_bytes);
+  }
+
+  void start(const NativeCollective& call) {
+    const int count = count_of(call.sums() ? call.bytes / size_of(call.type) : call.bytes);
+    const auto type = call.type == DType::f64 ? MPI_DOUBLE : MPI_FLOAT;
+    const bool in_place = call.in == static_cast<std::byte*>(call.out) + call.bytes * rank_;
+    MPI_Request* request = next_request(everyone);
+    switch (call.kind) {
+      case Kind::all_gather:
+        return check_mpi(MPI_Iallgather(in_place ? MPI_IN_PLACE : call.in, count, MPI_BYTE, call.out, count, MPI_BYTE,
+                                        own_->comm, request),
+                         "MPI_Iallgather");
+      case Kind::all_to_all:
+        return check_mpi(MPI_Ialltoall(call.in, count, MPI_BYTE, call.out, count, MPI_BYTE, own_->comm, request),
+                         "MPI_Ialltoall");
+      case Kind::reduce_scatter:
+        return check_mpi(MPI_Ireduce_scatter_block(call.in, call.out, count, type, MPI_SUM, own_->comm, request),
+                         "MPI_Ireduce_scatter_block");
+      case Kind::all_reduce:
+        return check_mpi(MPI_Iallreduce(call.in, call.out, count, type, MPI_SUM, own_->comm, request),
+                         "MPI_Iallreduce");
+    }
+  }
 
   static int count_of(std::size_t bytes) {
     if (bytes > INT_MAX) fail({"one MPI message holds at most ", INT_MAX, " bytes, but this one has ", bytes});
     return static_cast<int>(bytes);
   }
 
-  std::byte* lend(std::size_t bytes) {
-    if (lent_->bytes.size() < bytes) lent_->bytes.resize(bytes);
-    return lent_->bytes.data();
+  std::byte* own_bytes(std::size_t bytes) {
+    if (own_->bytes.size() < bytes) own_->bytes.resize(bytes);
+    return own_->bytes.data();
   }
 
   MPI_Request* next_request(int peer) {
@@ -209,7 +172,7 @@ class MpiLink {
   template <class Start>
   void run(bool direct, Start start) {
     if (!owner_.is_this_one()) fail<MeshFailure>({"a forked child cannot use its parent's MPI back end"});
-    if (!lent_) fail<MeshFailure>({"an earlier failure ended this MPI back end"});
+    if (!own_) fail<MeshFailure>({"an earlier failure ended this MPI back end"});
     const MpiAccess access;
     access.require();
     complete(direct, start);
@@ -219,13 +182,14 @@ class MpiLink {
   void complete(bool direct, Start start) {
     requests_.clear();
     peers_.clear();
+    numbered_receives_ = 0;
     try {
       start();
       wait();
     } catch (const std::exception& error) {
       if (direct) end_job(error);
       mpi_has_failed = true;
-      [[maybe_unused]] const Lent* abandoned = lent_.release();
+      [[maybe_unused]] const OwnMemory* abandoned = own_.release();
       throw;
     }
   }
@@ -233,7 +197,7 @@ class MpiLink {
   /// MPI may still write to the caller's memory, so there is no safe way to return.
   void end_job(const std::exception& error) const {
     std::fprintf(stderr, "%s\n", Error(text({operation, " failed on rank ", rank_, ": ", reason_of(error)})).what());
-    MPI_Abort(lent_->comm, 1);
+    MPI_Abort(own_->comm, 1);
   }
 
   // MPI has no time-outs, so poll. Yielding lets an oversubscribed host run the rank that is awaited.
@@ -241,7 +205,13 @@ class MpiLink {
     const Deadline deadline(timeout_);
     for (std::size_t i = 0, polls = 0; i < requests_.size();) {
       int done = 0;
-      check_mpi(MPI_Test(&requests_[i], &done, MPI_STATUS_IGNORE), "MPI_Test");
+      MPI_Status status;
+      status.MPI_TAG = tag_;
+      const int code = MPI_Test(&requests_[i], &done, &status);
+      // This comes first, since another plan's message may also be too long.
+      if (i < numbered_receives_ && (done != 0 || code != MPI_SUCCESS) && status.MPI_TAG != tag_)
+        fail_on_other_plan(peers_[i]);
+      check_mpi(code, "MPI_Test");
       if (done != 0) {
         ++i;
       } else if (++polls > 64) {
@@ -253,9 +223,11 @@ class MpiLink {
 
   OwningProcess owner_;
   Timeout timeout_;
-  std::unique_ptr<Lent> lent_ = std::make_unique<Lent>();
+  std::unique_ptr<OwnMemory> own_ = std::make_unique<OwnMemory>();
   std::vector<MPI_Request> requests_;
   std::vector<int> peers_;
+  int tag_ = 0;
+  std::size_t numbered_receives_ = 0;  // the first of the requests
   int rank_ = 0;
   int size_ = 1;
 };
@@ -287,11 +259,29 @@ class Mpi {
   [[nodiscard]] int rank() const { return link_->rank(); }
   [[nodiscard]] int size() const { return link_->size(); }
 
-  void exchange(std::span<const Send> sends, std::span<const Receive> receives) { link_->exchange(sends, receives); }
+  void exchange(std::span<const Send> sends, std::span<const Receive> receives, const ExchangeOptions& options = {}) {
+    link_->exchange(sends, receives, options);
+  }
+
   void all_gather(const void* mine, void* all, std::size_t bytes) { link_->all_gather(mine, all, bytes); }
+
+  /// Between two ranks, an exchange is the same one message with less around it.
+  [[nodiscard]] bool offers(const NativeCollective& call) const { return call.sums() || size() > 2; }
+  void run(const NativeCollective& call) { link_->run(call); }
+
+  Mpi subgroup(std::span<const int> members) { return Mpi(std::make_shared<detail::MpiLink>(*link_, members)); }
+
+  [[nodiscard]] static bool allows_threads() {
+    int level = MPI_THREAD_SINGLE;
+    MPI_Query_thread(&level);
+    return level == MPI_THREAD_MULTIPLE;
+  }
+
   void announce(const char* operation) { link_->operation = operation; }
 
  private:
+  explicit Mpi(std::shared_ptr<detail::MpiLink> link) : link_(std::move(link)) {}
+
   std::shared_ptr<detail::MpiLink> link_;
 };
 

@@ -90,6 +90,9 @@ class NcclStaging {
 /// Rank 0's id travels through the store. An empty one tells the others that rank 0 could not make it.
 inline std::shared_ptr<NcclLink> connect_nccl(Store&& store, int rank, int size, cudaStream_t stream, Timeout timeout) {
   current_gpu();  // gives the clearest error where there is no driver
+  // A helper thread would enqueue on its own stream.
+  if (stream == cudaStreamPerThread)
+    fail({"a communicator that sw::Nccl makes cannot use cudaStreamPerThread; create a stream"});
   ncclUniqueId id{};
   const bool made = rank == 0 && ncclGetUniqueId(&id) == ncclSuccess;
   store.set(text({"nccl.", rank}), made ? std::string(id.internal, sizeof id.internal) : "");
@@ -142,6 +145,13 @@ class Nccl {
 
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) { link_->exchange(sends, receives); }
   void all_gather(const void* mine, void* all, std::size_t bytes) { link_->all_gather(mine, all, bytes); }
+  /// NCCL's all-to-all is itself a group of sends and receives.
+  [[nodiscard]] static bool offers(const NativeCollective& call) {
+    return call.kind != NativeCollective::Kind::all_to_all;
+  }
+  void run(const NativeCollective& call) { link_->run(call); }
+  Nccl subgroup(std::span<const int> members) { return connect_among(members, nullptr); }
+  Nccl subgroup_on_new_stream(std::span<const int> members) { return connect_among(members, detail::make_stream()); }
   [[nodiscard]] static std::size_t round_bytes() { return std::size_t{1} << 30; }
   void wait() { link_->wait(); }
   void wait_for(cudaEvent_t event) { link_->wait_for(event); }
@@ -161,7 +171,20 @@ class Nccl {
  private:
   explicit Nccl(std::shared_ptr<detail::NcclLink> link) : link_(std::move(link)) {}
 
+  /// `ncclCommSplit` would need all ranks of this communicator, but one stage or submesh must manage alone.
+  Nccl connect_among(std::span<const int> members, detail::OwnedStream own_stream) {
+    ncclUniqueId id{};
+    if (rank() == members[0] && ncclGetUniqueId(&id) != ncclSuccess)
+      detail::fail<MeshFailure>({"ncclGetUniqueId failed; set NCCL_DEBUG=WARN to see why"});
+    if (!staging_) staging_ = std::make_shared<detail::NcclStaging>(link_);
+    detail::broadcast_among(*staging_, members, &id, sizeof id);
+    cudaStream_t on = own_stream ? own_stream.get() : stream();
+    return Nccl(std::make_shared<detail::NcclLink>(id, detail::index_among(members, rank()), members.size(), on,
+                                                   link_->timeout(), std::move(own_stream)));
+  }
+
   std::shared_ptr<detail::NcclLink> link_;
+  std::shared_ptr<detail::NcclStaging> staging_;  // kept, since freeing its memory waits for the GPU
 };
 
 }  // namespace shardwise

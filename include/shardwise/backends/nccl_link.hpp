@@ -33,12 +33,14 @@ class NcclLink {
     describe();
   }
 
-  /// Makes a communicator on the current GPU. Collective.
-  NcclLink(const ncclUniqueId& id, int rank, int size, cudaStream_t stream, Timeout timeout)
-      : stream_(stream), timeout_(checked_timeout(timeout)), owned_(true), gpu_(current_gpu()) {
-    // A helper thread would enqueue on its own stream.
-    if (stream == cudaStreamPerThread)
-      fail({"a communicator that sw::Nccl makes cannot use cudaStreamPerThread; create a stream"});
+  /// Makes a communicator on the current GPU. Collective. It keeps `own_stream`, if that is what `stream` is.
+  NcclLink(const ncclUniqueId& id, int rank, int size, cudaStream_t stream, Timeout timeout,
+           OwnedStream own_stream = {})
+      : own_stream_(std::move(own_stream)),
+        stream_(stream),
+        timeout_(checked_timeout(timeout)),
+        owned_(true),
+        gpu_(current_gpu()) {
     const auto made = std::make_shared<ncclComm_t>();
     const std::optional<ncclResult_t> code = on_helper([=] {
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
@@ -68,6 +70,7 @@ class NcclLink {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int gpu() const { return gpu_; }
   [[nodiscard]] cudaStream_t stream() const { return stream_; }
+  [[nodiscard]] Timeout timeout() const { return timeout_; }
   [[nodiscard]] ncclComm_t communicator() const { return comm_; }
 
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
@@ -81,11 +84,21 @@ class NcclLink {
   }
 
   void all_gather(const void* mine, void* all, std::size_t bytes) {
+    run({.kind = NativeCollective::Kind::all_gather, .bytes = bytes, .in = mine, .out = all});
+  }
+
+  void run(const NativeCollective& call) {
+    using Kind = NativeCollective::Kind;
     // NCCL picks an algorithm by size, and connects each on its first use.
-    const bool connects = std::ranges::find(gathered_sizes_, top_bit(bytes | 1)) == gathered_sizes_.end();
-    if (connects) gathered_sizes_.push_back(top_bit(bytes | 1));
-    enqueue("ncclAllGather", connects && size_ > 1,
-            [=, comm = comm_, stream = stream_] { return ncclAllGather(mine, all, bytes, ncclUint8, comm, stream); });
+    std::uint64_t& sizes = sizes_used_[static_cast<int>(call.kind)];
+    const std::uint64_t size_class = std::uint64_t{1} << top_bit(call.bytes | 1);
+    const bool connects = (std::exchange(sizes, sizes | size_class) & size_class) == 0 && size_ > 1;
+    enqueue(call.sums() ? "an NCCL reduction" : "ncclAllGather", connects, [call, comm = comm_, stream = stream_] {
+      if (!call.sums()) return ncclAllGather(call.in, call.out, call.bytes, ncclUint8, comm, stream);
+      const auto reduce = call.kind == Kind::all_reduce ? ncclAllReduce : ncclReduceScatter;
+      return reduce(call.in, call.out, call.bytes / size_of(call.type),
+                    call.type == DType::f64 ? ncclFloat64 : ncclFloat32, ncclSum, comm, stream);
+    });
   }
 
   void wait() {
@@ -268,6 +281,7 @@ class NcclLink {
       keep_waiting(code, deadline, call);
   }
 
+  OwnedStream own_stream_;
   ncclComm_t comm_ = nullptr;
   cudaStream_t stream_;
   Timeout timeout_;
@@ -277,8 +291,8 @@ class NcclLink {
   int size_ = 1;
   Event finished_;
   std::vector<PeerUse> peers_;
-  std::vector<int> gathered_sizes_;  // as powers of two
-  std::shared_future<void> stuck_;   // a call that ran out of time, and may still be inside NCCL
+  std::uint64_t sizes_used_[4] = {};  // for each collective, a bit for each power of two
+  std::shared_future<void> stuck_;    // a call that ran out of time, and may still be inside NCCL
   std::shared_ptr<void> graph_token_ = std::make_shared<char>();  // each graph that captured a call keeps a copy
 };
 

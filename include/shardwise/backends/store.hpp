@@ -7,7 +7,7 @@
 #include <string>
 #include <utility>
 
-#include "../comm/channel.hpp"
+#include "../comm/channel_over.hpp"
 
 namespace shardwise::detail {
 

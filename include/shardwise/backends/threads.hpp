@@ -19,79 +19,116 @@ namespace shardwise {
 namespace detail {
 
 /// Senders post their buffers and receivers copy straight out of them, so nothing is copied twice.
-class PostOffice {
+class ThreadGroup {
  public:
-  PostOffice(int size, Timeout timeout) : timeout_(checked_timeout(timeout)), desks_(size) {}
+  ThreadGroup(int size, Timeout timeout) : timeout_(checked_timeout(timeout)), ranks_(size) {}
 
-  [[nodiscard]] int size() const { return static_cast<int>(desks_.size()); }
+  [[nodiscard]] int size() const { return static_cast<int>(ranks_.size()); }
 
-  void exchange(int rank, std::span<const Send> sends, std::span<const Receive> receives) {
+  void exchange(int rank, std::span<const Send> sends, std::span<const Receive> receives,
+                const ExchangeOptions& options) {
     const Deadline deadline(timeout_);
-    Desk& desk = desks_[rank];
+    RankState& mine = ranks_[rank];
     std::unique_lock lock(mutex_);
-    if (desk.gone) fail<MeshFailure>({"an earlier failure ended this group of threads"});
-    if (std::exchange(desk.busy, true)) fail<MeshFailure>({"two threads used one rank's sw::Threads at once"});
-    desk.taken.assign(sends.size(), 0);
-    desk.received.assign(receives.size(), 0);
-    desk.sends = sends;
-    desk.undelivered = sends.size();
+    if (mine.gone) fail<MeshFailure>({"an earlier failure ended this group of threads"});
+    if (std::exchange(mine.busy, true)) fail<MeshFailure>({"two threads used one rank's sw::Threads at once"});
+    mine.taken.assign(sends.size(), 0);
+    mine.received.assign(receives.size(), 0);
+    mine.sends = sends;
+    mine.plan = options.plan;
+    mine.undelivered = sends.size();
     for (const Send& send : sends) wake(send.peer);
     try {
-      for (std::size_t missing = receives.size(); missing > 0 || desk.undelivered > 0;) {
-        const unsigned seen = desk.news.load();
+      if (options.meanwhile) {
+        lock.unlock();
+        options.meanwhile();
+        lock.lock();
+      }
+      for (std::size_t missing = receives.size(); missing > 0 || mine.undelivered > 0;) {
+        const unsigned seen = mine.changes.load();
         missing -= collect(lock, rank, receives);
-        if (missing > 0 || desk.undelivered > 0) await_news(lock, rank, receives, seen, deadline);
+        if (missing > 0 || mine.undelivered > 0) await_change(lock, rank, receives, seen, deadline);
       }
     } catch (...) {
+      if (!lock.owns_lock()) lock.lock();
       // A peer may be copying from this rank's buffers, which are about to go away.
-      desk.sends = {};
-      while (desk.readers > 0) desk.changed.wait(lock);
-      desk.busy = false;
+      mine.sends = {};
+      while (mine.readers > 0) mine.changed.wait(lock);
+      mine.busy = false;
       throw;
     }
-    desk.sends = {};
-    desk.busy = false;
+    mine.sends = {};
+    mine.busy = false;
   }
 
   /// Peers that wait for this rank fail at once.
   void leave(int rank) {
     const std::lock_guard lock(mutex_);
-    desks_[rank].gone = true;
+    ranks_[rank].gone = true;
     for (int peer = 0; peer < size(); ++peer) wake(peer);
+    for (const Subgroup& subgroup : subgroups_) subgroup.leave(rank);
+  }
+
+  /// One member calls this, and tells the others the index that it returns.
+  std::size_t add_subgroup(std::span<const int> members) {
+    const std::lock_guard lock(mutex_);
+    const Subgroup& added = subgroups_.emplace_back(
+        Subgroup{std::make_shared<ThreadGroup>(members.size(), timeout_), {members.begin(), members.end()}});
+    for (const int member : members) {
+      if (ranks_[member].gone) added.leave(member);
+    }
+    return subgroups_.size() - 1;
+  }
+
+  std::shared_ptr<ThreadGroup> subgroup(std::size_t index) {
+    const std::lock_guard lock(mutex_);
+    return subgroups_[index].group;
   }
 
  private:
-  struct Desk {
+  struct Subgroup {
+    std::shared_ptr<ThreadGroup> group;
+    std::vector<int> members;
+
+    void leave(int rank) const {
+      const int index = index_among(members, rank);
+      if (members[index] == rank) group->leave(index);
+    }
+  };
+
+  struct RankState {
     std::span<const Send> sends;
+    std::uint64_t plan = 0;
     Array<char> taken;
     Array<char> received;
     std::size_t undelivered = 0;
     int readers = 0;
     bool gone = false;
     bool busy = false;
-    std::atomic<unsigned> news{0};
+    std::atomic<unsigned> changes{0};
     std::condition_variable changed;
   };
 
   void wake(int rank) {
-    ++desks_[rank].news;
-    desks_[rank].changed.notify_one();
+    ++ranks_[rank].changes;
+    ranks_[rank].changed.notify_one();
   }
 
   /// Copies what has been posted for this rank, and returns how many messages that was.
   std::size_t collect(std::unique_lock<std::mutex>& lock, int rank, std::span<const Receive> receives) {
     std::size_t collected = 0;
     for (std::size_t i = 0; i < receives.size(); ++i) {
-      if (desks_[rank].received[i] != 0) continue;
-      Desk& sender = desks_[receives[i].peer];
+      if (ranks_[rank].received[i] != 0) continue;
+      RankState& sender = ranks_[receives[i].peer];
       std::size_t at = 0;
       while (at < sender.sends.size() && (sender.sends[at].peer != rank || sender.taken[at] != 0)) ++at;
       if (at == sender.sends.size() || awaits_earlier(rank, receives, i)) continue;
       const Send send = sender.sends[at];
+      if (sender.plan != ranks_[rank].plan) fail_on_other_plan(receives[i].peer);
       if (send.bytes != receives[i].bytes) {
         fail<MeshFailure>({"rank ", receives[i].peer, " sent ", send.bytes, " bytes, not ", receives[i].bytes});
       }
-      sender.taken[at] = desks_[rank].received[i] = 1;
+      sender.taken[at] = ranks_[rank].received[i] = 1;
       ++sender.readers;
       const bool long_copy = send.bytes > 4096;
       if (long_copy) lock.unlock();
@@ -108,37 +145,39 @@ class PostOffice {
   // A peer may post while the lock is released, and its messages must still match in order.
   [[nodiscard]] bool awaits_earlier(int rank, std::span<const Receive> receives, std::size_t index) const {
     for (std::size_t i = 0; i < index; ++i) {
-      if (receives[i].peer == receives[index].peer && desks_[rank].received[i] == 0) return true;
+      if (receives[i].peer == receives[index].peer && ranks_[rank].received[i] == 0) return true;
     }
     return false;
   }
 
-  void await_news(std::unique_lock<std::mutex>& lock, int rank, std::span<const Receive> receives, unsigned seen,
-                  const Deadline& deadline) {
-    Desk& desk = desks_[rank];
-    if (desk.news.load() != seen) return;
+  void await_change(std::unique_lock<std::mutex>& lock, int rank, std::span<const Receive> receives, unsigned seen,
+                    const Deadline& deadline) {
+    RankState& mine = ranks_[rank];
+    if (mine.changes.load() != seen) return;
+    if (mine.gone) fail<MeshFailure>({"an earlier failure ended this group of threads"});
     int awaited = -1;
     const auto note = [&](int peer) {
-      if (desks_[peer].gone) fail<MeshFailure>({"rank ", peer, " has left"});
+      if (ranks_[peer].gone) fail<MeshFailure>({"rank ", peer, " has left"});
       awaited = peer;
     };
-    for (std::size_t i = 0; i < desk.sends.size(); ++i) {
-      if (desk.taken[i] == 0) note(desk.sends[i].peer);
+    for (std::size_t i = 0; i < mine.sends.size(); ++i) {
+      if (mine.taken[i] == 0) note(mine.sends[i].peer);
     }
     for (std::size_t i = 0; i < receives.size(); ++i) {
-      if (desk.received[i] == 0) note(receives[i].peer);
+      if (mine.received[i] == 0) note(receives[i].peer);
     }
     if (awaited >= 0 && deadline.passed()) deadline.expire(text({"rank ", awaited}));
     // Peers are usually microseconds away, and waking a sleeping thread takes longer than that.
     lock.unlock();
-    for (int spin = 0; spin < 200 && desk.news.load() == seen; ++spin) std::this_thread::yield();
+    for (int spin = 0; spin < 200 && mine.changes.load() == seen; ++spin) std::this_thread::yield();
     lock.lock();
-    if (desk.news.load() == seen) desk.changed.wait_until(lock, deadline.end());
+    if (mine.changes.load() == seen) mine.changed.wait_until(lock, deadline.end());
   }
 
   Timeout timeout_;
   std::mutex mutex_;
-  std::vector<Desk> desks_;
+  std::vector<RankState> ranks_;
+  std::vector<Subgroup> subgroups_;
 };
 
 }  // namespace detail
@@ -148,19 +187,27 @@ class Threads {
  public:
   using device = Cpu;
 
-  Threads(std::shared_ptr<detail::PostOffice> office, int rank) : office_(std::move(office)), rank_(rank) {}
+  Threads(std::shared_ptr<detail::ThreadGroup> group, int rank) : group_(std::move(group)), rank_(rank) {}
 
   [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] int size() const { return office_->size(); }
+  [[nodiscard]] int size() const { return group_->size(); }
 
-  void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
-    office_->exchange(rank_, sends, receives);
+  void exchange(std::span<const Send> sends, std::span<const Receive> receives, const ExchangeOptions& options = {}) {
+    group_->exchange(rank_, sends, receives, options);
   }
 
-  void abort() { office_->leave(rank_); }
+  Threads subgroup(std::span<const int> members) {
+    std::size_t index = rank_ == members[0] ? group_->add_subgroup(members) : 0;
+    detail::broadcast_among(*this, members, &index, sizeof index);
+    return {group_->subgroup(index), detail::index_among(members, rank_)};
+  }
+
+  [[nodiscard]] static bool allows_threads() { return true; }
+
+  void abort() { group_->leave(rank_); }
 
  private:
-  std::shared_ptr<detail::PostOffice> office_;
+  std::shared_ptr<detail::ThreadGroup> group_;
   int rank_;
 };
 
@@ -169,7 +216,7 @@ class Threads {
 template <class Body>
 void run_ranks(int ranks, Body&& body, Timeout timeout = default_timeout) {
   if (ranks < 1) detail::fail({"run_ranks needs at least one rank, but got ", ranks});
-  const auto office = std::make_shared<detail::PostOffice>(ranks, timeout);
+  const auto group = std::make_shared<detail::ThreadGroup>(ranks, timeout);
   std::exception_ptr first;
   std::atomic_flag failed;
   const auto keep_first = [&] {
@@ -177,11 +224,11 @@ void run_ranks(int ranks, Body&& body, Timeout timeout = default_timeout) {
   };
   const auto run_rank = [&](int rank) {
     try {
-      body(Threads(office, rank));
+      body(Threads(group, rank));
     } catch (...) {
       keep_first();
     }
-    office->leave(rank);
+    group->leave(rank);
   };
   std::vector<std::thread> threads(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
@@ -189,7 +236,7 @@ void run_ranks(int ranks, Body&& body, Timeout timeout = default_timeout) {
       threads[rank] = std::thread(run_rank, rank);
     } catch (...) {
       keep_first();
-      office->leave(rank);
+      group->leave(rank);
     }
   }
   for (std::thread& thread : threads) {

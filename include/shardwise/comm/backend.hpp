@@ -4,10 +4,13 @@
 #include <chrono>
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 
 #include "../core/device.hpp"
+#include "../core/element.hpp"
 #include "../core/error.hpp"
+#include "../core/function_ref.hpp"
 
 namespace shardwise {
 
@@ -26,13 +29,32 @@ struct Receive {
   std::size_t bytes;
 };
 
+struct ExchangeOptions {
+  /// If not 0, the number of the plan that is running. The exchange must throw if a sender gave another number.
+  std::uint64_t plan = 0;
+  /// If set, it must be called once, after the messages have been started and before they are awaited.
+  FunctionRef<void()> meanwhile{};
+};
+
+/// A call of one of the back end's own collectives, over all its ranks.
+struct NativeCollective {
+  enum class Kind : std::uint8_t { all_gather, all_to_all, reduce_scatter, all_reduce };
+
+  Kind kind = Kind::all_gather;
+  /// The length of one rank's part. For an all-reduce, that is the whole buffer.
+  std::size_t bytes = 0;
+  /// What the two reductions sum: f32 or f64.
+  DType type = DType::f32;
+  /// An all-gather's input may be this rank's part of its output. Otherwise the two do not overlap.
+  const void* in = nullptr;
+  void* out = nullptr;
+
+  [[nodiscard]] bool sums() const { return kind == Kind::reduce_scatter || kind == Kind::all_reduce; }
+};
+
 /// `exchange` starts all its messages at once and returns when they are done; only the ranks at their other ends
 /// take part. Messages between two ranks match in order and agree in size. None is empty or goes to the sender.
-/// It throws if a peer is lost or time runs out. Optional members:
-///  - `all_gather(const void* mine, void* all, size_t bytes)`: a native collective, `bytes` from each rank;
-///  - `round_bytes()`: the longest message that bulk data should be cut into, the same on all ranks;
-///  - `announce(const char* operation)`: told the name of each call, for messages of its own;
-///  - `abort()`: called when the mesh ends, so that peers need not wait for their time-out.
+/// It throws if a peer is lost or time runs out. docs/backends.md lists the optional members.
 template <class B>
 concept Backend =
     std::move_constructible<B> && requires(B backend, std::span<const Send> sends, std::span<const Receive> receives) {
@@ -48,7 +70,8 @@ concept HostBackend = Backend<B> && std::same_as<typename B::device, Cpu>;
 /// Its messages are in device memory and are only enqueued on `stream()`. `wait()` blocks until that stream is
 /// done, `drain()` does so only if messages are pending, `select(gpu)` swaps the current GPU, and `staged()` gives a
 /// host back end that carries small host messages over the same communicator. An optional
-/// `wait_for(cudaEvent_t)` waits for an event within the time-out.
+/// `wait_for(cudaEvent_t)` waits for an event within the time-out. Submeshes and plans need `subgroup(members)` and
+/// `subgroup_on_new_stream(members)`.
 template <class B>
 concept CudaBackend = Backend<B> && std::same_as<typename B::device, Cuda> &&
                       requires(B backend, const void* mine, void* all, std::size_t bytes) {
@@ -70,6 +93,33 @@ inline Timeout checked_timeout(Timeout timeout) {
   if (timeout.count() <= 0) fail({"a time-out must be positive, but it is ", timeout.count(), " ms"});
   constexpr Timeout year = std::chrono::hours(24 * 365);
   return timeout < year ? timeout : year;
+}
+
+[[noreturn]] inline void fail_on_other_plan(int peer) {
+  fail<MeshFailure>({"rank ", peer, " is running another plan; all ranks must start their plans in the same order"});
+}
+
+/// Gives the first member's bytes to the others, down a binary tree. `members` are ranks of the back end, ascending.
+template <class B>
+void broadcast_among(B& backend, std::span<const int> members, void* data, std::size_t bytes) {
+  std::size_t own = 0;
+  while (members[own] != backend.rank()) ++own;
+  if (own > 0) {
+    const Receive receive{members[(own - 1) / 2], data, bytes};
+    backend.exchange({}, {&receive, 1});
+  }
+  for (std::size_t child = 2 * own + 1; child <= 2 * own + 2 && child < members.size(); ++child) {
+    const Send send{members[child], data, bytes};
+    backend.exchange({&send, 1}, {});
+  }
+}
+
+/// A rank's place among ascending ranks.
+inline int index_among(std::span<const int> ranks, int rank) {
+  std::size_t low = 0;
+  for (std::size_t high = ranks.size(); high - low > 1;)
+    (ranks[(low + high) / 2] <= rank ? low : high) = (low + high) / 2;
+  return static_cast<int>(low);
 }
 
 class Deadline {

@@ -1,15 +1,17 @@
-// Back ends without their types, so that operations can be plain functions.
+// A back end without its type, so that operations can be plain functions.
 #pragma once
 
 #include <cstddef>
-#include <cstring>
+#include <cstdint>
 #include <exception>
 #include <memory>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "../core/array.hpp"
-#include "../core/grid.hpp"
+#include "../core/rank_group.hpp"
+#include "../core/sort.hpp"
 #include "backend.hpp"
 
 namespace shardwise::detail {
@@ -25,21 +27,15 @@ class Channel {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
 
-  [[gnu::noinline]] void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
-    if (sends.empty() && receives.empty()) return;
-    try {
-      do_exchange(sends, receives);
-    } catch (const std::exception& error) {
-      throw MeshFailure(reason_of(error));
-    }
+  [[gnu::noinline]] void exchange(std::span<const Send> sends, std::span<const Receive> receives,
+                                  const ExchangeOptions& options = {}) {
+    if (!sends.empty() || !receives.empty()) return as_mesh_failure([&] { do_exchange(sends, receives, options); });
+    if (options.meanwhile) options.meanwhile();
   }
 
+  /// For records and other small values.
   [[gnu::noinline]] void all_gather(const void* mine, void* all, std::size_t bytes) {
-    try {
-      do_all_gather(mine, all, bytes);
-    } catch (const std::exception& error) {
-      throw MeshFailure(reason_of(error));
-    }
+    as_mesh_failure([&] { do_all_gather(mine, all, bytes); });
   }
 
   template <class T>
@@ -49,110 +45,113 @@ class Channel {
     return all;
   }
 
+  /// Whether the back end has this collective and, unless it sums, whether it is as fast as an exchange.
+  [[nodiscard]] virtual bool offers(const NativeCollective& call) const = 0;
+
+  void run(const NativeCollective& call) {
+    as_mesh_failure([&] { do_run(call); });
+  }
+
   /// Host memory for incoming records, kept between calls.
   std::byte* inbox(std::size_t bytes) { return inbox_.resize(bytes); }
 
   [[nodiscard]] virtual std::size_t round_bytes() const = 0;
+  /// Whether transfers go on while `ExchangeOptions::meanwhile` runs.
+  [[nodiscard]] virtual bool overlaps() const = 0;
+  /// Whether a thread of ours may use one of its subgroups.
+  [[nodiscard]] virtual bool allows_threads() const = 0;
   virtual void announce(const char* operation) = 0;
-  virtual void abort() noexcept = 0;
 
-  /// A channel may span only some of the mesh's ranks, and number them its own way.
-  [[nodiscard]] virtual int mesh_rank(int member) const { return member; }
-  [[nodiscard]] virtual int member(int mesh_rank) const { return mesh_rank; }
+  /// Aborts its subgroups too.
+  void abort() noexcept {
+    do_abort();
+    for (const Subgroup& subgroup : subgroups_) subgroup.channel->abort();
+  }
+
+  /// A channel may span only some of the mesh's ranks. It numbers them from 0, in the same order.
+  [[nodiscard]] int mesh_rank(int member) const { return mesh_ranks_.empty() ? member : mesh_ranks_[member]; }
+  [[nodiscard]] int member(int mesh_rank) const {
+    return mesh_ranks_.empty() ? mesh_rank : index_among(mesh_ranks_, mesh_rank);
+  }
+
+  void number_like(const Channel& other) {
+    for (const int rank : other.mesh_ranks_) mesh_ranks_.push_back(rank);
+  }
+
+  /// The same back end for some of its ranks. It does not communicate.
+  std::shared_ptr<Channel> subset(const RankGroup& group) { return numbered(make_subset(members_of(group)), group); }
+
+  enum class Purpose : std::uint8_t { calls, plans };
+
+  /// A communicator of the group's own, or null if the back end has none. The first call for a group and a purpose is
+  /// collective over that group. On CUDA, one for plans has its own stream.
+  SHARDWISE_COLD std::shared_ptr<Channel> subgroup(const RankGroup& group, Purpose purpose = Purpose::calls) {
+    if (auto known = find_subgroup(group, purpose)) return known;
+    std::shared_ptr<Channel> made;
+    as_mesh_failure([&] { made = make_subgroup(members_of(group), purpose); });
+    if (made) subgroups_.push_back({group.id(), purpose, numbered(made, group)});
+    return made;
+  }
+
+  /// Null unless `subgroup` has made it.
+  [[nodiscard]] std::shared_ptr<Channel> find_subgroup(const RankGroup& group, Purpose purpose = Purpose::calls) const {
+    for (const Subgroup& known : subgroups_) {
+      if (known.id == group.id() && known.purpose == purpose) return known.channel;
+    }
+    return nullptr;
+  }
+
+  /// What `subgroup` makes, for ascending ranks of this channel.
+  virtual std::shared_ptr<Channel> make_subgroup(std::span<const int> members, Purpose purpose) = 0;
+
+ protected:
+  struct Subgroup {
+    std::uint64_t id;
+    Purpose purpose;
+    std::shared_ptr<Channel> channel;
+  };
+
+  [[nodiscard]] std::span<const Subgroup> subgroups() const { return subgroups_; }
 
  private:
-  virtual void do_exchange(std::span<const Send> sends, std::span<const Receive> receives) = 0;
+  virtual void do_exchange(std::span<const Send> sends, std::span<const Receive> receives,
+                           const ExchangeOptions& options) = 0;
   virtual void do_all_gather(const void* mine, void* all, std::size_t bytes) = 0;
+  virtual void do_run(const NativeCollective& call) = 0;
+  virtual void do_abort() noexcept = 0;
+  virtual std::shared_ptr<Channel> make_subset(std::span<const int> members) = 0;
+
+  template <class Call>
+  static void as_mesh_failure(const Call& call) {
+    try {
+      call();
+    } catch (const std::exception& error) {
+      throw MeshFailure(reason_of(error));
+    }
+  }
+
+  /// In this channel's numbers, ascending.
+  [[nodiscard]] SHARDWISE_COLD Array<int> members_of(const RankGroup& group) const {
+    const auto count = static_cast<std::size_t>(group.size());
+    Array<Keyed> order;
+    order.resize(2 * count);
+    for (int i = 0; i < group.size(); ++i) order[i] = {static_cast<std::uint64_t>(group.rank_of(i)), i};
+    sort_by_key({order.data(), count}, order.data() + count);
+    Array<int> members;
+    for (std::size_t i = 0; i < count; ++i) members.push_back(member(static_cast<int>(order[i].key)));
+    return members;
+  }
+
+  [[nodiscard]] std::shared_ptr<Channel> numbered(std::shared_ptr<Channel> child, const RankGroup& group) const {
+    for (const int own : members_of(group)) child->mesh_ranks_.push_back(mesh_rank(own));
+    return child;
+  }
 
   int rank_;
   int size_;
   Array<std::byte> inbox_;
-};
-
-template <class B, class Base = Channel>
-class ChannelOver : public Base {
- public:
-  explicit ChannelOver(B backend) : Base(backend.rank(), backend.size()), backend_(std::move(backend)) {}
-
-  B& backend() { return backend_; }
-
-  /// By default a round fits the cache, so that it is packed, sent and reduced without a trip to memory.
-  [[nodiscard]] std::size_t round_bytes() const override {
-    if constexpr (requires { backend_.round_bytes(); })
-      return smaller<std::size_t>(backend_.round_bytes(), std::size_t{1} << 30);
-    return std::size_t{2} << 20;
-  }
-
-  void announce([[maybe_unused]] const char* operation) override {
-    if constexpr (requires { backend_.announce(operation); }) backend_.announce(operation);
-  }
-
-  void abort() noexcept override {
-    if constexpr (requires { backend_.abort(); }) backend_.abort();
-  }
-
- private:
-  void do_exchange(std::span<const Send> sends, std::span<const Receive> receives) override {
-    backend_.exchange(sends, receives);
-  }
-
-  void do_all_gather(const void* mine, void* all, std::size_t bytes) override {
-    const int rank = this->rank();
-    const int size = this->size();
-    if constexpr (requires { backend_.all_gather(mine, all, bytes); }) {
-      backend_.all_gather(mine, all, bytes);
-    } else {
-      auto* slots = static_cast<std::byte*>(all);
-      std::memcpy(slots + rank * bytes, mine, bytes);
-      sends_.resize(size - 1);
-      receives_.resize(size - 1);
-      for (int step = 1; step < size; ++step) {
-        const int peer = (rank + step) % size;
-        sends_[step - 1] = {peer, mine, bytes};
-        receives_[step - 1] = {peer, slots + peer * bytes, bytes};
-      }
-      if (size > 1) backend_.exchange(sends_, receives_);
-    }
-  }
-
-  B backend_;
-  Array<Send> sends_;
-  Array<Receive> receives_;
-};
-
-/// The ranks of this rank's stage, by seat, as a back end.
-class StageMembers {
- public:
-  StageMembers(Channel& all, const Grid& grid) : all_(&all), grid_(grid) {}
-
-  [[nodiscard]] int rank() const { return grid_.rank_in_stage(); }
-  [[nodiscard]] int size() const { return grid_.size / grid_.stages; }
-
-  void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
-    sends_.clear();
-    receives_.clear();
-    for (const Send& send : sends) sends_.push_back(send).peer = grid_.rank_at(grid_.stage, send.peer);
-    for (const Receive& receive : receives)
-      receives_.push_back(receive).peer = grid_.rank_at(grid_.stage, receive.peer);
-    all_->exchange(sends_, receives_);
-  }
-
- private:
-  Channel* all_;
-  Grid grid_;
-  Array<Send> sends_;
-  Array<Receive> receives_;
-};
-
-class StageChannel final : public ChannelOver<StageMembers> {
- public:
-  StageChannel(Channel& all, const Grid& grid) : ChannelOver(StageMembers(all, grid)), grid_(grid) {}
-
-  [[nodiscard]] int mesh_rank(int member) const override { return grid_.rank_at(grid_.stage, member); }
-  [[nodiscard]] int member(int mesh_rank) const override { return grid_.rank_in_stage_of(mesh_rank); }
-
- private:
-  Grid grid_;
+  Array<int> mesh_ranks_;  // empty if it spans them all
+  std::vector<Subgroup> subgroups_;
 };
 
 /// A channel for device memory, which only enqueues.
@@ -160,54 +159,19 @@ class CudaChannel : public Channel, public WorkStream {
  public:
   using Channel::Channel;
 
-  virtual void drain() = 0;
+  /// Waits, within the time-out, for whatever it or its subgroups have pending.
+  void drain() {
+    do_drain();
+    for (const Subgroup& subgroup : subgroups()) static_cast<CudaChannel&>(*subgroup.channel).drain();
+  }
+
   virtual int select(int gpu) = 0;
   virtual MemoryLocation locate(const void* pointer) = 0;
-};
+  /// A new channel that carries host bytes over this one.
+  virtual std::shared_ptr<Channel> make_staged() = 0;
 
-template <class B>
-class CudaChannelOver final : public ChannelOver<B, CudaChannel> {
- public:
-  using ChannelOver<B, CudaChannel>::ChannelOver;
-
-  CudaStream stream() override { return this->backend().stream(); }
-  int gpu() override { return this->backend().gpu(); }
-  void wait() override { this->backend().wait(); }
-  void wait_for([[maybe_unused]] CUevent_st* event) override {
-    if constexpr (requires { this->backend().wait_for(event); }) {
-      this->backend().wait_for(event);
-    } else {
-      wait();
-    }
-  }
-  void drain() override { this->backend().drain(); }
-  int select(int gpu) override { return this->backend().select(gpu); }
-  MemoryLocation locate(const void* pointer) override { return this->backend().locate(pointer); }
+ private:
+  virtual void do_drain() = 0;
 };
 
 }  // namespace shardwise::detail
-
-namespace shardwise {
-
-/// Any host back end behind one type, for programs that choose theirs at run time. Copies share it.
-class AnyHostBackend {
- public:
-  using device = Cpu;
-
-  template <class B>
-    requires(!std::same_as<B, AnyHostBackend> && std::same_as<typename B::device, Cpu>)
-  AnyHostBackend(B backend) : channel_(std::make_shared<detail::ChannelOver<B>>(std::move(backend))) {}
-
-  [[nodiscard]] int rank() const { return channel_->rank(); }
-  [[nodiscard]] int size() const { return channel_->size(); }
-  void exchange(std::span<const Send> sends, std::span<const Receive> receives) { channel_->exchange(sends, receives); }
-  void all_gather(const void* mine, void* all, std::size_t bytes) { channel_->all_gather(mine, all, bytes); }
-  [[nodiscard]] std::size_t round_bytes() const { return channel_->round_bytes(); }
-  void announce(const char* operation) { channel_->announce(operation); }
-  void abort() { channel_->abort(); }
-
- private:
-  std::shared_ptr<detail::Channel> channel_;
-};
-
-}  // namespace shardwise

@@ -22,29 +22,58 @@ template <class Device, class... B>
 using BackendFor =
     std::tuple_element_t<1 + first_true({std::is_same_v<typename B::device, Device>...}), std::tuple<void, B...>>;
 
+}  // namespace detail
+
 /// One extent of any integer type. An array of these, unlike `std::array`, refuses too few.
-struct Extent {
+struct MeshExtent {
   template <std::integral Integer>
-  Extent(Integer extent) : value(static_cast<std::int64_t>(extent)) {}
+  MeshExtent(Integer extent) : value(static_cast<std::int64_t>(extent)) {}
   std::int64_t value;
+};
+
+/// In a submesh's type, in place of the axes: those of its mesh, and the ones `A` that it spans.
+template <class MeshAxes, class... A>
+struct Along {};
+
+namespace detail {
+
+template <class MeshAxes>
+struct SpanTraits {
+  using axes = MeshAxes;
+  static constexpr AxisMask outer_axes = 0;
+};
+
+template <class MeshAxes, class... A>
+struct SpanTraits<Along<MeshAxes, A...>> {
+  using axes = MeshAxes;
+  static constexpr AxisMask outer_axes =
+      ((1U << MeshAxes::count) - 1) & ~(0U | ... | (1U << MeshAxes::template index_of<A>));
 };
 
 }  // namespace detail
 
-/// Copies and reshapes share the back ends and scratch, so a call throws while another thread is in one.
-template <class MeshAxes, class... B>
-class Mesh : public Topology<MeshAxes> {
+/// Ranks along axes, and their back ends. `Span` is `Axes<...>`, or for a submesh `Along<Axes<...>, ...>`.
+/// Copies, reshapes and submeshes share scratch, so a call throws while another thread is in one.
+template <class Span, class... B>
+class Mesh : public Topology<typename detail::SpanTraits<Span>::axes> {
  public:
+  /// A bit for each axis that a submesh does not span.
+  static constexpr unsigned outer_axes = detail::SpanTraits<Span>::outer_axes;
   /// Void where the mesh has none.
   using host_backend = detail::BackendFor<Cpu, B...>;
   using cuda_backend = detail::BackendFor<Cuda, B...>;
 
   Mesh(const detail::Grid& grid, std::shared_ptr<detail::MeshState> state)
-      : Topology<MeshAxes>(grid), state_(std::move(state)) {}
+      : Topology<typename Mesh::axes>(grid), state_(std::move(state)) {}
 
   // Moving only copies, so no mesh is ever left without its state.
   Mesh(const Mesh&) = default;
   Mesh& operator=(const Mesh&) = default;
+
+  /// This rank's number, from 0, and the count of ranks. A submesh counts only its own.
+  [[nodiscard]] int rank() const { return state_->for_host_bytes().rank(); }
+  [[nodiscard]] int size() const { return state_->for_host_bytes().size(); }
+  using Topology<typename detail::SpanTraits<Span>::axes>::size;
 
   /// Large host passes use this many OpenMP threads. 0 restores the default: this rank's share of the host's
   /// cores, and no more than OpenMP's own limit. Operations that take no mesh follow the setting that their views were
@@ -57,6 +86,9 @@ class Mesh : public Topology<MeshAxes> {
 
   /// Bounds the memory through which bulk data moves, 64 MB by default. It must be the same on all ranks.
   void set_scratch_limit(std::size_t bytes) { state_->scratch_limit = bytes; }
+
+  /// Chooses who sums in this mesh's moves, and in plans that are made later. It must be the same on all ranks.
+  void set_reductions(Reductions reductions) { state_->reductions = reductions; }
 
   /// How many of the host's cores are this rank's.
   [[nodiscard]] int core_share() const { return state_->cores.share; }
@@ -107,13 +139,20 @@ constexpr bool require_extents() {
   return AxisCount == ExtentCount;
 }
 
+/// Submeshes and plans need communicators of their own on CUDA.
+template <class M>
+constexpr void require_cuda_subgroups() {
+  static_assert(!Serves<M, Cuda> || HasCudaSubgroups<typename M::cuda_backend>,
+                "shardwise: this CUDA back end cannot make subgroups; use sw::Nccl.");
+}
+
 template <class B>
 void attach(MeshState& state, B backend) {
   if constexpr (HostBackend<B>) {
-    state.host = std::make_unique<ChannelOver<B>>(std::move(backend));
+    state.host = std::make_shared<ChannelOver<B>>(std::move(backend));
   } else {
-    state.staged = std::make_unique<ChannelOver<decltype(backend.staged())>>(backend.staged());
-    state.cuda = std::make_unique<CudaChannelOver<B>>(std::move(backend));
+    state.cuda = std::make_shared<CudaChannelOver<B>>(std::move(backend));
+    state.staged = state.cuda->make_staged();
   }
 }
 
@@ -132,7 +171,7 @@ using bulk_backend_t = typename decltype(detail::bulk_backend<M, Device>())::typ
 /// Arranges the back ends' ranks row-major: the last axis varies fastest. Takes a host back end, a CUDA one, or both.
 /// Collective. Throws `Error` on all ranks if the extents differ between them or do not multiply to their number.
 template <class... A, std::size_t N, class... B>
-auto make_mesh(const detail::Extent (&extents)[N], B... backends) {
+auto make_mesh(const MeshExtent (&extents)[N], B... backends) {
   static_assert(OneBackendPerDevice<B...>,
                 "shardwise: these are not a mesh's back ends; pass one for the host, one for CUDA, or one of each.");
   if constexpr (OneBackendPerDevice<B...> && detail::require_extents<sizeof...(A), N>()) {
@@ -144,7 +183,7 @@ auto make_mesh(const detail::Extent (&extents)[N], B... backends) {
     detail::Channel& channel = state->for_host_bytes();
     auto grid = detail::make_grid(channel.rank(), channel.size(), sizes, Axes<A...>::stage_axis);
     grid.cores = state->cores;
-    if constexpr (Axes<A...>::stage_axis >= 0) state->stage = std::make_unique<detail::StageChannel>(channel, grid);
+    if constexpr (Axes<A...>::stage_axis >= 0) state->stage = channel.subset(state->ranks_in_stage(grid));
     return Mesh<Axes<A...>, B...>(grid, std::move(state));
   }
 }
@@ -155,8 +194,11 @@ concept KeepsStages =
 
 /// Another mesh over the same ranks and back ends. A `Stages` axis is kept: name it again with its extent, or
 /// leave it out and give axes that divide the ranks of one stage. It does not communicate.
-template <class... A, class MeshAxes, class... B, std::size_t N>
-auto reshape(const Mesh<MeshAxes, B...>& mesh, const detail::Extent (&extents)[N]) {
+template <class... A, class Span, class... B, std::size_t N>
+auto reshape(const Mesh<Span, B...>& mesh, const MeshExtent (&extents)[N]) {
+  using MeshAxes = typename Mesh<Span, B...>::axes;
+  static_assert(Mesh<Span, B...>::outer_axes == 0,
+                "shardwise: a submesh cannot be reshaped; reshape its mesh, and take a submesh of that.");
   static_assert(KeepsStages<Topology<MeshAxes>, Axes<A...>>,
                 "shardwise: reshape keeps the mesh's Stages axis; name that one, or none.");
   if constexpr (detail::require_extents<sizeof...(A), N>()) {

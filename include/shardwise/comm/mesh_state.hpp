@@ -1,9 +1,7 @@
-// What a mesh and its reshapes share: channels, scratch, this rank's cores, and whether it has ended.
+// What a mesh and its reshapes share: channels, settings, scratch, and whether it has ended.
 #pragma once
 
 #include <pthread.h>
-#include <sched.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <cstdint>
@@ -13,57 +11,25 @@
 #include <string_view>
 
 #include "../core/grid.hpp"
-#include "../core/openmp.hpp"
-#include "../core/process.hpp"
-#include "channel.hpp"
+#include "channel_over.hpp"
+#include "core_share.hpp"
 #include "report.hpp"
 #include "scratch.hpp"
 
-namespace shardwise::detail {
+namespace shardwise {
 
-/// The cores that a rank may run on, and enough to tell which other ranks compete for them.
-struct CoreClaim {
-  std::uint64_t host = 0;
-  std::uint64_t mask = 0;
-  std::int64_t allowed = 1;
-  std::int64_t online = 1;
-  CpuQuota quota{};
-
-  static CoreClaim of_this_thread() {
-    char name[256] = {};
-    gethostname(name, sizeof name - 1);
-    CoreClaim claim{.host = hash_of_text(name), .online = larger(1L, sysconf(_SC_NPROCESSORS_ONLN))};
-    claim.allowed = claim.online;
-    claim.quota = cpu_quota();
-#if defined(__linux__)
-    cpu_set_t cores;
-    if (sched_getaffinity(0, sizeof cores, &cores) == 0) {
-      // OpenMP narrows this thread's mask to one place when it binds threads.
-      const auto add = [](void* set, int core) { CPU_SET(core, static_cast<cpu_set_t*>(set)); };
-      if (openmp != nullptr) openmp->list_cores(add, &cores);
-      claim.mask = hash_of_text({reinterpret_cast<const char*>(&cores), sizeof cores});
-      claim.allowed = CPU_COUNT(&cores);
-    }
-#endif
-    return claim;
-  }
+/// Who adds up the terms of a `Partial` sum or average when a tensor is moved.
+enum class Reductions : std::uint8_t {
+  /// The library, in double and in rank order, so that the bits are the same on any back end.
+  ordered,
+  /// The back end's own reduce-scatter or all-reduce, in f32 or f64 and in an order of its choice. Between many
+  /// hosts it sends far fewer messages and bytes.
+  native,
 };
 
-/// This rank's cores divided among the ranks bound to the same ones, and no more than its part of the host or of a
-/// quota.
-inline int share_of_cores(const CoreClaim& mine, std::span<const CoreClaim> all) {
-  std::int64_t on_host = 0;
-  std::int64_t on_cores = 0;
-  std::int64_t in_cgroup = 0;
-  for (const CoreClaim& claim : all) {
-    on_host += claim.host == mine.host ? 1 : 0;
-    on_cores += claim.host == mine.host && claim.mask == mine.mask ? 1 : 0;
-    in_cgroup += claim.host == mine.host && claim.quota.cgroup == mine.quota.cgroup ? 1 : 0;
-  }
-  constexpr std::int64_t one = 1;
-  const std::int64_t cores = smaller(mine.allowed / larger(one, on_cores), mine.online / larger(one, on_host));
-  return static_cast<int>(larger(one, smaller(cores, mine.quota.cores / larger(one, in_cgroup))));
-}
+}  // namespace shardwise
+
+namespace shardwise::detail {
 
 /// Makes a mesh's GPU, if it has one, current for a scope.
 class OnMeshGpu {
@@ -101,55 +67,84 @@ class SoleCaller {
   pthread_t previous_{};
 };
 
+/// A submesh has a state of its own, and shares with the others what `root()` holds.
 struct MeshState {
   // Freeing the scratch waits for the GPU with no time-out, so this comes first.
   ~MeshState() {
     if (cuda) cuda->drain();
   }
 
-  std::unique_ptr<Channel> host;
-  std::unique_ptr<CudaChannel> cuda;
-  std::unique_ptr<Channel> staged;  // host bytes over `cuda`
-  std::unique_ptr<Channel> stage;   // host bytes within this rank's stage; null if there are no stages
+  std::shared_ptr<MeshState> parent;  // null unless this is a submesh's
+  AxisMask outer_axes = 0;            // those that a submesh does not span
+  bool is_within_one_stage = false;   // of several
+
+  std::shared_ptr<Channel> host;
+  std::shared_ptr<CudaChannel> cuda;
+  std::shared_ptr<Channel> staged;  // host bytes over `cuda`
+  std::shared_ptr<Channel> stage;   // host bytes within this rank's stage; null if it spans no other
+
   Cores cores;
   std::size_t scratch_limit = std::size_t{64} << 20;
-  std::string why_ended;
+  Reductions reductions = Reductions::ordered;
+
+  /// What each subsystem keeps between calls.
+  Scratch scratch;
+
+  // Only the root's are used.
   /// A call within this rank's stage has thrown since the last call over all stages. The other stages did not see it.
   bool stage_failed = false;
-  /// Streams that bring gradients to the host beside the mesh's own, and how to make that one wait for them.
-  Array<CudaStream> offload_streams;
-  void (*order_streams)(CudaStream leader, CudaStream follower) = nullptr;
+  /// If set, it finishes the started plans that no thread advances.
+  void (*finish_plans)(MeshState& root) = nullptr;
 
-  void follow_offloads() const {
-    for (CudaStream stream : offload_streams) order_streams(stream, cuda->stream());
+  [[nodiscard]] MeshState& root() { return parent ? parent->root() : *this; }
+  [[nodiscard]] Channel& for_host_bytes() const { return host ? *host : *staged; }
+
+  /// The ranks of this mesh or submesh that are in this rank's stage, and have its coordinates on the axes `fixed`.
+  [[nodiscard]] RankGroup ranks_in_stage(const Grid& grid, AxisMask fixed = 0) const {
+    return RankGroup::in_own_stage(grid, fixed | outer_axes);
+  }
+
+  /// `stream` brings gradients to the host beside the mesh's own. `order` makes one stream wait for another.
+  void add_offload_stream(CudaStream stream, void (*order)(CudaStream leader, CudaStream follower)) {
+    root().offload_streams_.push_back(stream);
+    root().order_streams_ = order;
+  }
+
+  void forget_offload_stream(CudaStream stream) {
+    Array<CudaStream>& streams = root().offload_streams_;
+    int kept = 0;
+    for (CudaStream other : streams) {
+      if (other != stream) streams[kept++] = other;
+    }
+    streams.resize(kept);
+  }
+
+  void follow_offloads() {
+    for (CudaStream stream : root().offload_streams_) root().order_streams_(stream, cuda->stream());
   }
 
   /// Waits for the mesh's stream and for offload copies, if it has any.
-  void await_cuda() const {
+  void await_cuda() {
     if (!cuda) return;
     follow_offloads();
     cuda->wait();
   }
 
-  void forget_offload_stream(CudaStream stream) {
-    int kept = 0;
-    for (CudaStream other : offload_streams) {
-      if (other != stream) offload_streams[kept++] = other;
-    }
-    offload_streams.resize(kept);
-  }
-
-  /// What each subsystem keeps between calls.
-  Scratch scratch;
-
-  [[nodiscard]] Channel& for_host_bytes() const { return host ? *host : *staged; }
-
   /// Runs one operation. An `Error` passes through, as all ranks agreed on it. Anything else leaves
   /// the ranks out of step, so it ends the mesh.
   template <class Body>
   auto run(const char* operation, Body body) {
-    const SoleCaller sole(caller_, operation);
-    if (!why_ended.empty()) fail<MeshFailure>({operation, ": the mesh has ended, since ", why_ended});
+    return run_beside_plans(operation, [&] {
+      if (root().finish_plans != nullptr) root().finish_plans(root());
+      return body();
+    });
+  }
+
+  /// The same for a plan's own calls, which leave the other plans in flight.
+  template <class Body>
+  auto run_beside_plans(const char* operation, Body body) {
+    const SoleCaller sole(root().caller_, operation);
+    if (has_ended()) fail<MeshFailure>({operation, ": the mesh has ended, since ", root().why_ended_});
     if (host) host->announce(operation);
     try {
       const OnMeshGpu selected(cuda.get());
@@ -158,6 +153,8 @@ struct MeshState {
       rethrow_or_end(operation, error);
     }
   }
+
+  [[nodiscard]] bool has_ended() { return !root().why_ended_.empty(); }
 
   /// Collective. Checks that all ranks build the same mesh, and divides the cores.
   SHARDWISE_COLD void join(std::span<const std::int64_t> extents, int stage_axis) {
@@ -193,13 +190,20 @@ struct MeshState {
   }
 
   [[noreturn]] SHARDWISE_COLD void rethrow_or_end(std::string_view operation, const std::exception& error) {
-    if (dynamic_cast<const Error*>(&error) != nullptr && dynamic_cast<const MeshFailure*>(&error) == nullptr) throw;
-    if (host) host->abort();
-    if (cuda) cuda->abort();
-    why_ended = text({operation, " failed on rank ", for_host_bytes().rank(), ": ", reason_of(error)});
-    throw MeshFailure(why_ended);
+    MeshState& all = root();
+    if (dynamic_cast<const Error*>(&error) != nullptr && dynamic_cast<const MeshFailure*>(&error) == nullptr) {
+      all.stage_failed |= is_within_one_stage;
+      throw;
+    }
+    if (all.host) all.host->abort();
+    if (all.cuda) all.cuda->abort();
+    all.why_ended_ = text({operation, " failed on rank ", all.for_host_bytes().rank(), ": ", reason_of(error)});
+    throw MeshFailure(all.why_ended_);
   }
 
+  std::string why_ended_;
+  Array<CudaStream> offload_streams_;
+  void (*order_streams_)(CudaStream, CudaStream) = nullptr;
   std::atomic<pthread_t> caller_{};
 };
 

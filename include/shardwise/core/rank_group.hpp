@@ -44,6 +44,12 @@ class RankGroup {
     }
   }
 
+  static RankGroup in_own_stage(const Grid& grid, AxisMask fixed) {
+    StageSet stage;
+    stage.insert(grid.stage);
+    return {grid, fixed, stage};
+  }
+
   /// Equal for equal sets of ranks, whichever reshape of the mesh described them.
   [[nodiscard]] std::uint64_t id() const { return id_; }
   [[nodiscard]] int size() const { return size_; }

@@ -84,8 +84,7 @@ class ShardedParams {
     if constexpr (copies) {
       upload_ = Compute::make_stream();
       download_ = Compute::make_stream();
-      state_of(mesh)->order_streams = Compute::order;
-      state_of(mesh)->offload_streams.push_back(download());
+      state_of(mesh)->add_offload_stream(download(), Compute::order);
     }
   }
 

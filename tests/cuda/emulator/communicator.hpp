@@ -40,6 +40,9 @@ struct Transfer {
   void* to;
   std::size_t bytes;  // for each rank
   int peer;
+  /// A sum is a gather whose parts are then added up. A reduce-scatter keeps this rank's share of that.
+  std::optional<ncclDataType_t> sum_type{};
+  bool scatters = false;
   std::optional<int> gather_number{};  // set once this rank has given its part
   bool done = false;
 };

@@ -1,5 +1,6 @@
 // The fake NCCL's groups: how they connect to their peers, and how they move data once their stream runs them.
 #include <algorithm>
+#include <ranges>
 
 #include "communicator.hpp"
 
@@ -23,6 +24,19 @@ void deliver(const ncclComm& comm, const Message& message, const Transfer& trans
   std::ranges::copy(message, static_cast<char*>(transfer.to) + position * transfer.bytes);
 }
 
+/// It starts at the last rank, since NCCL promises no order.
+template <class T>
+void deliver_sum(const ncclComm& comm, const World::Gather& shared, const Transfer& transfer) {
+  const std::size_t count = transfer.bytes / sizeof(T) / (transfer.scatters ? comm.size : 1);
+  T* out = static_cast<T*>(transfer.to);
+  std::fill_n(out, count, T{0});
+  for (const auto& [rank, part] : std::views::reverse(shared.parts)) {
+    if (part.size() != transfer.bytes) return report_fault(comm.gpu, cudaErrorInvalidValue, "NCCL sums differ in size");
+    const T* terms = reinterpret_cast<const T*>(part.data()) + (transfer.scatters ? comm.rank * count : 0);
+    std::transform(out, out + count, terms, out, std::plus<>());
+  }
+}
+
 bool gather(ncclComm& comm, Transfer& transfer) {
   const bool is_new = !transfer.gather_number;
   const int number = is_new ? comm.gathers_started++ : *transfer.gather_number;
@@ -31,14 +45,19 @@ bool gather(ncclComm& comm, Transfer& transfer) {
   if (is_new) shared.parts[comm.rank] = read_message(transfer);
   if (std::ssize(shared.parts) < comm.size) return false;
   if (is_new) comm.world->wake_all();
-  for (const auto& [rank, part] : shared.parts) deliver(comm, part, transfer, rank);
+  if (transfer.sum_type) {
+    (transfer.sum_type == ncclFloat64 ? deliver_sum<double> : deliver_sum<float>)(comm, shared, transfer);
+  } else {
+    for (const auto& [rank, part] : shared.parts) deliver(comm, part, transfer, rank);
+  }
   if (++shared.readers == comm.size) comm.world->gathers.erase(number);
   return true;
 }
 
 /// Returns whether the transfer is over. A send never waits for its receiver.
 bool attempt(ncclComm& comm, Transfer& transfer) {
-  const std::size_t written = transfer.bytes * (transfer.kind == Kind::gather ? comm.size : 1);
+  const int parts = transfer.kind == Kind::gather && !transfer.sum_type ? comm.size : 1;
+  const std::size_t written = transfer.bytes * parts / (transfer.scatters ? comm.size : 1);
   if (transfer.kind != Kind::receive && !check_access(comm.gpu, transfer.from, transfer.bytes, "NCCL")) return true;
   if (transfer.kind != Kind::send && !check_access(comm.gpu, transfer.to, written, "NCCL")) return true;
   if (transfer.kind == Kind::gather) return gather(comm, transfer);
@@ -203,4 +222,16 @@ ncclResult_t ncclRecv(void* data, std::size_t count, ncclDataType_t type, int pe
 ncclResult_t ncclAllGather(const void* mine, void* all, std::size_t count, ncclDataType_t type, ncclComm_t comm,
                            cudaStream_t stream) {
   return add(comm, stream, {Kind::gather, mine, all, bytes_of(count, type), 0});
+}
+
+ncclResult_t ncclAllReduce(const void* terms, void* sums, std::size_t count, ncclDataType_t type, ncclRedOp_t op,
+                           ncclComm_t comm, cudaStream_t stream) {
+  if (op != ncclSum || (type != ncclFloat32 && type != ncclFloat64)) return ncclInvalidArgument;
+  return add(comm, stream, {Kind::gather, terms, sums, bytes_of(count, type), 0, type});
+}
+
+ncclResult_t ncclReduceScatter(const void* terms, void* sums, std::size_t count, ncclDataType_t type, ncclRedOp_t op,
+                               ncclComm_t comm, cudaStream_t stream) {
+  if (op != ncclSum || (type != ncclFloat32 && type != ncclFloat64)) return ncclInvalidArgument;
+  return add(comm, stream, {Kind::gather, terms, sums, bytes_of(count, type) * comm->size, 0, type, true});
 }

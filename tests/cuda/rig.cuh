@@ -7,6 +7,7 @@
 #include "gpu.cuh"
 
 struct CudaRig {
+  static constexpr int long_extent = 12;  // the emulator is slow
   sw::Mesh<sw::Axes<dp, tp>, sw::Nccl> mesh;
   cudaStream_t stream;
   sw::Cublas blas;

@@ -4,6 +4,7 @@
 #include "whole.hpp"
 
 struct HostRig {
+  static constexpr int long_extent = 300;
   Square mesh;
 
   static void run(int dp_size, int tp_size, const std::function<void(HostRig&)>& body) {

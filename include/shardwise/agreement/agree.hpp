@@ -3,6 +3,7 @@
 
 #include "../comm/fold.hpp"
 #include "disagreement.hpp"
+#include "plans_in_flight.hpp"
 #include "reduced_buffers.hpp"
 
 namespace shardwise::detail {
@@ -14,6 +15,16 @@ inline Agreement agreement_for(const CallDescription& call) {
   if (!call.problems.empty()) return agreement;
   agreement.lists = call.tensors.sharings.balance() + balance_of(call.shared);
   return agreement;
+}
+
+/// Adds the mesh's settings, which all ranks must share. A call over all stages is also the first to learn whether one
+/// of them alone has failed, and perhaps skipped a batch.
+inline void add_mesh_to(Signature& signature, MeshState& mesh, bool spans_stages) {
+  signature.add({"scratch limit", mesh.scratch_limit});
+  if (mesh.reductions == Reductions::native) signature.add({"native reductions", true});
+  if (mesh.outer_axes != 0) signature.add({"axes outside the submesh", mesh.outer_axes});
+  if (spans_stages && std::exchange(mesh.stage_failed, false))
+    signature.add({"an earlier call failed on this stage", true});
 }
 
 /// Where a call looks up its `Partial` tensors. Either member may be null.

@@ -39,12 +39,8 @@ class Aliases {
   static std::uintptr_t begin_of(const Entry& entry) { return reinterpret_cast<std::uintptr_t>(entry.memory.data); }
 
   static std::uintptr_t end_of(const Entry& entry) {
-    if (entry.view != nullptr && entry.view->strided) return footprint_of(entry).end();
+    if (entry.view != nullptr && entry.view->strided) return entry.footprint().end();
     return begin_of(entry) + entry.count() * size_of(entry.memory.type);
-  }
-
-  [[gnu::noinline]] static Footprint footprint_of(const Entry& entry) {
-    return {begin_of(entry), size_of(entry.memory.type), entry.count(), entry.strides().in_memory_order()};
   }
 
   static bool ascend_without_touching(const Array<Entry>& entries) {
@@ -61,7 +57,7 @@ class Aliases {
   SHARDWISE_COLD void untangle(const Array<Entry>& entries, std::span<Keyed> chain, Problems& problems) {
     blocks_.clear();
     for (const Keyed item : chain) {
-      const Footprint block = footprint_of(entries[item.index]);
+      const Footprint block = entries[item.index].footprint();
       const int last = blocks_.size() - 1;
       if (last >= 0 && block.begin == blocks_[last].begin && block.strides == blocks_[last].strides &&
           entries[item.index].memory.type == entries[chain[last].index].memory.type) {

@@ -1,4 +1,4 @@
-// The opening of each tensor operation that takes a mesh: the ranks of a stage agree before any bulk data moves.
+// The opening of each tensor operation that takes a mesh: its ranks agree before any bulk data moves.
 #pragma once
 
 #include <cstdint>
@@ -11,12 +11,15 @@
 
 namespace shardwise::detail {
 
+enum class Among : std::uint8_t { own_stage, all_stages };
+
 class CollectiveCall {
  public:
-  CollectiveCall(MeshState& mesh, const Grid& ranks, const char* operation)
+  CollectiveCall(MeshState& mesh, const Grid& ranks, const char* operation, Among among = Among::own_stage)
       : state(mesh),
         grid(ranks),
         operation_(operation),
+        among_(among),
         list_(mesh.scratch.get<Operands>().list),
         operands_(mesh.scratch.get<Operands>().checked) {}
 
@@ -24,8 +27,8 @@ class CollectiveCall {
     list_.add({view.memory, &view, {.argument = argument, .item = item, .is_gradient = false}});
   }
 
-  void add_target(const ViewData& view, int argument) {
-    list_.add({view.memory, &view, {.argument = argument, .is_gradient = false, .is_overwritten = true}});
+  void add_target(const ViewData& view, int argument, int item = -1) {
+    list_.add({view.memory, &view, {.argument = argument, .item = item, .is_gradient = false, .is_overwritten = true}});
   }
 
   /// For a view that would not outlive `prepare`.
@@ -33,23 +36,20 @@ class CollectiveCall {
 
   /// Checks this rank's operands. If they are `written` in place, they must not overlap.
   void check(bool written = false) {
-    const CallScope scope{&grid, &state, true};
+    const CallScope scope{&grid, &state, true, allows_outer_splits};
     operands_.check_entries(scope);
     if (operands_.problems.empty()) operands_.check_locations(state.cuda.get(), nullptr);
     if (operands_.problems.empty() && written) operands_.find_aliases();
     if (operands_.problems.empty()) operands_.find_sharers(scope);
+    if (operands_.problems.empty() && uses_elements) PlansInFlight::of(state).check(list_.entries, written, problems());
   }
 
   [[nodiscard]] Problems& problems() { return operands_.problems; }
   [[nodiscard]] bool sound() const { return operands_.problems.empty(); }
   [[nodiscard]] bool repeats(int index) const { return operands_.original_of(index) != index; }
 
-  /// The ranks of this stage that have this rank's coordinates on the axes `own` of a grid.
-  [[nodiscard]] static RankGroup ranks_with_same(AxisMask own, const Grid& on) {
-    StageSet stage;
-    stage.insert(on.stage);
-    return {on, own, stage};
-  }
+  /// The call's ranks that have this rank's coordinates on the axes `own` of a grid.
+  [[nodiscard]] RankGroup ranks_with_same(AxisMask own, const Grid& on) const { return state.ranks_in_stage(on, own); }
 
   /// Those ranks must all have the same hash.
   void share(const char* what, std::uint64_t hash, AxisMask own, const Grid& on) {
@@ -64,11 +64,12 @@ class CollectiveCall {
     operands_.refill(list_, prepare);
     Signature signature(operation_);
     signature.add(values);
-    signature.add({"scratch limit", state.scratch_limit});
+    add_mesh_to(signature, state, among_ == Among::all_stages);
     const CallDescription call{
         signature, operands_, operands_.problems, {shared_ ? &*shared_ : nullptr, shared_ ? 1U : 0U}};
     record_.agreement = agreement_for(call);
-    agree_on(call, &channel(), record_, {&ReducedBuffers::of(state)},
+    for (const Entry& entry : list_.entries) record_.agreement.set(Agreement::has_strided, entry.view->strided);
+    agree_on(call, &channel(), record_, {uses_elements ? &ReducedBuffers::of(state) : nullptr},
              [&add](Measurement& total, const Measurement& next) { add(total.sketch, next.sketch); });
   }
 
@@ -78,10 +79,18 @@ class CollectiveCall {
   }
 
   [[nodiscard]] double* numbers() { return record_.measurement.sketch; }
-  [[nodiscard]] Channel& channel() const { return state.stage ? *state.stage : state.for_host_bytes(); }
+  /// Whether no rank has a strided operand, once they have agreed.
+  [[nodiscard]] bool all_dense() const { return !record_.agreement.has(Agreement::has_strided); }
+  [[nodiscard]] Channel& channel() const {
+    return state.stage && among_ == Among::own_stage ? *state.stage : state.for_host_bytes();
+  }
 
   MeshState& state;
   const Grid& grid;
+  /// See `CallScope`.
+  bool allows_outer_splits = false;
+  /// False for a call that only takes note of where its operands are.
+  bool uses_elements = true;
 
  private:
   struct Operands {
@@ -90,6 +99,7 @@ class CollectiveCall {
   };
 
   const char* operation_;
+  Among among_;
   TensorList& list_;
   CheckedList& operands_;
   std::optional<SharedValue> shared_;
@@ -98,21 +108,22 @@ class CollectiveCall {
 
 /// Runs `body(Collective&)` as one operation of the mesh.
 template <class Body>
-auto collectively(MeshState& state, const Grid& grid, const char* operation, Body body) {
+auto collectively(MeshState& state, const Grid& grid, const char* operation, Body body,
+                  Among among = Among::own_stage) {
   return state.run(operation, [&] {
-    CollectiveCall collective(state, grid, operation);
+    CollectiveCall collective(state, grid, operation, among);
     try {
       return body(collective);
     } catch (const Error&) {
-      state.stage_failed = grid.stages > 1;
+      state.root().stage_failed |= grid.stages > 1 && among == Among::own_stage;
       throw;
     }
   });
 }
 
 template <AnyMesh M, class Body>
-auto collectively(const M& mesh, const char* operation, Body body) {
-  return collectively(*state_of(mesh), grid_of(mesh), operation, body);
+auto collectively(const M& mesh, const char* operation, Body body, Among among = Among::own_stage) {
+  return collectively(*state_of(mesh), grid_of(mesh), operation, body, among);
 }
 
 }  // namespace shardwise::detail

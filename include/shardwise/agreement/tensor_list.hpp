@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "../core/array.hpp"
+#include "../core/overlap.hpp"
 #include "../core/sort.hpp"
 #include "../core/view_data.hpp"
 
@@ -34,6 +35,10 @@ struct Entry {
   [[nodiscard]] Strides strides() const {
     if (view != nullptr && view->strided) return view->local;
     return {.dims = 1, .extent = {count()}, .stride = {1}};
+  }
+
+  [[nodiscard, gnu::noinline]] Footprint footprint() const {
+    return {reinterpret_cast<std::uintptr_t>(memory.data), size_of(memory.type), count(), strides().in_memory_order()};
   }
 
   [[nodiscard]] SHARDWISE_COLD std::string label() const {

@@ -45,6 +45,9 @@ struct Peer {
   Coords at;
   int rank;
 
+  /// This rank.
+  explicit Peer(const Grid& grid) : at(grid.coord), rank(grid.rank) {}
+
   /// Peers are numbered so that those whose values are reduced together are neighbours, in rank order.
   Peer(const Grid& grid, const Leg& leg, int number) : at(grid.coord) {
     for (const AxisMask axes : {leg.reduced, leg.peers}) {
@@ -63,29 +66,47 @@ inline Box held_by(const ViewData& view, const Holding& holding, const Coords& a
   if (box.dims == 0) box = {.dims = 1, .extent = {1}};
   if (holding.root >= 0 && rank != holding.root) box.extent[0] = 0;
   if (holding.shared == 0) return box;
-  // The outermost dimension that gives each rank a few rows keeps the parts dense and near equal.
+  // The outermost dimension that gives each rank a few rows keeps the parts dense and near equal. All blocks are cut
+  // along the same one, so that the first rank's part is the largest.
   const int parts = ranks_along(view.grid, holding.shared);
+  const Box first = view.block_at({});
   int dim = 0;
-  for (int next = 1; next < box.dims && box.extent[dim] < std::int64_t{4} * parts; ++next) {
-    if (box.extent[next] > box.extent[dim]) dim = next;
+  for (int next = 1; next < first.dims && first.extent[dim] < std::int64_t{4} * parts; ++next) {
+    if (first.extent[next] > first.extent[dim]) dim = next;
   }
   box.split(dim, index_along(view.grid, holding.shared, at), parts);
   return box;
 }
 
-/// The elements of one round of one message: a range of a box, counted row-major.
-struct Parcel {
-  Box box;
-  std::int64_t first = 0;
-  std::int64_t count = 0;
-};
+/// The elements that one rank sends to another in a leg.
+inline Box block_between(const Move& move, const Leg& leg, const Peer& sender, const Peer& receiver) {
+  const Grid& grid = move.to->grid;
+  Box box = held_by(*move.from, leg.from, sender.at, sender.rank);
+  const Box wanted =
+      held_by(*move.to, leg.to, grid == move.from->grid ? receiver.at : grid.coords_of(receiver.rank), receiver.rank);
+  for (int dim = 0; dim < wanted.dims; ++dim) {
+    const std::int64_t end = smaller(box.offset[dim] + box.extent[dim], wanted.offset[dim] + wanted.extent[dim]);
+    box.offset[dim] = larger(box.offset[dim], wanted.offset[dim]);
+    box.extent[dim] = larger<std::int64_t>(0, end - box.offset[dim]);
+  }
+  return box;
+}
 
-/// A parcel's place in this rank's memory.
-struct Spot {
+/// A bound on the length of those blocks that all ranks arrive at. The first rank along each axis has the largest.
+inline std::int64_t longest_block(const Move& move, const Leg& leg) {
+  const Box from = held_by(*move.from, {.shared = leg.from.shared}, {}, 0);
+  const Box to = held_by(*move.to, {.shared = leg.to.shared}, {}, 0);
+  std::int64_t count = 1;
+  for (int dim = 0; dim < from.dims; ++dim) count *= smaller(from.extent[dim], to.extent[dim]);
+  return count;
+}
+
+/// Where a block of a tensor lies in this rank's memory.
+struct BlockInMemory {
   std::byte* data = nullptr;  // null for a missing buffer, which reads as zeros
   Strides strides;
 
-  Spot(const ViewData& view, const Box& box) {
+  BlockInMemory(const ViewData& view, const Box& box) {
     std::int64_t offset = 0;
     strides.dims = view.local.dims;
     for (int dim = 0; dim < strides.dims; ++dim) {
@@ -98,6 +119,7 @@ struct Spot {
   }
 
   [[nodiscard]] bool dense() const { return data != nullptr && strides.dense(); }
+  bool operator==(const BlockInMemory&) const = default;
 };
 
 }  // namespace shardwise::detail

@@ -1,11 +1,13 @@
-// The calls that move tensors, as plain functions: each agrees, and then follows a route.
+// What the calls that move tensors share, without their types: the checks on their operands, and the run that follows.
 #pragma once
 
 #include <cstdint>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "../agreement/collective_call.hpp"
+#include "../math/operands.hpp"
 #include "route.hpp"
 
 namespace shardwise::detail {
@@ -17,40 +19,46 @@ struct MoveContext {
   MoveKernels kernels;
   Route route;
   std::span<const PlacementInfo> target;
-  bool accumulates = false;  // the caller then adds the result to something, which all ranks must do
+  bool all_dense = false;  // as the ranks have agreed
+};
+
+/// Appends one tensor, or each of a list.
+using ViewSource = FunctionRef<void(Array<const ViewData*>&)>;
+
+/// The lists of the call that is running.
+struct MoveLists {
+  Array<const ViewData*> sources;
+  Array<const ViewData*> targets;
+  Array<Memory> buffers;
+  Array<Move> moves;
+  Array<CudaStream> streams;
+  Array<Footprint> footprints;
+  Array<Keyed> spare;
+  TensorList made;  // holds the views that a call makes for itself
+
+  static MoveLists& of(MeshState& state) { return state.root().scratch.get<MoveLists>(); }
+
+  void start_with(ViewSource listed) {
+    sources.clear();
+    targets.clear();
+    moves.clear();
+    made.clear();
+    listed(sources);
+  }
+
+  /// A tensor's place in its list, to name it by.
+  [[nodiscard]] int item(int index) const { return sources.size() > 1 ? index : -1; }
+};
+
+/// A result before it is given its type.
+struct NewTensor {
+  ViewData data;
+  Storage storage{};
 };
 
 inline void require_present(const ViewData& view, const Grid& grid) {
   require_sound(view);
   if (!(view.grid == grid)) fail({label_of(view), " is on a mesh with other extents than the one that was passed"});
-}
-
-inline void require_root(const Grid& grid, int root) {
-  if (root < 0 || root >= grid.size || grid.stage_of(root) != grid.stage)
-    fail({"the root must be a rank of this stage, but is ", root});
-}
-
-/// Runs `transfer(Mover&)` in order with the tensors' streams. On CUDA it only enqueues.
-template <class Transfer>
-void with_mover(const MoveContext& journey, std::span<const Move> moves, Transfer transfer) {
-  CudaStream stream = moving_stream(journey.state, journey.kernels);
-  Array<CudaStream>& streams = journey.state.scratch.get<MoveBuffers>().streams;
-  streams.clear();
-  for (const Move& move : moves) {
-    move.to->note_write();
-    for (CudaStream used : {move.from->memory.stream, move.to->memory.stream}) {
-      if (used != stream && (streams.empty() || streams[streams.size() - 1] != used))
-        journey.kernels.order(streams.push_back(used), stream);
-    }
-  }
-  Mover mover = mover_for(journey.state, journey.kernels);
-  transfer(mover);
-  for (CudaStream used : streams) journey.kernels.order(stream, used);
-}
-
-/// Moves what has been agreed on.
-[[gnu::noinline]] inline void run_moves(const MoveContext& journey, std::span<Move> moves, int root = -1) {
-  with_mover(journey, moves, [&](Mover& mover) { follow(journey.route, mover, moves, root); });
 }
 
 inline ViewData frame_like(const ViewData& source, std::span<const PlacementInfo> placements) {
@@ -61,43 +69,9 @@ inline ViewData frame_like(const ViewData& source, std::span<const PlacementInfo
 inline ViewData retyped(const ViewData& source, std::span<const PlacementInfo> placements) {
   ViewData view = frame_like(source, placements);
   view.name = source.name;
+  if (!source.problem.empty()) view.refuse({source.problem});
   view.adopt(source, view.count > 0 ? align(source, shifted(0), view).data : source.memory.data, source.local.stride);
   return view;
-}
-
-/// `prepare` runs where a failure reaches all ranks.
-template <class Prepare>
-void redistribute_after(const MoveContext& journey, const ViewData& from, const ViewData& to, Prepare prepare) {
-  collectively(journey.state, journey.grid, "redistribute", [&](CollectiveCall& call) {
-    call.agree({{"accumulate", journey.accumulates}}, [&] {
-      prepare();
-      call.add(from, 0);
-      call.add_target(to, 1);
-      call.check();
-      if (!call.sound()) return;
-      require_present(from, call.grid);
-      require_present(to, call.grid);
-      if (from.shape != to.shape) fail({"the target ", label_of(to), " should have the shape of ", label_of(from)});
-      if (overlap(from, to))
-        fail({"the target overlaps the source; sw::all_reduce and sw::reduce_scatter work in place"});
-    });
-    Move move{&from, &to};
-    run_moves(journey, {&move, 1});
-  });
-}
-
-[[gnu::noinline]] inline void redistribute_data(const MoveContext& journey, const ViewData& from, const ViewData& to) {
-  redistribute_after(journey, from, to, [] {});
-}
-
-[[gnu::noinline]] inline ViewData redistribute_anew(const MoveContext& journey, const ViewData& from,
-                                                    Storage& storage) {
-  ViewData to = frame_like(from, journey.target);
-  redistribute_after(journey, from, to, [&] {
-    require_sound(from);
-    storage = allocate_for(to, journey.kernels.allocate, from.memory.stream, journey.kernels.on_cuda);
-  });
-  return to;
 }
 
 /// One octal digit each for a placement's kind, dimension and axis; the last seven placements fit.
@@ -107,88 +81,102 @@ constexpr std::int64_t code_of(std::span<const PlacementInfo> placements) {
   return static_cast<std::int64_t>(code);
 }
 
-/// Whether a buffer that was reduced in place still adds up to the same tensor: a sum that is padded with zeros does,
-/// and so do equal copies under any other operation.
-inline bool stays_partial(const Route& route, Reduction op) {
-  return op == Reduction::sum ? route.replicated == 0 : route.replicated == route.reduced;
+/// Whether the source is exactly its own block of the target, and the route leaves that block as it is.
+inline bool is_in_place(const Move& move, const Route& route) {
+  const Box own = move.from->block_at(move.from->grid.coord);
+  const Peer self(move.from->grid);
+  return (route.reduced | route.padded | route.first_only) == 0 && move.from->memory.type == move.to->memory.type &&
+         block_between(move, {}, self, self).extent == own.extent &&
+         BlockInMemory(*move.from, own) == BlockInMemory(*move.to, own);
 }
 
-/// `list(Array<Move>&)` appends the tensors. Returns their retyped views, which live until the mesh's next call.
-template <class List>
-std::span<const Move> reduce_in_place(const MoveContext& journey, const char* operation, const Sampler& sampler,
-                                      List list) {
-  return collectively(journey.state, journey.grid, operation, [&](CollectiveCall& call) -> std::span<const Move> {
-    MoveBuffers& scratch = call.state.scratch.get<MoveBuffers>();
-    call.agree({{"target layout", code_of(journey.target)}}, [&] {
-      scratch.made.clear();
-      scratch.results.clear();
-      scratch.moves.clear();
-      list(scratch.results);
-      for (int i = 0; i < scratch.results.size(); ++i) call.add(*scratch.results[i].from, 0, i);
-      call.check(true);
-      for (int i = 0; call.sound() && i < scratch.results.size(); ++i) {
-        Move& result = scratch.results[i];
-        const bool elsewhere = is_elsewhere(*result.from);
-        if (!elsewhere) require_present(*result.from, call.grid);
-        result.to = scratch.made.keep(retyped(*result.from, journey.target));
-        if (!elsewhere && !call.repeats(i)) scratch.moves.push_back(result);
-      }
-    });
-    with_mover(journey, scratch.moves, [&](Mover& mover) {
-      follow(journey.route, mover, {scratch.moves.begin(), scratch.moves.end()});
-      for (const Move& result : scratch.results) {
-        mover.clear_around(*result.from, *result.to);
-        if (ranks_along(call.grid, journey.route.reduced) > 1 && !stays_partial(journey.route, result.from->pending_op))
-          ReducedBuffers::of(call.state).remember(*result.from, sampler, moving_stream(call.state, journey.kernels));
-      }
-    });
-    return scratch.results;
+/// Throws if a target shares memory with another, or with a source that is not in place.
+inline void require_apart(MoveLists& lists, const Route& route) {
+  constexpr const char* advice = "; sw::all_reduce and sw::reduce_scatter work in place";
+  if (lists.moves.size() == 1) {
+    const Move& move = lists.moves[0];
+    if (overlap(*move.from, *move.to) && !is_in_place(move, route)) fail({"the target overlaps the source", advice});
+    return;
+  }
+  lists.footprints.clear();
+  lists.targets.clear();
+  const auto add = [&](const ViewData* view) {
+    if (view->count > 0) lists.footprints.push_back(footprint_of(*lists.targets.push_back(view)));
+  };
+  for (const Move& move : lists.moves) add(move.to);
+  const int targets = lists.footprints.size();
+  // Sources may share memory with each other, but a search reports each block only once. So after the first such
+  // report, each source is compared with the targets alone.
+  bool sources_overlap = false;
+  const auto refuse = [&](int i, int j) {
+    fail({"the target ", label_of(*lists.targets[smaller(i, j)]), " overlaps ", label_of(*lists.targets[larger(i, j)]),
+          advice});
+  };
+  for (const Move& move : lists.moves) {
+    if (!is_in_place(move, route)) add(move.from);
+  }
+  find_overlaps(lists.footprints, lists.spare, [&](int i, int j) {
+    if (smaller(i, j) < targets) refuse(i, j);
+    sources_overlap = true;
   });
+  for (int i = 0; sources_overlap && i < targets; ++i) {
+    for (int j = i + 1; j < lists.footprints.size(); ++j) {
+      if (share_bytes(lists.footprints[i], lists.footprints[j], lists.spare)) refuse(i, j);
+    }
+  }
 }
 
-[[gnu::noinline]] inline void scatter_data(const MoveContext& journey, int root, const ViewData& to,
-                                           const Memory& whole) {
-  collectively(journey.state, journey.grid, "scatter", [&](CollectiveCall& call) {
-    const Grid& grid = call.grid;
-    ViewData from = frame_like(to, {});
-    call.agree({{"root", root}}, [&] {
-      require_root(grid, root);
-      require_present(to, grid);
-      from.memory = {.stream = to.memory.stream, .type = to.memory.type, .on_cuda = to.memory.on_cuda};
-      if (grid.rank == root) from.bind(whole, no_options);
-      if (grid.rank != root) from.count = 0;
-      call.add_target(to, 0);
-      call.add(from, 1);
-      call.check();
-      if (overlap(from, to)) fail({"the target overlaps the whole tensor"});
-    });
-    const Move move{&from, &to};
-    with_mover(journey, {&move, 1}, [&](Mover& mover) {
-      mover.run({&move, 1}, {.peers = grid.within_stage(), .from = {.root = root}});
-      if (to.pending_op == Reduction::sum && index_along(grid, to.partial, grid.coord) != 0) mover.clear(to);
-    });
-  });
+/// Pairs the listed sources and targets into moves, and checks them on this rank.
+[[gnu::noinline]] inline void check_moves(CollectiveCall& call, MoveLists& lists, const Route& route) {
+  if (lists.sources.size() != lists.targets.size())
+    fail({"there are ", lists.targets.size(), " targets for ", lists.sources.size(), " sources"});
+  for (int i = 0; i < lists.sources.size(); ++i) {
+    call.add(*lists.sources[i], 0, lists.item(i));
+    call.add_target(*lists.targets[i], 1, lists.item(i));
+    lists.moves.push_back({lists.sources[i], lists.targets[i]});
+  }
+  call.allows_outer_splits = true;
+  call.check();
+  if (!call.sound()) return;
+  for (const auto [from, to] : lists.moves) {
+    require_present(*from, call.grid);
+    require_present(*to, call.grid);
+    if (from->shape != to->shape) fail({"the target ", label_of(*to), " should have the shape of ", label_of(*from)});
+  }
+  require_apart(lists, route);
 }
 
-/// Returns the whole tensor's description, and on the root its memory too.
-[[gnu::noinline]] inline ViewData gather_data(const MoveContext& journey, int root, const ViewData& from,
-                                              Storage& storage) {
-  return collectively(journey.state, journey.grid, "gather", [&](CollectiveCall& call) {
-    ViewData to = frame_like(from, {});
-    to.memory.stream = from.memory.stream;
-    call.agree({{"root", root}}, [&] {
-      require_root(call.grid, root);
-      require_present(from, call.grid);
-      call.add(from, 0);
-      call.check();
-      if (call.grid.rank == root)
-        storage = allocate_for(to, journey.kernels.allocate, from.memory.stream, journey.kernels.on_cuda);
-    });
-    Move move{&from, &to};
-    run_moves(journey, {&move, 1}, root);
-    to.grid = {.cores = call.grid.cores};  // it is this rank's alone
-    return to;
-  });
+/// The streams on which the trainer uses the tensors, each once.
+inline void list_streams(std::span<const Move> moves, Array<CudaStream>& streams) {
+  streams.clear();
+  for (const Move& move : moves) {
+    for (CudaStream used : {move.from->memory.stream, move.to->memory.stream}) {
+      bool known = false;
+      for (CudaStream stream : streams) known |= stream == used;
+      if (!known) streams.push_back(used);
+    }
+  }
+}
+
+inline CudaStream moving_stream(const MoveContext& context) {
+  return context.kernels.device->on_cuda && context.state.cuda ? context.state.cuda->stream() : nullptr;
+}
+
+/// Runs `transfer` in order with the tensors' streams. On CUDA it only enqueues.
+[[gnu::noinline]] inline void with_mover(const MoveContext& context, std::span<const Move> moves,
+                                         FunctionRef<void(Mover&)> transfer) {
+  Array<CudaStream>& streams = MoveLists::of(context.state).streams;
+  list_streams(moves, streams);
+  for (const Move& move : moves) move.to->note_write();
+  for (CudaStream used : streams) context.kernels.device->order(used, moving_stream(context));
+  Mover mover = mover_for(context.state, context.kernels, context.all_dense);
+  transfer(mover);
+  for (CudaStream used : streams) context.kernels.device->order(moving_stream(context), used);
+}
+
+/// Moves what has been agreed on.
+inline void run_moves(const MoveContext& context, std::span<Move> moves, int root = -1) {
+  with_mover(context, moves, [&](Mover& mover) { follow(context.route, mover, moves, root); });
 }
 
 }  // namespace shardwise::detail

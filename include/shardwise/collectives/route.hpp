@@ -29,7 +29,18 @@ constexpr Step step_between(const LayoutSpec& from, const LayoutSpec& to, int ax
   return a.dim == b.dim && from.nest(a.dim, axis) == to.nest(b.dim, axis) ? Step::none : Step::all_to_all;
 }
 
-/// A plan as the mover needs it.
+template <class From, class To>
+constexpr AxisMask axes_that_change() {
+  const LayoutSpec from = LayoutSpec::of<From>();
+  const LayoutSpec to = LayoutSpec::of<To>();
+  AxisMask axes = 0;
+  for (int axis = 0; axis < To::axes::count; ++axis) {
+    if (step_between(from, to, axis) != Step::none || from.on(axis).kind != to.on(axis).kind) axes |= 1U << axis;
+  }
+  return axes;
+}
+
+/// The steps along all axes, as the mover needs them.
 struct Route {
   AxisMask crossing = 0;  // blocks pass between ranks along these
   AxisMask reduced = 0;
@@ -61,8 +72,11 @@ struct Route {
   for (const Move& move : moves) {
     if (route.padded != 0) mover.clear(*move.to);
   }
-  // Past two ranks, an all-reduce moves less as a reduce-scatter and an all-gather.
-  const AxisMask shared = root < 0 && ranks_along(grid, route.replicated) > 2 ? route.replicated : 0;
+  // Past two ranks, an all-reduce moves less as a reduce-scatter and an all-gather. A native reduce-scatter must not
+  // sum one element for two ranks, whose copies could then differ.
+  const Method native = mover.native_sum(moves[0], {route.crossing, route.reduced, {}, {root}});
+  const bool in_two_legs = native.native != nullptr ? !native.same_for_all : ranks_along(grid, route.replicated) > 2;
+  const AxisMask shared = root < 0 && in_two_legs ? route.replicated : 0;
   mover.run(moves, {route.crossing, route.reduced, {}, {root, shared}});
   for (Move& move : moves) move.from = move.to;
   if (shared != 0) mover.run(moves, {.peers = shared, .from = {.shared = shared}});

@@ -8,19 +8,36 @@
 
 namespace shardwise::detail {
 
+/// What an owner shares with the views of its memory.
+struct OwnerState {
+  bool alive = true;
+  /// Plans in flight that use the memory. If the owner goes first, the last of them frees it.
+  int plans = 0;
+  std::shared_ptr<void> left_behind;
+};
+
 /// What a view keeps. One that was made from the trainer's memory watches nothing, and never expires.
 class OwnerWatch {
  public:
   OwnerWatch() = default;
-  explicit OwnerWatch(std::shared_ptr<const bool> alive) : alive_(std::move(alive)), watches_(true) {}
+  explicit OwnerWatch(std::shared_ptr<OwnerState> state) : state_(std::move(state)), watches_(true) {}
 
   [[nodiscard]] bool watches() const { return watches_; }
 
   /// It also expires when it is moved from, as it is in a tensor that was.
-  [[nodiscard]] bool expired() const { return watches_ && (!alive_ || !*alive_); }
+  [[nodiscard]] bool expired() const { return watches_ && (!state_ || !state_->alive); }
+
+  /// The memory is not freed between these two.
+  void hold() const {
+    if (state_) ++state_->plans;
+  }
+
+  void let_go() const {
+    if (state_ && --state_->plans == 0) state_->left_behind.reset();
+  }
 
  private:
-  std::shared_ptr<const bool> alive_;
+  std::shared_ptr<OwnerState> state_;
   bool watches_ = false;
 };
 
@@ -28,26 +45,29 @@ class OwnerWatch {
 class Lifetime {
  public:
   Lifetime() = default;
-  static Lifetime begin() { return Lifetime(std::make_shared<bool>(true)); }
+  static Lifetime begin() { return Lifetime(std::make_shared<OwnerState>()); }
 
   Lifetime(Lifetime&&) noexcept = default;
 
   Lifetime& operator=(Lifetime&& other) noexcept {
     Lifetime taken(std::move(other));
-    std::swap(alive_, taken.alive_);
+    std::swap(state_, taken.state_);
     return *this;
   }
 
   ~Lifetime() {
-    if (alive_) *alive_ = false;
+    if (state_) state_->alive = false;
   }
 
-  [[nodiscard]] OwnerWatch watch() const { return OwnerWatch(alive_); }
+  [[nodiscard]] OwnerWatch watch() const { return OwnerWatch(state_); }
+
+  [[nodiscard]] bool is_held() const { return state_ && state_->plans > 0; }
+  void leave_behind(std::shared_ptr<void> memory) const { state_->left_behind = std::move(memory); }
 
  private:
-  explicit Lifetime(std::shared_ptr<bool> alive) : alive_(std::move(alive)) {}
+  explicit Lifetime(std::shared_ptr<OwnerState> state) : state_(std::move(state)) {}
 
-  std::shared_ptr<bool> alive_;
+  std::shared_ptr<OwnerState> state_;
 };
 
 /// A smart pointer to an object's state, which throws if it is used after the object has been moved from.
@@ -57,7 +77,7 @@ class Unmoved {
   explicit Unmoved(Pointer pointer) : pointer_(std::move(pointer)) {}
 
   [[nodiscard]] const Pointer& get() const {
-    if (!pointer_) fail({"this set, stream or optimizer has been moved from"});
+    if (!pointer_) fail({"this set, stream, optimizer or plan has been moved from"});
     return pointer_;
   }
 

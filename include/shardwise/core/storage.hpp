@@ -19,7 +19,10 @@ struct Release {
   void* start = nullptr;  // of the allocation, where that differs
   Lifetime lifetime{};    // for memory that views are made of
 
-  void operator()(void* memory) const { function(memory, *this); }
+  [[gnu::noinline]] void operator()(void* memory) const {
+    if (!lifetime.is_held()) return function(memory, *this);
+    lifetime.leave_behind({memory, Release{function, stream, start}});
+  }
 };
 
 using Storage = std::unique_ptr<void, Release>;

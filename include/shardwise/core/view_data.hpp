@@ -59,6 +59,12 @@ struct Box {
   std::array<std::int64_t, max_dims> offset{};
   std::array<std::int64_t, max_dims> extent{};
 
+  [[nodiscard]] std::int64_t count() const {
+    std::int64_t product = 1;
+    for (int dim = 0; dim < dims; ++dim) product *= extent[dim];
+    return product;
+  }
+
   /// Keeps one of `parts` pieces of ceil(n / parts) along a dimension.
   void split(int dim, int part, int parts) {
     const std::int64_t piece = ceil_div(extent[dim], parts);

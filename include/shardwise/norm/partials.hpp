@@ -20,17 +20,15 @@ void measure_pending(const Job& job, std::span<const Keyed> entries, const Measu
       table.host.measure({piece, nullptr, 0, count}, task, into);
     }
   };
-  const Sink sink{[](void* context, double* values, std::int64_t count) {
-                    (*static_cast<decltype(measure)*>(context))(values, count);
-                  },
-                  &measure};
-  Array<Move>& moves = job.mesh->scratch.get<MoveBuffers>().moves;
+  struct PartialMoves : Array<Move> {};
+  Array<Move>& moves = job.mesh->scratch.get<PartialMoves>();
   moves.clear();
   for (const Keyed& entry : entries)
     moves.push_back({table.list.entries[entry.index].view, table.list.entries[entry.index].view});
   const AxisMask axes = moves[0].from->partial;
-  mover_for(*job.mesh, MoveKernels::of<Device, T, double>(), sink)
-      .run(moves, {.reduced = axes, .to = {.shared = axes}});
+  MoveKernels kernels = MoveKernels::of<Device, T>();
+  kernels.source_to_target = Local<Device>::template combine<T, double>;
+  mover_for(*job.mesh, kernels, false, measure).run(moves, {.reduced = axes, .to = {.shared = axes}});
 }
 
 }  // namespace shardwise::detail

@@ -35,14 +35,16 @@ inline StateData on_grid(StateData entry, const Grid& grid) {
 inline StateData moved_like(const StateData& entry, const StateData& like) {
   const ViewData& from = entry.view;
   const MoveKernels& kernels = entry.kernels;
-  const std::size_t bytes = from.count * kernels.size;
-  const Storage packed = kernels.allocate(from.strided ? bytes : 0, from.memory.stream);
+  const std::size_t bytes = from.count * size_of(from.memory.type);
+  const Storage packed = kernels.device->allocate(from.strided ? bytes : 0, from.memory.stream);
   if (from.strided)
-    kernels.transfer({Direction::pack, from.memory.data, from.local, 0, from.count, packed.get()}, from.memory.stream);
+    kernels.transfer_source({Direction::pack, from.memory.data, from.local, 0, from.count, packed.get()},
+                            from.memory.stream);
   StateData moved = like;
   moved.view = from;
   moved.view.make_dense();
-  Storage storage = allocate_for(moved.view, like.kernels.allocate, like.view.memory.stream, like.view.memory.on_cuda);
+  Storage storage =
+      allocate_for(moved.view, like.kernels.device->allocate, like.view.memory.stream, like.view.memory.on_cuda);
   const StateData& cuda_side = entry.view.memory.on_cuda ? entry : like;
   cuda_side.copy_with_host(storage.get(), from.strided ? packed.get() : from.memory.data, bytes,
                            cuda_side.view.memory.stream);
@@ -233,7 +235,7 @@ template <AnyMesh M>
         detail::StateData whole = part;
         whole.view = detail::ViewData({.cores = call.grid.cores}, {}, entry.shape(), entry.dtype(), {.name = name});
         whole.storage =
-            detail::allocate_for(whole.view, part.kernels.allocate, part.view.memory.stream, entry.on_cuda());
+            detail::allocate_for(whole.view, part.kernels.device->allocate, part.view.memory.stream, entry.on_cuda());
         whole.writable = true;
         whole.before_use = whole.after_load = nullptr;
         whole.is_count = false;

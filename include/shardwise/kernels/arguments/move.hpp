@@ -29,6 +29,7 @@ struct Combination {
   Reduction op = Reduction::sum;
   std::int64_t count = 0;
   void* out = nullptr;
+  int terms = ranks;  // what an average divides by
 
   template <class T>
   [[nodiscard]] SHARDWISE_HD const T* input(int rank) const {

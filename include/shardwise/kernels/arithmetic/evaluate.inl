@@ -63,5 +63,5 @@ template <class T>
   auto total = load_as<Doubles>(job.input<T>(0) + i);
   for (int rank = 1; rank < job.ranks; ++rank)
     total = combined(job.op, total, load_as<Doubles>(job.input<T>(rank) + i));
-  return job.op == Reduction::avg ? averaged(total, job.ranks) : total;
+  return job.op == Reduction::avg ? averaged(total, job.terms) : total;
 }

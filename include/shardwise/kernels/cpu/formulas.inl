@@ -96,6 +96,18 @@ template <class T, class Out>
 SHARDWISE_KERNEL void combine_run(const Combination& shared, std::int64_t begin, std::int64_t end) {
   const Combination job = shared;
   auto* out = static_cast<Out*>(job.out);
+  if constexpr (sizeof(T) < 8 && sizeof(Out) < 8) {
+    // A conversion needs no doubles. Nor does a sum of two, which float rounds to the same element.
+    const bool adds_two = job.ranks == 2 && job.op == Reduction::sum && (std::is_same_v<T, Out> || sizeof(Out) == 4);
+    const T* first = job.input<T>(0);
+    const T* last = job.input<T>(job.ranks - 1);
+    for (; (adds_two || job.terms == 1) && begin + float_lanes <= end; begin += float_lanes) {
+      prefetch_ahead<1>(out + begin, 2048);
+      prefetch_ahead<1>((job.own_rank == 1 ? last : first) + begin, 2048);
+      const auto value = load_as<Floats>(first + begin);
+      store_floats(out + begin, adds_two ? value + load_as<Floats>(last + begin) : value);
+    }
+  }
   for (; begin + float_lanes <= end; begin += float_lanes) {
     prefetch_ahead<1>(out + begin, 2048);
     prefetch_ahead<1>(job.input<T>(larger(job.own_rank, 0)) + begin, 2048);

@@ -34,6 +34,20 @@ struct Local<Device> {
             {[](void* stream, const Release& /*self*/) { cudaStreamDestroy(static_cast<cudaStream_t>(stream)); }}};
   }
 
+  static Storage make_event() {
+    return {detail::make_event().release(),
+            {[](void* event, const Release& /*self*/) { cudaEventDestroy(static_cast<cudaEvent_t>(event)); }}};
+  }
+
+  static void record(void* event, CudaStream stream) {
+    SHARDWISE_CUDA(cudaEventRecord, static_cast<cudaEvent_t>(event), stream);
+  }
+
+  /// Makes later work on `stream` wait for what the event last recorded.
+  static void await(void* event, CudaStream stream) {
+    SHARDWISE_CUDA(cudaStreamWaitEvent, stream, static_cast<cudaEvent_t>(event), 0);
+  }
+
   static bool is_capturing(CudaStream stream) { return detail::is_capturing(stream); }
 
   /// How many blocks an update of this kind is spread over.
@@ -54,7 +68,7 @@ struct Local<Device> {
   }
 
   static void order(CudaStream leader, CudaStream follower) {
-    if (leader != follower) order_streams(leader, follower, make_event());
+    if (leader != follower) order_streams(leader, follower, detail::make_event());
   }
 
   template <class T>

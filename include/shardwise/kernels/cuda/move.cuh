@@ -66,7 +66,7 @@ __device__ Chunk<Out, slots_in_packet<T>> combine_ranks(const Combination& job, 
   }
   if (job.op == Reduction::avg) {
 #pragma unroll
-    for (double& total : totals) total = scalar::averaged(total, job.ranks);
+    for (double& total : totals) total = scalar::averaged(total, job.terms);
   }
   return Chunk<Out, length>::of_values([&](int slot) { return totals[slot]; });
 }

@@ -24,6 +24,7 @@ struct Agreement {
     has_loaded_state = 256,
     has_copies_on_host = 512,
     may_be_reduced_already = 1024,
+    has_strided = 2048,
   };
 
   std::uint64_t call = 0;   // a hash of the operation and its options

@@ -1,0 +1,259 @@
+// A plan without its types: the schedule that it made once, and each run of it.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "../comm/work_queue.hpp"
+#include "move_calls.hpp"
+
+namespace shardwise::detail {
+
+/// What the plans of one group of ranks share on one device. They run one after the other.
+struct PlanLane {
+  std::uint64_t group = 0;
+  bool on_cuda = false;
+  std::shared_ptr<Channel> channel;
+  MoveScratch scratch;
+  std::uint32_t plans_made = 0;
+  std::unique_ptr<WorkQueue> queue;  // null unless a thread advances them
+};
+
+class PlanLanes {
+ public:
+  static PlanLanes& of(MeshState& mesh) { return mesh.root().scratch.get<PlanLanes>(); }
+
+  ~PlanLanes() {
+    // A forked child lacks the threads, and would wait for them for ever.
+    for (const auto& lane : lanes_) {
+      if (!process_.is_this_one()) std::ignore = lane->queue.release();
+    }
+  }
+
+  /// The first call for a group and a device is collective over that group.
+  PlanLane& lane_for(MeshState& root, const RankGroup& group, bool on_cuda) {
+    for (const auto& lane : lanes_) {
+      if (lane->group == group.id() && lane->on_cuda == on_cuda) return *lane;
+    }
+    const std::shared_ptr<Channel> all = on_cuda ? root.cuda : root.host;
+    const std::shared_ptr<Channel> own = all->subgroup(group, Channel::Purpose::plans);
+    PlanLane& lane = *lanes_.emplace_back(std::make_unique<PlanLane>());
+    lane.group = group.id();
+    lane.on_cuda = on_cuda;
+    lane.channel = own ? own : all;
+    if (own) own->announce("a plan");
+    if (on_cuda) return lane;
+    if (own && own->allows_threads()) {
+      lane.queue = std::make_unique<WorkQueue>();
+      lane.queue->start_thread();
+    } else {
+      root.finish_plans = [](MeshState& mesh) { of(mesh).unthreaded_.finish_all(mesh.cores); };
+    }
+    return lane;
+  }
+
+  /// Lanes with no thread share a queue, so that their plans run in the order in which they were started.
+  WorkQueue& queue_of(const PlanLane& lane) { return lane.queue ? *lane.queue : unthreaded_; }
+
+ private:
+  OwningProcess process_;
+  WorkQueue unthreaded_;
+  std::vector<std::unique_ptr<PlanLane>> lanes_;
+};
+
+class PlanState final : WorkQueue::Work {
+ public:
+  /// Collective.
+  SHARDWISE_COLD PlanState(std::shared_ptr<MeshState> mesh, const MoveContext& context, Reductions reductions,
+                           ViewSource targets, ViewSource sources)
+      : mesh_(std::move(mesh)), device_(*context.kernels.device), in_flight_(PlansInFlight::of(*mesh_)) {
+    collectively(*mesh_, context.grid, "plan", [&](CollectiveCall& call) {
+      MoveLists& lists = MoveLists::of(call.state);
+      call.uses_elements = false;
+      call.agree({{"native sums", reductions == Reductions::native}, {"on cuda", device_.on_cuda}}, [&] {
+        lists.start_with(sources);
+        targets(lists.targets);
+        check_moves(call, lists, context.route);
+        for (Move& move : lists.moves) move = {keep(*move.from, false), keep(*move.to, true)};
+        memory_.set(views_.entries);
+        list_streams(lists.moves, streams_);
+        if (device_.on_cuda) finished_ = device_.make_event();
+      });
+      build(context, {.scratch_limit = mesh_->scratch_limit, .reductions = reductions, .all_dense = call.all_dense()},
+            {lists.moves.begin(), lists.moves.end()});
+    });
+  }
+
+  PlanState(const PlanState&) = delete;
+  PlanState& operator=(const PlanState&) = delete;
+
+  /// A run that is in flight is finished first, so that the peers get their data and nothing is written later.
+  ~PlanState() {
+    if (!is_started_ || !process_.is_this_one()) return;
+    try {
+      mesh_->run_beside_plans("a plan's destructor", [&] {
+        finish_run();
+        if (device_.on_cuda && !device_.is_capturing(cuda().stream())) cuda().drain();
+        // While the stack unwinds, that exception is the error.
+        if (std::uncaught_exceptions() == 0) fail<MeshFailure>({"the plan was destroyed in flight; call wait() first"});
+      });
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the mesh's next call reports it
+    }
+    end_run();
+  }
+
+  void start() {
+    mesh_->run_beside_plans("a plan's start", [&] {
+      if (is_started_) fail({"start: this plan is already in flight; call wait() first"});
+      require_owners("start");
+      Problems problems;
+      in_flight_.check(memory_.entries(), false, problems, memory_.sequence);
+      if (!problems.empty()) fail_alone("start", problems);
+      in_flight_.add(memory_);
+      for (const ViewData* view : owned_) view->owner.hold();
+      is_started_ = true;
+      next_round_ = checks_number_first_ ? -1 : 0;
+      device_.on_cuda ? enqueue() : queue_->push(*this, is_urgent_);
+    });
+  }
+
+  void wait() {
+    try {
+      mesh_->run_beside_plans("a plan's wait", [&] {
+        if (!is_started_) fail({"wait: this plan is not in flight; call start() first"});
+        finish_run();
+        end_run();
+        require_owners("wait");
+      });
+    } catch (const MeshFailure&) {
+      end_run();
+      throw;
+    }
+  }
+
+ private:
+  const ViewData* keep(const ViewData& view, bool is_target) {
+    const ViewData* kept = views_.keep(view);
+    views_.add({view.memory, kept, {.argument = is_target ? 1 : 0, .is_gradient = false, .is_overwritten = is_target}});
+    if (view.owner.watches()) owned_.push_back(kept);
+    if (is_target && view.copy_is_stale != nullptr) masters_.push_back(kept);
+    return kept;
+  }
+
+  void build(const MoveContext& context, MoveSettings settings, std::span<Move> moves) {
+    const RankGroup group = mesh_->ranks_in_stage(context.grid);
+    PlanLanes& lanes = PlanLanes::of(*mesh_);
+    PlanLane& lane = lanes.lane_for(mesh_->root(), group, device_.on_cuda);
+    queue_ = &lanes.queue_of(lane);
+    memory_.sequence = &lane;
+    number_ = group.id() << 32 | ++lane.plans_made;
+    const bool sums_natively = settings.reductions == Reductions::native && context.route.reduced != 0;
+    // Such sums may need another communicator, which is made over the lane's own.
+    if (sums_natively) queue_->finish_all(mesh_->cores);
+
+    const Leg leg{.peers = context.route.crossing | context.route.reduced};
+    const int peers = ranks_along(context.grid, leg.peers);
+    std::int64_t bytes = 0;  // a bound on what goes to one peer
+    for (const Move& move : moves) bytes += aligned_length(longest_block(move, leg)) * size_of(move.from->memory.type);
+    is_urgent_ = bytes >= 1 << 19;
+    // Once MPI has begun a large transfer it cannot be called off, and a native collective can carry no number.
+    checks_number_first_ = !device_.on_cuda && (sums_natively || 2 * bytes * (peers - 1) > 1 << 17);
+    settings.copies_natively = device_.on_cuda || checks_number_first_;
+    if (checks_number_first_) list_number_messages(context.grid, leg, *lane.channel);
+
+    Mover mover(*lane.channel, context.kernels, lane.scratch, settings, {}, &schedule_);
+    follow(context.route, mover, moves);
+    if (!device_.on_cuda) return;
+    const std::size_t spare_bytes = std::size_t{32} * lane.channel->size();
+    std::byte* spare = lane.scratch.reserve(spare_bytes, true, device_, nullptr);
+    device_.zero(spare, spare_bytes, cuda().stream());
+    schedule_.connect(spare);
+  }
+
+  void list_number_messages(const Grid& grid, const Leg& leg, const Channel& channel) {
+    const int peers = ranks_along(grid, leg.peers);
+    std::byte* bytes = number_bytes_.resize(peers);
+    for (int number = 0; number < peers; ++number) {
+      bytes[number] = {};
+      const int peer = Peer(grid, leg, number).rank;
+      if (peer == grid.rank) continue;
+      number_sends_.push_back({channel.member(peer), &number_, 1});
+      number_receives_.push_back({channel.member(peer), bytes + number, 1});
+    }
+  }
+
+  [[nodiscard]] CudaChannel& cuda() const { return static_cast<CudaChannel&>(schedule_.channel()); }
+
+  void require_owners(const char* operation) const {
+    for (const ViewData* view : owned_) {
+      if (view->owner.expired()) fail({operation, ": the plan's tensor ", label_of(*view), " ", owner_is_gone});
+    }
+  }
+
+  void enqueue() {
+    CudaStream stream = cuda().stream();
+    for (CudaStream used : streams_) device_.order(used, stream);
+    for (int round = 0; round < schedule_.rounds(); ++round) schedule_.run_round(round, {{}, stream});
+    device_.record(finished_.get(), stream);
+  }
+
+  bool advance(const Cores& cores) override {
+    try {
+      if (next_round_ < 0) {
+        schedule_.channel().exchange(number_sends_, number_receives_, {.plan = number_});
+      } else if (next_round_ < schedule_.rounds()) {
+        schedule_.run_round(next_round_, {cores}, checks_number_first_ ? 0 : number_);
+      }
+    } catch (const std::exception&) {
+      schedule_.channel().abort();  // so that the peers need not wait until this rank calls `wait`
+      throw;
+    }
+    return ++next_round_ >= schedule_.rounds();
+  }
+
+  void finish_run() {
+    if (!device_.on_cuda) queue_->finish(*this, mesh_->cores);
+    for (int i = 0; device_.on_cuda && i < streams_.size(); ++i) device_.await(finished_.get(), streams_[i]);
+    for (const ViewData* view : masters_) {
+      if (!view->owner.expired()) view->note_write();
+    }
+  }
+
+  /// Once it returns, no thread of ours touches the tensors.
+  void end_run() noexcept {
+    if (!std::exchange(is_started_, false)) return;
+    if (!device_.on_cuda) queue_->withdraw(*this);
+    in_flight_.remove(memory_);
+    for (const ViewData* view : owned_) view->owner.let_go();
+  }
+
+  std::shared_ptr<MeshState> mesh_;
+  const DeviceOperations& device_;
+  PlansInFlight& in_flight_;
+  OwningProcess process_;
+  WorkQueue* queue_ = nullptr;
+
+  TensorList views_;
+  Array<const ViewData*> owned_;    // by the library, and so checked at each run
+  Array<const ViewData*> masters_;  // targets whose 16-bit copies a run makes stale
+  PlanMemory memory_;
+  Array<CudaStream> streams_;
+  Storage finished_;  // an event
+
+  Schedule schedule_;
+  std::uint64_t number_ = 0;
+  /// The number goes in an exchange of its own, and not with the data.
+  bool checks_number_first_ = false;
+  Array<Send> number_sends_;
+  Array<Receive> number_receives_;
+  Array<std::byte> number_bytes_;
+
+  bool is_urgent_ = false;
+  bool is_started_ = false;
+  int next_round_ = 0;
+};
+
+}  // namespace shardwise::detail

@@ -102,7 +102,7 @@ Tokens<typename X::device> targets_for(const X& logits, const R& targets, const 
 }  // namespace detail
 
 /// -log softmax(logits)[target] for each row of [rows, vocabulary] logits. `targets` are those of this rank's rows.
-/// CollectiveCall over the ranks of one stage. An index out of range is an `Error` on all of them.
+/// Collective over the ranks of one stage. An index out of range is an `Error` on all of them.
 template <AnyMesh M, AnyTensor X, TokenRange R>
 [[nodiscard]] auto cross_entropy(const M& mesh, const X& logits, const R& targets,
                                  const CrossEntropyOptions& options = {}) {

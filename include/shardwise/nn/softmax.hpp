@@ -85,13 +85,13 @@ auto softmax_backward(const M& mesh, const Y& y, const D& d_y) {
 
 }  // namespace detail
 
-/// In the input's layout. CollectiveCall over the ranks of one stage.
+/// In the input's layout. Collective over the ranks of one stage.
 template <int Dim, AnyMesh M, AnyTensor X>
 [[nodiscard]] auto softmax(const M& mesh, const X& x) {
   return detail::softmax<Dim>(mesh, x);
 }
 
-/// The gradient of softmax's input, from its output `y` and that output's gradient. CollectiveCall.
+/// The gradient of softmax's input, from its output `y` and that output's gradient. Collective.
 template <int Dim, AnyMesh M, AnyTensor Y, AnyTensor D>
 [[nodiscard]] auto softmax_backward(const M& mesh, const Y& y, const D& d_y) {
   return detail::softmax_backward<Dim>(mesh, y, d_y);

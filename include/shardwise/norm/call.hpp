@@ -22,7 +22,7 @@ class Observer {
  public:
   /// It must not throw an `Error`, since the other ranks would not.
   virtual Measurement measure(const Job& job, const MeasureTask& task) = 0;
-  /// CollectiveCall, once the ranks have agreed.
+  /// Collective, once the ranks have agreed.
   virtual void conclude(const Job& /*job*/) {}
 
  protected:

@@ -40,7 +40,7 @@ inline Call clamp_call(const double& limit) {
 
 /// Multiplies every copy of every gradient by min(1, max_norm / (norm + eps)), where norm is `grad_norm`'s.
 /// At scale 1, or if any element is not finite, nothing is written.
-/// CollectiveCall. Throws `Error` on all ranks for bad input or false replicas, before anything is written.
+/// Collective. Throws `Error` on all ranks for bad input or false replicas, before anything is written.
 template <class Real = float, class MeshAxes, class... B, class... G>
 auto clip_grad_norm(const Mesh<MeshAxes, B...>& mesh, const double& max_norm, NormOptions options, G&&... gradients) {
   return detail::clip<Real, detail::Use::write>(mesh, max_norm, options, std::forward<G>(gradients)...);
@@ -95,7 +95,7 @@ auto scale_grads(const double& scale, G&&... gradients) {
 }
 
 /// Holds each element within [-limit, limit], the limit being rounded to the element's type. NaN stays NaN.
-/// CollectiveCall, so that ranks fail together.
+/// Collective, so that ranks fail together.
 template <class MeshAxes, class... B, class... G>
 auto clip_grad_value(const Mesh<MeshAxes, B...>& mesh, const double& limit, G&&... gradients) {
   if constexpr (detail::require_gradients<detail::Use::write, G...>() && detail::require_reduced<G...>()) {

@@ -59,7 +59,7 @@ class CopyCheck {
   CopyCheck(Channel& channel, GradTable& table, const PowerSum* global_squares)
       : channel_(channel), table_(table), global_squares_(global_squares) {}
 
-  /// CollectiveCall. Throws on all ranks if any copies differ.
+  /// Collective. Throws on all ranks if any copies differ.
   SHARDWISE_COLD void run(std::string_view operation) {
     if (table_.uses_cuda() && table_.has_copies)
       table_.device->profile(device_profiles_.resize(table_.on_cuda.pieces.size()));

@@ -33,7 +33,7 @@ class FirstCopies {
     return sum;
   }
 
-  /// CollectiveCall, if the folded record says that the table's copies are not bit-equal. It waits.
+  /// Collective, if the folded record says that the table's copies are not bit-equal. It waits.
   void pass_if_unequal(MeshState& mesh, const GradTable& table, const Record& record) {
     if (record.measurement.hash == 0) return;
     list(table);
@@ -45,7 +45,7 @@ class FirstCopies {
     }
   }
 
-  /// CollectiveCall over each group of holders. `device` is needed only for gradients on a GPU.
+  /// Collective over each group of holders. `device` is needed only for gradients on a GPU.
   void pass_through_host(Channel& channel, DevicePasses* device) {
     pass(channel, host_buffer_.resize(buffer_bytes()), [device](const Memory& memory, const Transfer& part) {
       if (memory.on_cuda) return device->transfer_with_host(memory.type, part);

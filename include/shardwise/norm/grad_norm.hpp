@@ -19,7 +19,7 @@ Call norm_call(const NormOptions& options) {
 
 /// The norm of all gradients on all ranks, each element counted once. For f32, bf16 and f16 and p = 1, 2 or `inf`,
 /// a float result is the true norm rounded once. It is NaN or infinite if any element is.
-/// CollectiveCall. Throws `Error` on all ranks for bad input or false replicas.
+/// Collective. Throws `Error` on all ranks for bad input or false replicas.
 template <class Real = float, class MeshAxes, class... B, class... G>
 [[nodiscard]] auto grad_norm(const Mesh<MeshAxes, B...>& mesh, NormOptions options, G&&... gradients) {
   if constexpr (detail::require_gradients<detail::Use::read, G...>() && detail::require_result_type<Real>()) {
@@ -54,7 +54,7 @@ template <class Real = float, class... G>
 }
 
 /// Compares all copies of each replicated or tied tensor bit by bit, which moves the tensors between ranks.
-/// CollectiveCall. Throws `Error` on all ranks, naming the tensors and ranks that differ.
+/// Collective. Throws `Error` on all ranks, naming the tensors and ranks that differ.
 template <class MeshAxes, class... B, class... G>
 auto check_replicas(const Mesh<MeshAxes, B...>& mesh, G&&... gradients) {
   using M = Mesh<MeshAxes, B...>;

@@ -61,7 +61,7 @@ inline Agreement propose(const CallDescription& call, const GradTable& table) {
   return agreement;
 }
 
-/// CollectiveCall. Returns the folded record if all ranks agree, and otherwise throws on all of them.
+/// Collective. Returns the folded record if all ranks agree, and otherwise throws on all of them.
 [[gnu::noinline]] inline Record agree(const Job& job, const MeasureTask* task) {
   Problems problems;
   if (job.more_problems != nullptr && !job.more_problems->empty()) problems = *job.more_problems;
@@ -85,7 +85,7 @@ inline Agreement propose(const CallDescription& call, const GradTable& table) {
   return record;
 }
 
-/// CollectiveCall. Reduces the Partial entries, and returns all ranks' measurement of the results.
+/// Collective. Reduces the Partial entries, and returns all ranks' measurement of the results.
 SHARDWISE_COLD inline Measurement measure_partials(const Job& job, const MeasureTask& task) {
   const GradTable& table = job.table;
   Array<Keyed>& order = job.table.pending_order;
@@ -115,7 +115,7 @@ SHARDWISE_COLD inline Measurement measure_partials(const Job& job, const Measure
   return reduced;
 }
 
-/// CollectiveCall. Throws if copies differ by an amount that matters beside a global norm with these squares.
+/// Collective. Throws if copies differ by an amount that matters beside a global norm with these squares.
 inline void check_copies(const Job& job, const Record& record, const PowerSum& global_squares) {
   if (job.channel == nullptr || job.channel->size() == 1 || !job.call.options.check_replicas) return;
   if (record.agreement.has(Agreement::compare_each_tensor) || record.measurement.hash != 0 ||

@@ -17,7 +17,7 @@ class ManagedGradients {
 
   void add(TrainedParameter& parameter) { managed_.push_back(&parameter); }
 
-  /// A parameter sits out if no `reduce_grad` reached it and its gradient is zero on all ranks. CollectiveCall over the
+  /// A parameter sits out if no `reduce_grad` reached it and its gradient is zero on all ranks. Collective over the
   /// ranks of one stage, if there is any that none reached.
   void find_unused(MeshState& mesh, const Grid& grid) {
     unreached_.clear();

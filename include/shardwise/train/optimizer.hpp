@@ -105,14 +105,14 @@ class Optimizer {
   }
 
   /// Reads the gradients once for their norm, and then unscales, clips and updates in one pass. The gradients are
-  /// not scaled in memory. CollectiveCall. All ranks skip together, or throw `Error` together with nothing changed.
+  /// not scaled in memory. Collective. All ranks skip together, or throw `Error` together with nothing changed.
   StepResult step(const StepOptions& options = {}) { return core_->step(options, nullptr); }
 
   /// The same, with the norm already streamed. The stream must have been fed exactly this optimizer's gradients.
   StepResult step(const StepOptions& options, NormStream<M>& stream) { return core_->step(options, &state_of(stream)); }
 
   /// Enqueues `step`, with the same bits, for parameters that are all on the GPU. It never waits, allocates only the
-  /// first time, and can be captured in a CUDA graph. It publishes the options as they are now. CollectiveCall. An
+  /// first time, and can be captured in a CUDA graph. It publishes the options as they are now. Collective. An
   /// error suppresses the step on all ranks, and is thrown by `out.get()`.
   void step_async(DeviceStepResult& out, const StepOptions& options = {}) {
     on_device("step_async", [&](auto& steps) { steps.enqueue(out, options); });

@@ -21,7 +21,7 @@ class Replicas {
   /// For the record, so that all ranks compare if any has a reason to.
   [[nodiscard]] std::uint64_t flags() const { return flags_; }
 
-  /// CollectiveCall. Throws on all ranks if copies differ.
+  /// Collective. Throws on all ranks if copies differ.
   void compare(const Agreement& of_all_ranks) {
     if (of_all_ranks.has(Agreement::has_new_parameters)) compare(parameters);
     if (of_all_ranks.has(Agreement::has_loaded_state)) compare(state);

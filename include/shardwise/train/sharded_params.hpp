@@ -154,7 +154,7 @@ class ShardedParams {
   /// Views of the master weights, by name.
   [[nodiscard]] const StateDict& state() const { return state_; }
 
-  /// The parameter on the computing device, whole along `Axis`. CollectiveCall. Under offload, its shard is copied on a
+  /// The parameter on the computing device, whole along `Axis`. Collective. Under offload, its shard is copied on a
   /// stream of its own, beside the previous parameter's all-gather. On CUDA the result is on the mesh's stream.
   template <class T, class Stored, class Gathered>
   [[nodiscard]] Gathered gather(const Parameter<T, Stored, Gathered>& parameter) {
@@ -172,7 +172,7 @@ class ShardedParams {
   }
 
   /// Reduce-scatters a gathered parameter's gradient, usually `Partial` along `Axis`, into `parameter.grad`, or adds
-  /// it to that. CollectiveCall. Under offload the copy to the host runs beside later work; norms and steps wait for
+  /// it to that. Collective. Under offload the copy to the host runs beside later work; norms and steps wait for
   /// it.
   template <class T, class Stored, class Gathered, AnyTensor X>
   auto reduce_grad(const Parameter<T, Stored, Gathered>& parameter, const X& gradient, bool accumulate = false) {

@@ -23,7 +23,7 @@ struct StepState {
   }
 };
 
-/// The values run_moves as a kernel's arguments, so the host may change its own again at once.
+/// The values travel as a kernel's arguments, so the host may change its own again at once.
 template <class Options>
 struct PublishArguments {
   static constexpr int most_groups = 32;

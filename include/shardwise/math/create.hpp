@@ -85,8 +85,7 @@ void fill_random(X&& target, std::uint64_t seed, const Random& random) {
       space.operand[1].stride[dim] = stride;
       space.operand[1].origin += data.offset[dim] * stride;
     }
-    Local<typename Bare::device>::template map<ComputeType<typename Bare::element_type>,
-                                               Number<dtype_of<typename Bare::element_type>>>(
+    Local<typename Bare::device>::template map<ComputeType<typename Bare::element_type>, NumberOf<Bare>>(
         random, space, {data.grid.cores, data.memory.stream});
   }
 }
@@ -97,7 +96,7 @@ void fill_random(X&& target, std::uint64_t seed, const Random& random) {
 /// the same whole tensor. Throws `Error` if the element type has no value in that range.
 template <class X>
 void fill_uniform(X&& target, detail::Seed seed, const double& low = 0, const double& high = 1) {
-  using T = detail::Number<dtype_of<typename std::remove_cvref_t<X>::element_type>>;
+  using T = detail::NumberOf<std::remove_cvref_t<X>>;
   const detail::Random random{
       false, low, high - low, detail::nearest_beyond<T>(low, true),
       low == high ? detail::nearest_beyond<T>(low, true) : detail::nearest_beyond<T>(high, false)};

@@ -86,9 +86,7 @@ void multiply(Blas& blas, const Outline& outline, const ViewData& target, const 
   for (int dim = 0; dim < space.dims; ++dim) space.extent[dim] = frame.local.extent[dim];
   const ViewData* operands[] = {&data_of(a), &data_of(b)};
   in_stream_order<typename A::device>(operands, target.memory.stream, [&] {
-    Multiplication<Blas, Number<dtype_of<typename A::element_type>>>(blas, space, accumulate,
-                                                                     {target.grid.cores, target.memory.stream})
-        .run();
+    Multiplication<Blas, NumberOf<A>>(blas, space, accumulate, {target.grid.cores, target.memory.stream}).run();
   });
 }
 

@@ -25,6 +25,10 @@ constexpr bool require_kernels() {
   return LocalKernelsIncluded<Device>;
 }
 
+/// The type in which kernels see a tensor's elements.
+template <class X>
+using NumberOf = Number<dtype_of<typename X::element_type>>;
+
 SHARDWISE_COLD inline std::string label_of(const ViewData& view) {
   return view.name.empty() ? view.description() : text({"\"", view.name, "\" (", view.description(), ")"});
 }

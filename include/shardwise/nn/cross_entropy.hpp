@@ -38,7 +38,7 @@ namespace detail {
 /// else 1.
 template <class T, class Real>
 struct PickTargets {
-  Sheet<T> logits;
+  LocalMatrix<T> logits;
   const std::int64_t* targets;
   Real* picked;
   Real* counts;
@@ -60,8 +60,8 @@ struct KeptOrZero {
 /// Writes the target's element anew, so that a 16-bit probability is not rounded before 1 is taken from it.
 template <class T, class Real>
 struct MarkTargets {
-  Sheet<T> logits;
-  Sheet<T> gradient;
+  LocalMatrix<T> logits;
+  LocalMatrix<T> gradient;
   const std::int64_t* targets;
   const Real* peak;
   const Real* sum;
@@ -81,12 +81,11 @@ struct MarkTargets {
 /// The sum of a few finite logits' magnitudes. It is 0 on a GPU, where looking would take a wait.
 template <class X>
 double some_logits_of(const X& logits) {
-  using T = Number<dtype_of<typename X::element_type>>;
   const ViewData& data = data_of(logits);
   double sum = 0;
   for (int i = 0; !data.memory.on_cuda && data.count > 0 && i < 16; ++i) {
     const std::int64_t offset = data.local.offset_of((data.count - 1) * i / 15);
-    const auto value = scalar::load_as<double>(static_cast<const T*>(data.memory.data) + offset);
+    const auto value = scalar::load_as<double>(static_cast<const NumberOf<X>*>(data.memory.data) + offset);
     if (is_finite(value)) sum += __builtin_fabs(value);
   }
   return sum;
@@ -99,6 +98,28 @@ Tokens<typename X::device> targets_for(const X& logits, const R& targets, const 
   return {targets, data.local.extent[0], data.shape[1], data.memory.stream, options.ignore_index};
 }
 
+/// Collective, once the ranks have agreed. Each row's loss is log(sum) + peak - the target's logit.
+template <class M, class X>
+auto row_losses(const M& mesh, const X& logits, const std::int64_t* targets) {
+  using Real = RealOf<X>;
+  using T = NumberOf<X>;
+  const ViewData& data = data_of(logits);
+  auto local_peaks = reduce_along<1, op::Maximum, Real>(logits);
+  const auto peaks = all_reduced(mesh, local_peaks);
+  auto local_sums = sum_exponentials<1>(logits, peaks);
+  const auto sums = all_reduced(mesh, local_sums);
+
+  // One rank holds each target's logit and the others give zero, so a sum over the ranks finds it.
+  using Terms = decltype(local_sums);
+  auto picked = allocate<Terms>(frame_like(data_of(peaks), Terms::layout::placements), data.memory.stream);
+  auto loss = eval(peaks);  // until the last line, it holds whether each row is kept
+  const PickTargets<T, Real> pick{
+      .logits = LocalMatrix<T>(data), .targets = targets, .picked = picked.data(), .counts = loss.data()};
+  Local<typename X::device>::for_each(data.local.extent[0], 64, pick, {data.grid.cores, data.memory.stream});
+  assign(loss, map(KeptOrZero{}, log(sums) + (peaks - all_reduced(mesh, picked)), loss));
+  return CrossEntropy<decltype(loss)>{std::move(loss), eval(peaks), eval(sums)};
+}
+
 }  // namespace detail
 
 /// -log softmax(logits)[target] for each row of [rows, vocabulary] logits. `targets` are those of this rank's rows.
@@ -107,35 +128,25 @@ template <AnyMesh M, AnyTensor X, TokenRange R>
 [[nodiscard]] auto cross_entropy(const M& mesh, const X& logits, const R& targets,
                                  const CrossEntropyOptions& options = {}) {
   if constexpr (detail::require_matrices<X>()) {
-    using Device = typename X::device;
-    using Real = detail::RealOf<X>;
     const detail::ViewData& data = data_of(logits);
-    std::optional<detail::Tokens<Device>> tokens;
-    const auto body = [&](auto settled) {
-      return detail::with_row_statistics<1>(settled, logits, [&](const auto& peaks, const auto& sums) {
-        using Pending = decltype(detail::reduce_along<1, detail::op::Add, Real>(logits));
-        auto picked = detail::allocate<Pending>(detail::frame_like(data_of(peaks), Pending::layout::placements),
-                                                data.memory.stream);
-        auto loss = eval(peaks);  // first, whether each row counts
-        using Pick = detail::PickTargets<detail::Number<dtype_of<typename X::element_type>>, Real>;
-        const Pick pick{decltype(Pick::logits)(data), tokens->data(), picked.data(),
-                        loss.data()};  // NOLINT(bugprone-unchecked-optional-access)
-        detail::Local<Device>::for_each(data.local.extent[0], 64, pick, {data.grid.cores, data.memory.stream});
-        assign(loss, map(detail::KeptOrZero{}, log(sums) + (peaks - settled(picked)), loss));
-        return CrossEntropy<decltype(loss)>{std::move(loss), eval(peaks), eval(sums)};
-      });
-    };
+    std::optional<detail::Tokens<typename X::device>> tokens;
+    const std::int64_t* indices = nullptr;
     std::int64_t kept_here = 0;
     std::uint64_t hash = 0;
-    const auto check = [&](detail::CollectiveCall* call) {
-      kept_here = tokens.emplace(detail::targets_for(logits, targets, options)).kept();
-      hash = tokens->hash();
-      call->share("targets", hash, detail::axes_splitting_rows(data), data.grid);
-    };
-    auto result = detail::over_ranks(
-        mesh, "cross_entropy",
-        {{"ignores an index", options.ignore_index.has_value()}, {"ignore_index", options.ignore_index.value_or(0)}},
-        check, body, logits);
+    auto result = detail::collectively(mesh, "cross_entropy", [&](detail::CollectiveCall& call) {
+      const auto check_targets = [&] {
+        const auto& checked = tokens.emplace(detail::targets_for(logits, targets, options));
+        indices = checked.data();
+        kept_here = checked.kept();
+        hash = checked.hash();
+        call.share("targets", hash, detail::axes_splitting_rows(data), data.grid);
+      };
+      detail::agree_on_operands(
+          call,
+          {{"ignores an index", options.ignore_index.has_value()}, {"ignore_index", options.ignore_index.value_or(0)}},
+          {&data}, check_targets);
+      return detail::row_losses(mesh, logits, indices);
+    });
     const detail::Total total =
         detail::reduce_whole<detail::op::Add>(mesh, "cross_entropy", result.loss, {.count = kept_here});
     result.kept_rows = static_cast<std::int64_t>(total.count);
@@ -156,8 +167,7 @@ template <AnyTensor X, TokenRange R, class Rows>
                                           double scale, const CrossEntropyOptions& options = {}) {
   if constexpr (detail::require_matrices<X>()) {
     using T = std::remove_const_t<typename X::element_type>;
-    using Mark = detail::MarkTargets<detail::Number<dtype_of<T>>, detail::RealOf<X>>;
-    using Sheet = decltype(Mark::logits);
+    using Matrix = detail::LocalMatrix<detail::NumberOf<X>>;
     const detail::ViewData& data = data_of(logits);
     if (options.ignore_index && options.ignore_index != forward.options.ignore_index)
       detail::fail({"cross_entropy_backward: this ignore_index is not the forward call's; leave it out"});
@@ -170,8 +180,13 @@ template <AnyTensor X, TokenRange R, class Rows>
       detail::fail({"this forward result is not that of ", detail::label_of(data), " and these targets"});
     const auto factors = eval(scale / forward.sum);
     auto gradient = cast<T>(exp(logits - unsqueeze<1>(forward.peak)) * unsqueeze<1>(factors));
-    const Mark mark{Sheet(data),         Sheet(data_of(gradient)), tokens.data(),
-                    forward.peak.data(), forward.sum.data(),       static_cast<detail::RealOf<X>>(scale)};
+    const detail::MarkTargets<detail::NumberOf<X>, detail::RealOf<X>> mark{
+        .logits = Matrix(data),
+        .gradient = Matrix(data_of(gradient)),
+        .targets = tokens.data(),
+        .peak = forward.peak.data(),
+        .sum = forward.sum.data(),
+        .scale = static_cast<detail::RealOf<X>>(scale)};
     detail::Local<typename X::device>::for_each(data.local.extent[0], 64, mark, {data.grid.cores, data.memory.stream});
     return gradient;
   }

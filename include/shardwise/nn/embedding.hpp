@@ -38,8 +38,8 @@ inline constexpr std::int64_t columns_at_once = std::is_same_v<Device, Cpu> ? 40
 
 template <class T, std::int64_t Columns>
 struct CopyRows {
-  Sheet<T> table;
-  Sheet<T> out;
+  LocalMatrix<T> table;
+  LocalMatrix<T> out;
   const std::int64_t* tokens;
   std::int64_t parts;
 
@@ -61,12 +61,22 @@ struct CopyRows {
   }
 };
 
+template <class Device, class T>
+void copy_rows(const ViewData& table, const std::int64_t* tokens, const ViewData& out) {
+  constexpr std::int64_t columns = columns_at_once<Device>;
+  const std::int64_t parts = ceil_div(out.local.extent[1], columns);
+  const CopyRows<T, columns> copy{
+      .table = LocalMatrix<T>(table), .out = LocalMatrix<T>(out), .tokens = tokens, .parts = parts};
+  Local<Device>::for_each(out.local.extent[0] * parts, 8 * smaller(out.local.extent[1], columns), copy,
+                          {table.grid.cores, table.memory.stream});
+}
+
 /// Each call owns some columns of some rows, and adds the tokens' gradients in order, so results never vary.
 template <class T, class Real, std::int64_t Columns>
 struct AddRows {
   static constexpr std::int64_t row_classes = Columns > 1 ? 16 : 256;
-  Sheet<Real> table;
-  Sheet<T> upstream;
+  LocalMatrix<Real> table;
+  LocalMatrix<T> upstream;
   const std::int64_t* tokens;
   std::int64_t parts;
 
@@ -108,25 +118,21 @@ template <class... P, AnyMesh M, AnyTensor X, TokenRange R>
     using Device = typename X::device;
     using Result =
         Tensor<std::remove_const_t<typename X::element_type>, 2, Device, detail::LayoutFrom<typename M::axes, Rule>>;
-    using Copy = detail::CopyRows<detail::Number<dtype_of<typename X::element_type>>, detail::columns_at_once<Device>>;
-    using Sheet = decltype(Copy::table);
     const detail::ViewData& data = data_of(table);
     std::optional<Result> result;
-    const auto look_up = [&](detail::CollectiveCall* call) {
-      const detail::ViewData& out = data_of(result.emplace(detail::allocate<Result>(
-          {data.grid, Result::layout::placements, shape(count, data.shape[1]), data.memory.type, detail::no_options},
-          data.memory.stream)));
-      const detail::Tokens<Device> checked(tokens, out.local.extent[0], data.shape[0], data.memory.stream);
-      call->share("token indices", checked.hash(), detail::axes_splitting_rows(out), out.grid);
-      const std::int64_t parts = detail::ceil_div(out.local.extent[1], detail::columns_at_once<Device>);
-      detail::Local<Device>::for_each(
-          out.local.extent[0] * parts, 8 * detail::smaller(out.local.extent[1], detail::columns_at_once<Device>),
-          Copy{Sheet(data), Sheet(out), checked.data(), parts}, {data.grid.cores, data.memory.stream});
-    };
-    return detail::over_ranks(
-        mesh, "embedding", {{"count", count}, {"result layout", detail::code_of(Result::layout::placements)}}, look_up,
-        [&](auto /*settled*/) { return std::move(*result); },
-        table);  // NOLINT(bugprone-unchecked-optional-access)
+    detail::collectively(mesh, "embedding", [&](detail::CollectiveCall& call) {
+      const auto look_up = [&] {
+        const detail::ViewData& out = data_of(result.emplace(detail::allocate<Result>(
+            {data.grid, Result::layout::placements, shape(count, data.shape[1]), data.memory.type, detail::no_options},
+            data.memory.stream)));
+        const detail::Tokens<Device> checked(tokens, out.local.extent[0], data.shape[0], data.memory.stream);
+        call.share("token indices", checked.hash(), detail::axes_splitting_rows(out), out.grid);
+        detail::copy_rows<Device, detail::NumberOf<X>>(data, checked.data(), out);
+      };
+      detail::agree_on_operands(
+          call, {{"count", count}, {"result layout", detail::code_of(Result::layout::placements)}}, {&data}, look_up);
+    });
+    return std::move(*result);  // NOLINT(bugprone-unchecked-optional-access)
   }
 }
 
@@ -141,8 +147,7 @@ template <AnyTensor X, TokenRange R, AnyTensor D>
     using Real = detail::RealOf<D>;
     using L =
         detail::LayoutFrom<typename detail::CommonAxes<typename X::layout::axes, typename D::layout::axes>::type, Rule>;
-    using Add =
-        detail::AddRows<detail::Number<dtype_of<typename D::element_type>>, Real, detail::columns_at_once<Device>>;
+    using Add = detail::AddRows<detail::NumberOf<D>, Real, detail::columns_at_once<Device>>;
     const detail::ViewData& upstream = data_of(d_rows);
     detail::Outline outline;
     outline.include(upstream, {2, 1});
@@ -154,7 +159,10 @@ template <AnyTensor X, TokenRange R, AnyTensor D>
     auto result = detail::allocate<Tensor<Real, 2, Device, L>>(outline.frame<L>(2, dtype_of<Real>), context.stream);
     zero(result);
     const std::int64_t parts = detail::ceil_div(upstream.local.extent[1], detail::columns_at_once<Device>);
-    const Add add{detail::Sheet<Real>(data_of(result)), decltype(Add::upstream)(upstream), checked.data(), parts};
+    const Add add{.table = detail::LocalMatrix<Real>(data_of(result)),
+                  .upstream = detail::LocalMatrix<detail::NumberOf<D>>(upstream),
+                  .tokens = checked.data(),
+                  .parts = parts};
     detail::Local<Device>::for_each(parts * Add::row_classes, upstream.count / detail::larger<std::int64_t>(1, parts),
                                     add, context);
     return result;

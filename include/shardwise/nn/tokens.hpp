@@ -74,13 +74,13 @@ inline AxisMask axes_splitting_rows(const ViewData& matrix) {
 
 /// This rank's block of a matrix, for kernels that index it by the whole matrix's columns or rows.
 template <class T>
-struct Sheet {
+struct LocalMatrix {
   T* data;
   std::int64_t offset[2];
   std::int64_t extent[2];
   std::int64_t stride[2];
 
-  explicit Sheet(const ViewData& view)
+  explicit LocalMatrix(const ViewData& view)
       : data(static_cast<T*>(view.memory.data)),
         offset{view.offset[0], view.offset[1]},
         extent{view.local.extent[0], view.local.extent[1]},

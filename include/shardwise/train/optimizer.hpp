@@ -1,26 +1,15 @@
 // AdamW and SGD with the clip fused in.
 #pragma once
 
-#include <algorithm>
 #include <concepts>
-#include <cstddef>
 #include <memory>
-#include <optional>
-#include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
 
-#include "option_groups.hpp"
+#include "add_parameter.hpp"
 
 namespace shardwise {
-
-struct ParamOptions {
-  /// From `add_group`; 0 has the constructor's options.
-  int group = 0;
-  /// From `add_clip_group`; 0 is clipped to the step's `max_norm`.
-  int clip_group = 0;
-};
 
 /// Defined where nvcc compiles train.hpp.
 class DeviceStepResult;
@@ -88,7 +77,8 @@ class Optimizer {
   template <detail::OneTensor P, detail::OneTensor G>
   auto add(std::string_view name, P&& parameter, G&& gradient, ParamOptions options = {}) {
     refuse_empty_containers(name, parameter, gradient);
-    if constexpr (accepts<P, G>()) enrol(name, detail::as_view(parameter), detail::as_view(gradient), nullptr, options);
+    if constexpr (accepts<P, G>())
+      detail::add_parameter(core_.get(), {name, options}, detail::as_view(parameter), detail::as_view(gradient));
   }
 
   /// With a 16-bit copy of f32 master weights, which each step and each load rewrites.
@@ -100,7 +90,8 @@ class Optimizer {
                   "shardwise: a copy is a 16-bit one of f32 master weights; pass the master first and the copy last.");
     refuse_empty_containers(name, master, gradient, copy);
     if constexpr (narrows && accepts<P, G>() && accepts<P, Copy>()) {
-      enrol(name, detail::as_view(master), detail::as_view(gradient), detail::as_view(copy), options);
+      detail::add_parameter(core_.get(), {name, options}, detail::as_view(master), detail::as_view(gradient),
+                            detail::as_view(copy));
     }
   }
 
@@ -162,10 +153,6 @@ class Optimizer {
   template <class, class, class>
   friend class ShardedParams;
 
-  using Allocate = detail::Storage (*)(std::size_t, CudaStream);
-
-  explicit Optimizer(std::shared_ptr<detail::CoreWith<Options>> core) : core_(std::move(core)) {}
-
   void set(std::string_view name, bool detail::TrainedParameter::* reason, bool value) {
     core_->require_no_device_part("a parameter cannot sit out, or be frozen or unfrozen,");
     core_->parameters.set(core_->parameters.named(name), reason, value);
@@ -191,97 +178,6 @@ class Optimizer {
       return PlacedAlike<P, G> && detail::require_kernels<typename detail::ViewOf<P>::device>();
     }
     return false;
-  }
-
-  template <class P, class G, class Copy>
-  void enrol(std::string_view name, const P& parameter, const G& gradient, const Copy& copy, ParamOptions options,
-             Allocate allocate = nullptr, const std::shared_ptr<detail::ManagedGradient>& managed = nullptr) {
-    using detail::UpdateRule;
-    try {
-      core_->require_no_device_part("it was added");
-      if (std::is_null_pointer_v<Copy> && data_of(parameter).copy_is_stale != nullptr)
-        detail::fail(
-            {"its 16-bit copy in a ShardedParams would go stale; call params.attach(optimizer), or pass .working too"});
-      if (std::cmp_greater_equal(static_cast<unsigned>(options.group), core_->groups.size()))
-        detail::fail({"there is no group ", options.group});
-      if (std::cmp_greater_equal(static_cast<unsigned>(options.clip_group), core_->clip_groups.size()))
-        detail::fail({"there is no clip group ", options.clip_group});
-      if constexpr (std::is_same_v<Options, AdamWOptions>) {
-        enrol_as<UpdateRule::adamw>(name, parameter, gradient, copy, options, allocate, managed);
-      } else if (core_->groups[options.group].momentum != 0) {
-        enrol_as<UpdateRule::sgd_with_momentum>(name, parameter, gradient, copy, options, allocate, managed);
-      } else {
-        if (std::ranges::count(core_->stateless_groups, options.group) == 0)
-          core_->stateless_groups.push_back(options.group);
-        enrol_as<UpdateRule::sgd>(name, parameter, gradient, copy, options, allocate, managed);
-      }
-    } catch (const std::exception& error) {
-      core_->problems.add({"the parameter \"", name, "\": ", detail::reason_of(error)});
-    }
-  }
-
-  template <class X>
-  static auto number_of() {
-    if constexpr (std::is_null_pointer_v<X>) {
-      return std::type_identity<void>{};
-    } else {
-      return std::type_identity<detail::Number<dtype_of<typename X::element_type>>>{};
-    }
-  }
-
-  template <detail::UpdateRule Rule, class P, class G, class Copy>
-  void enrol_as(std::string_view name, const P& parameter, const G& gradient, const Copy& copy, ParamOptions options,
-                Allocate allocate, const std::shared_ptr<detail::ManagedGradient>& managed) {
-    using Device = typename P::device;
-    using Kind =
-        detail::UpdateKind<Rule, typename decltype(number_of<P>())::type, typename decltype(number_of<G>())::type,
-                           typename decltype(number_of<Copy>())::type>;
-    std::optional<detail::ViewData> views[detail::UpdateStreams::count] = {data_of(parameter), data_of(gradient)};
-    const auto note_load = [core = std::weak_ptr(core_.get())] {
-      if (const auto alive = core.lock()) alive->replicas.note_load();
-    };
-    std::function<void()> after_load = note_load;
-    if constexpr (!std::is_null_pointer_v<Copy>) views[detail::UpdateStreams::copy] = data_of(copy);
-    const detail::ViewData* streams[detail::UpdateStreams::count] = {};
-    for (int s = 0; s < detail::UpdatePiece::may_be_strided; ++s) {
-      auto& given = views[s];
-      if (given)
-        streams[s] = &detail::match(*given, data_of(parameter),
-                                    detail::text({name, s == 1   ? ".grad"
-                                                        : s == 2 ? ".copy"
-                                                                 : ""}));
-    }
-    if constexpr (!std::is_null_pointer_v<Copy>) {
-      static_assert(Copy::dims == P::dims,
-                    "shardwise: a copy has its master's dimensions; make both views with one shape.");
-      after_load = [=] {
-        note_load();
-        assign(copy, parameter);
-      };
-    }
-    core_->state.add(name, parameter, after_load);
-    core_->replicas.parameters.add(name, parameter);
-    for (int i = 0; i < Kind::states; ++i) {
-      detail::ViewData& state = views[detail::UpdateStreams::first + i].emplace(data_of(parameter));
-      state.make_dense();
-      state.retype(dtype_of<typename Kind::State>);
-      core_->storage.push_back(detail::allocate_for(state,
-                                                    allocate != nullptr ? allocate : detail::Local<Device>::allocate,
-                                                    state.memory.stream, state.memory.on_cuda));
-      detail::Local<Device>::zero(state.memory.data, state.count * sizeof(typename Kind::State), state.memory.stream);
-      const std::string state_name =
-          detail::text({name, Kind::states == 1 ? ".momentum_buffer" : (i == 0 ? ".exp_avg" : ".exp_avg_sq")});
-      const View<typename Kind::State, P::dims, Device, typename P::layout> view(state);
-      core_->state.add(state_name, view, note_load);
-      core_->replicas.state.add(state_name, view);
-      streams[detail::UpdateStreams::first + i] = &state;
-    }
-    if constexpr (std::is_same_v<Device, Cuda>) core_->order_streams = detail::Local<Device>::order;
-    core_->clip_groups[options.clip_group].gradients->add(name, gradient);
-    core_->add(name, streams,
-               {options.group, options.clip_group, detail::UpdateKernels::of<Device, Kind>(), streams[0]->memory.stream,
-                managed != nullptr},
-               managed);
   }
 
   void require_loss_scale(const char* operation) const {

@@ -101,7 +101,7 @@ class ShardedParams {
   Handle<T, Dims, P...> add(std::string_view name, const Shape<Dims>& shape, ParamOptions options = {}) {
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
     using Result = Handle<T, Dims, P...>;
-    if (members_.contains(name)) detail::fail({"the set already has a parameter named \"", name, "\""});
+    if (owned_.contains(name)) detail::fail({"the set already has a parameter named \"", name, "\""});
     const auto value =
         make<decltype(Result::value)>(name, shape, sizeof(T) == 2 ? &stale_copies_.emplace_back(false) : nullptr);
     const auto grad = make<decltype(Result::value)>(name, shape);
@@ -109,14 +109,18 @@ class ShardedParams {
     const Result handle{value, grad, sizeof(T) == 2 ? make<Working>(name, shape) : Working(data_of(value))};
     const auto managed = std::make_shared<detail::ManagedGradient>(
         detail::ManagedGradient{false, [grad] { return is_zero(grad); }, [grad] { zero(grad); }});
-    const auto enrolment = [=, name = std::string(name)](auto core) {
-      if (!core) return;
-      Optimizer<M, typename decltype(core->groups)::value_type> optimizer(std::move(core));
-      enrol(optimizer, name, handle, options, managed);
+    const auto add_to_optimizer = [=, name = std::string(name)](const auto& core) {
+      const detail::NewParameter added{name, options, allocator(), managed};
+      if constexpr (sizeof(T) == 2) {
+        detail::add_parameter(core, added, handle.value, handle.grad, handle.working);
+      } else {
+        detail::add_parameter(core, added, handle.value, handle.grad);
+      }
     };
-    const Member& member = *order_.emplace_back(
-        &members_.emplace(name, Member{{enrolment, enrolment}, managed, grad.data()}).first->second);
-    std::apply([&](const auto&... attached) { (give(member, attached), ...); }, optimizers_);
+    const OwnedParameter& owned = *order_.emplace_back(
+        &owned_.emplace(name, OwnedParameter{{add_to_optimizer, add_to_optimizer}, managed, grad.data()})
+             .first->second);
+    std::apply([&](const auto&... attached) { (add_to_each(owned, attached), ...); }, optimizers_);
     state_.add(name, value, [this, handle] { rewrite_copy(handle); });
     return handle;
   }
@@ -146,7 +150,7 @@ class ShardedParams {
   template <class Options>
   void attach(Optimizer<M, Options>& optimizer) const {
     const Attached<Options> one{optimizer.core_.get()};
-    for (const Member* member : order_) give(*member, one);
+    for (const OwnedParameter* owned : order_) add_to_each(*owned, one);
     std::get<Attached<Options>>(optimizers_).push_back(one[0]);
     if constexpr (std::is_same_v<Policy, Offloaded>) optimizer.use_all_cores();
   }
@@ -186,10 +190,10 @@ class ShardedParams {
         "rank's own gradient as sw::view<sw::Partial<axis>>(mesh, ...).");
     static_assert(X::dims == Stored::dims,
                   "shardwise: a gradient has its parameter's dimensions; make its view with that shape.");
-    const auto member = members_.find(data_of(parameter.grad).name);
-    if (member == members_.end() || member->second.gradient != parameter.grad.data())
+    const auto owned = owned_.find(data_of(parameter.grad).name);
+    if (owned == owned_.end() || owned->second.gradient != parameter.grad.data())
       detail::fail({"reduce_grad: ", detail::label_of(data_of(parameter.grad)), " belongs to another set"});
-    bool& reduced = member->second.managed->reduced;
+    bool& reduced = owned->second.managed->reduced;
     if constexpr (!copies) {
       if (!accumulate) {
         detail::move_into(mesh_, parameter.grad, gradient, false);
@@ -217,19 +221,22 @@ class ShardedParams {
   static constexpr bool copies = !std::is_same_v<storage_device, compute_device>;
   using Compute = detail::Local<compute_device>;
   template <class Options>
-  using Enrolment = std::function<void(std::shared_ptr<detail::CoreWith<Options>>)>;
+  using AddToOptimizer = std::function<void(const std::shared_ptr<detail::CoreWith<Options>>&)>;
   template <class Options>
   using Attached = std::vector<std::weak_ptr<detail::CoreWith<Options>>>;
 
-  struct Member {
-    std::tuple<Enrolment<AdamWOptions>, Enrolment<SgdOptions>> enrolments;
+  struct OwnedParameter {
+    std::tuple<AddToOptimizer<AdamWOptions>, AddToOptimizer<SgdOptions>> add_to;
     std::shared_ptr<detail::ManagedGradient> managed;
     const void* gradient;
   };
 
   template <class Options>
-  static void give(const Member& member, const std::vector<std::weak_ptr<detail::CoreWith<Options>>>& optimizers) {
-    for (const auto& optimizer : optimizers) std::get<Enrolment<Options>>(member.enrolments)(optimizer.lock());
+  static void add_to_each(const OwnedParameter& owned,
+                          const std::vector<std::weak_ptr<detail::CoreWith<Options>>>& optimizers) {
+    for (const auto& optimizer : optimizers) {
+      if (const auto core = optimizer.lock()) std::get<AddToOptimizer<Options>>(owned.add_to)(core);
+    }
   }
 
   template <class Stored>
@@ -251,17 +258,6 @@ class ShardedParams {
       return Compute::allocate_pinned;
     } else {
       return Compute::allocate;
-    }
-  }
-
-  template <class Options, class T, class Stored, class Gathered>
-  static void enrol(Optimizer<M, Options>& optimizer, std::string_view name,
-                    const Parameter<T, Stored, Gathered>& parameter, ParamOptions options,
-                    const std::shared_ptr<detail::ManagedGradient>& managed) {
-    if constexpr (sizeof(T) == 2) {
-      optimizer.enrol(name, parameter.value, parameter.grad, parameter.working, options, allocator(), managed);
-    } else {
-      optimizer.enrol(name, parameter.value, parameter.grad, nullptr, options, allocator(), managed);
     }
   }
 
@@ -316,8 +312,8 @@ class ShardedParams {
   detail::Storage download_;
   std::deque<bool> stale_copies_;
   std::vector<detail::Storage> storage_;
-  std::map<std::string, Member, std::less<>> members_;
-  std::vector<const Member*> order_;
+  std::map<std::string, OwnedParameter, std::less<>> owned_;
+  std::vector<const OwnedParameter*> order_;
   mutable std::tuple<Attached<AdamWOptions>, Attached<SgdOptions>> optimizers_;
   StateDict state_;
 };

@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 
@@ -13,17 +15,38 @@
 
 namespace shardwise::detail {
 
-/// Checks that a view has the parameter's elements, and names it. Plain tensors may also be flat.
-inline ViewData& match(ViewData& view, const ViewData& parameter, std::string name) {
-  view.name = std::move(name);
-  if (const char* defect = view.defect()) fail({label_of(view), " ", defect});
-  const bool flat =
-      view.placements.empty() && (view.local.dims == 1 || parameter.local.dims == 1) && view.count == parameter.count;
-  const bool same = view.shape == parameter.shape && view.offset == parameter.offset && view.count == parameter.count &&
-                    view.stages == parameter.stages;
-  if (!flat && !same) fail({label_of(view), " should have the shape and block of ", label_of(parameter)});
-  return view;
-}
+/// Views of the arrays that one parameter's update touches: the parameter, its gradient, its copy and its state.
+class ParameterViews {
+ public:
+  /// Throws unless all have the parameter's elements. `copy` is null if there is no 16-bit copy.
+  ParameterViews(std::string_view name, const ViewData& parameter, const ViewData& gradient,
+                 const ViewData* copy = nullptr) {
+    name_and_check(set(UpdateStreams::param, parameter), text({name}), parameter);
+    name_and_check(set(UpdateStreams::grad, gradient), text({name, ".grad"}), parameter);
+    if (copy != nullptr) name_and_check(set(UpdateStreams::copy, *copy), text({name, ".copy"}), parameter);
+  }
+  ParameterViews(const ParameterViews&) = delete;
+
+  ViewData& set(int index, const ViewData& view) { return *(pointers_[index] = &views_[index].emplace(view)); }
+
+  /// In the order of `UpdateStreams`, and null for an array that is not used.
+  [[nodiscard]] std::span<const ViewData* const> all() const { return pointers_; }
+
+ private:
+  /// Of two plain tensors, one may be flat.
+  static void name_and_check(ViewData& view, std::string name, const ViewData& parameter) {
+    view.name = std::move(name);
+    if (const char* defect = view.defect()) fail({label_of(view), " ", defect});
+    const bool flat =
+        view.placements.empty() && (view.local.dims == 1 || parameter.local.dims == 1) && view.count == parameter.count;
+    const bool same = view.shape == parameter.shape && view.offset == parameter.offset &&
+                      view.count == parameter.count && view.stages == parameter.stages;
+    if (!flat && !same) fail({label_of(view), " should have the shape and block of ", label_of(parameter)});
+  }
+
+  std::optional<ViewData> views_[UpdateStreams::count];
+  ViewData* pointers_[UpdateStreams::count] = {};
+};
 
 /// How one kind of parameter is updated on one device.
 struct UpdateKernels {

@@ -14,6 +14,10 @@ namespace shardwise {
 /// Pass one to `matmul`. Keeping it keeps the scratch that 16-bit and oddly strided operands pass through.
 /// The CBLAS library chooses its own threads.
 struct Cblas : detail::BlasScratch<Cpu> {
+ private:
+  template <class, class>
+  friend class detail::Multiplication;
+
   template <class T>
   static constexpr bool takes = std::is_floating_point_v<T>;
 

@@ -14,12 +14,16 @@ namespace shardwise {
 /// Borrows the trainer's handle. Each product runs on its target's stream, and leaves the handle as it was.
 class Cublas : public detail::BlasScratch<Cuda> {
  public:
-  template <class T>
-  static constexpr bool takes = true;
-
   explicit Cublas(cublasHandle_t handle) : handle_(handle) {
     if (handle == nullptr) detail::fail({"sw::Cublas needs a handle, but got a null one"});
   }
+
+ private:
+  template <class, class>
+  friend class detail::Multiplication;
+
+  template <class T>
+  static constexpr bool takes = true;
 
   template <class T>
   void gemm(const detail::Gemm& job, CudaStream stream) {
@@ -43,7 +47,6 @@ class Cublas : public detail::BlasScratch<Cuda> {
     check(status);
   }
 
- private:
   static void check(cublasStatus_t status) {
     if (status != CUBLAS_STATUS_SUCCESS) detail::fail({"cuBLAS failed: ", cublasGetStatusString(status)});
   }

@@ -64,6 +64,10 @@ inline constexpr bool is_owning<Tensor<T, Dims, Device, L>> = true;
 template <class X>
 concept AnyTensor = requires(const std::remove_cvref_t<X>& tensor) { detail::as_distributed(tensor); };
 
+/// A view, an owning tensor or a plain buffer.
+template <class X>
+concept TensorOrBuffer = AnyTensor<X> || PlainBuffer<X>;
+
 template <class M, class T, int Dims, class Device, class... P>
 using TensorOn = Tensor<T, Dims, Device, LayoutOn<M, Dims, P...>>;
 

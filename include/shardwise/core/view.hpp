@@ -144,6 +144,10 @@ using exposed::Distributed;
 
 }  // namespace detail
 
+/// A buffer of floating-point numbers with no view around it. It counts as a replicated tensor of one dimension.
+template <class B>
+concept PlainBuffer = Buffer<B&> && Element<detail::ElementOf<B>>;
+
 /// This rank's block of a tensor. Like `std::span`, it owns nothing, and a const view may still write.
 template <class T, int Dims, class Device, class L>
 class View : public detail::Distributed<T, Dims, Device, L> {

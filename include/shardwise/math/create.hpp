@@ -55,18 +55,6 @@ double nearest_beyond(const double& bound, bool upwards) {
   return value_of(static_cast<BitsOf<T>>(upwards != is_negative(nearest) ? bits + 1 : bits - 1));
 }
 
-/// A seed of any integer type. A floating-point one is refused, since it means that the caller left the seed out.
-struct Seed {
-  template <class T>
-    requires std::is_convertible_v<T, std::uint64_t>
-  Seed(const T& seed) : value(static_cast<std::uint64_t>(seed)) {
-    static_assert(!std::is_floating_point_v<T>,
-                  "shardwise: the seed is missing; pass an integer before the other numbers.");
-  }
-
-  std::uint64_t value;
-};
-
 template <class X>
 void fill_random(X&& target, std::uint64_t seed, const Random& random) {
   static_assert(WhollyDefined<X>,
@@ -92,10 +80,22 @@ void fill_random(X&& target, std::uint64_t seed, const Random& random) {
 
 }  // namespace detail
 
+/// A seed of any integer type. A floating-point one is refused, since it means that the caller left the seed out.
+struct Seed {
+  template <class T>
+    requires std::is_convertible_v<T, std::uint64_t>
+  Seed(const T& seed) : value(static_cast<std::uint64_t>(seed)) {
+    static_assert(!std::is_floating_point_v<T>,
+                  "shardwise: the seed is missing; pass an integer before the other numbers.");
+  }
+
+  std::uint64_t value;
+};
+
 /// Fills a tensor with values in [low, high). Each element depends only on the seed and its index, so any layout gives
 /// the same whole tensor. Throws `Error` if the element type has no value in that range.
 template <class X>
-void fill_uniform(X&& target, detail::Seed seed, const double& low = 0, const double& high = 1) {
+void fill_uniform(X&& target, Seed seed, const double& low = 0, const double& high = 1) {
   using T = detail::NumberOf<std::remove_cvref_t<X>>;
   const detail::Random random{
       false, low, high - low, detail::nearest_beyond<T>(low, true),
@@ -110,7 +110,7 @@ void fill_uniform(X&& target, detail::Seed seed, const double& low = 0, const do
 
 /// The same with normal values. Throws `Error` unless both numbers are finite and the deviation is 0 or more.
 template <class X>
-void fill_normal(X&& target, detail::Seed seed, const double& mean = 0, const double& deviation = 1) {
+void fill_normal(X&& target, Seed seed, const double& mean = 0, const double& deviation = 1) {
   if (!detail::is_finite(mean) || !detail::is_finite(deviation) || detail::is_negative(deviation))
     detail::fail(
         {"fill_normal needs a finite mean and a finite deviation of 0 or more, but got ", mean, " and ", deviation});

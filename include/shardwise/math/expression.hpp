@@ -55,14 +55,6 @@ struct Expression {
 
   Formula formula;
   std::tuple<Leaves...> leaves;
-
-  [[nodiscard]] std::array<const detail::ViewData*, sizeof...(Leaves)> operands() const {
-    return std::apply(
-        [](const auto&... leaf) {
-          return std::array<const detail::ViewData*, sizeof...(Leaves)>{detail::leaf_data(leaf)...};
-        },
-        leaves);
-  }
 };
 
 namespace detail {
@@ -72,11 +64,15 @@ inline constexpr bool is_expression = false;
 template <class F, class T, int Dims, class Device, class L, class... Leaves>
 inline constexpr bool is_expression<Expression<F, T, Dims, Device, L, Leaves...>> = true;
 
-template <class X>
-concept Scalar = std::is_arithmetic_v<std::remove_cvref_t<X>> || occurrences<std::remove_cvref_t<X>, bf16, f16> == 1;
+template <class E>
+auto operands_of(const E& expression) {
+  return std::apply(
+      [](const auto&... leaf) { return std::array<const ViewData*, sizeof...(leaf)>{leaf_data(leaf)...}; },
+      expression.leaves);
+}
 
 template <class X>
-concept PlainBuffer = Buffer<X&> && Element<ElementOf<X>>;
+concept Scalar = std::is_arithmetic_v<std::remove_cvref_t<X>> || occurrences<std::remove_cvref_t<X>, bf16, f16> == 1;
 
 }  // namespace detail
 
@@ -86,7 +82,11 @@ concept TensorLike = AnyTensor<X> || detail::is_expression<std::remove_cvref_t<X
 
 /// Also a number, or a plain buffer, which is one-dimensional. Both are replicated.
 template <class X>
-concept PointwiseOperand = TensorLike<X> || detail::Scalar<X> || detail::PlainBuffer<X>;
+concept PointwiseOperand = TensorLike<X> || detail::Scalar<X> || PlainBuffer<X>;
+
+/// Two operands of a binary operator, at least one of which is a tensor or an expression.
+template <class A, class B>
+concept OperandPair = PointwiseOperand<A> && PointwiseOperand<B> && (TensorLike<A> || TensorLike<B>);
 
 namespace detail {
 
@@ -102,7 +102,7 @@ auto as_expression(X&& x) {
       return Expression<typename Bare::formula_type, typename Bare::element_type, Bare::dims, typename Bare::device,
                         typename Bare::layout, decltype(leaf)...>{x.formula, {leaf...}};
     };
-    return std::apply(borrow, x.operands());
+    return std::apply(borrow, operands_of(x));
   } else if constexpr (AnyTensor<X>) {
     using T = std::remove_const_t<typename Bare::element_type>;
     using Leaf = std::conditional_t<std::is_lvalue_reference_v<X>, const ViewData*, Bare>;
@@ -260,7 +260,7 @@ struct Binding {
   using Formula = typename E::formula_type;
 
   const E& expression;
-  std::array<const ViewData*, Formula::inputs> operands = expression.operands();
+  std::array<const ViewData*, Formula::inputs> operands = operands_of(expression);
 
   void include_in(Outline& outline, int dims = E::dims) const {
     for (const ViewData* view : operands) outline.include(*view, shifted(dims - view->local.dims));

@@ -8,9 +8,6 @@
 namespace shardwise {
 namespace detail {
 
-template <class A, class B>
-concept OperandPair = PointwiseOperand<A> && PointwiseOperand<B> && (TensorLike<A> || TensorLike<B>);
-
 /// An operand may be the target's very elements, in step with it, but no others of them.
 [[gnu::noinline]] inline void require_no_overlap(const ViewData& target, const Operand& written, const ViewData& source,
                                                  const Operand& read) {
@@ -136,7 +133,7 @@ template <class Function, PointwiseOperand... X>
 
 #define SHARDWISE_BINARY(name, Op)                                                            \
   template <class A, class B>                                                                 \
-    requires detail::OperandPair<A, B>                                                        \
+    requires OperandPair<A, B>                                                                \
   [[nodiscard]] auto name(A&& a, B&& b) {                                                     \
     return detail::make_expression(detail::op::Op{}, std::forward<A>(a), std::forward<B>(b)); \
   }

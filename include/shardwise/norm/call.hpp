@@ -31,6 +31,12 @@ class Observer {
 
 }  // namespace detail
 
+/// What `NormOptions::statistics` points to. Its only kind is `GradStats`, which train.hpp defines.
+class GradStatsBase : public detail::Observer {
+ protected:
+  ~GradStatsBase() = default;
+};
+
 struct NormOptions {
   /// The norm's order: any p > 0, or `inf`.
   double p = 2;
@@ -41,7 +47,7 @@ struct NormOptions {
   /// Throw when tensors that are passed as replicated differ between ranks. A step also evens out smaller differences.
   bool check_replicas = true;
   /// A `GradStats`, from train.hpp, to fill in the same pass.
-  detail::Observer* statistics = nullptr;
+  GradStatsBase* statistics = nullptr;
 };
 
 template <class Real>

@@ -6,10 +6,6 @@
 namespace shardwise {
 namespace detail {
 
-/// Keeps the overloads that take no mesh away from calls that have one.
-template <class... G>
-concept NoMesh = (!(AnyMesh<G> || ...));
-
 template <class Real>
 Call norm_call(const NormOptions& options) {
   return {.operation = "grad_norm", .options = options, .rounds_to_float = std::is_same_v<Real, float>};
@@ -48,7 +44,7 @@ template <class Real = float, class... G>
 }
 
 template <class Real = float, class... G>
-  requires detail::NoMesh<G...>
+  requires(!(AnyMesh<G> || ...))
 [[nodiscard]] auto grad_norm(G&&... gradients) {
   return grad_norm<Real>(NormOptions{}, std::forward<G>(gradients)...);
 }

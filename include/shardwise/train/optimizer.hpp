@@ -22,9 +22,6 @@ class AsyncSteps;
 template <class X>
 using ViewOf = decltype(as_view(std::declval<X&>()));
 
-template <class X>
-concept OneTensor = AnyTensor<X> || PlainBuffer<X>;
-
 }  // namespace detail
 
 /// Each rank holds the same elements of both, on one device.
@@ -74,7 +71,7 @@ class Optimizer {
 
   /// A parameter may join at any step, and counts its own steps from then on. It does not communicate: bad input is
   /// reported on all ranks by the next step.
-  template <detail::OneTensor P, detail::OneTensor G>
+  template <TensorOrBuffer P, TensorOrBuffer G>
   auto add(std::string_view name, P&& parameter, G&& gradient, ParamOptions options = {}) {
     refuse_empty_containers(name, parameter, gradient);
     if constexpr (accepts<P, G>())
@@ -82,7 +79,7 @@ class Optimizer {
   }
 
   /// With a 16-bit copy of f32 master weights, which each step and each load rewrites.
-  template <detail::OneTensor P, detail::OneTensor G, detail::OneTensor Copy>
+  template <TensorOrBuffer P, TensorOrBuffer G, TensorOrBuffer Copy>
   auto add(std::string_view name, P&& master, G&& gradient, Copy&& copy, ParamOptions options = {}) {
     constexpr bool narrows = dtype_of<typename detail::ViewOf<P>::element_type> == DType::f32 &&
                              sizeof(typename detail::ViewOf<Copy>::element_type) == 2;

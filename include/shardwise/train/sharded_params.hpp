@@ -21,29 +21,14 @@ namespace shardwise {
 
 /// Shards, gradients and optimizer state live on the device that computes.
 template <class Device>
-struct Resident {};
+struct Resident {
+  using storage_device = Device;
+};
 
 /// They live on the host. If the mesh has a CUDA back end, they are pinned, and the GPU computes.
-struct Offloaded {};
-
-namespace detail {
-
-template <class M, class Policy>
-struct Homes;
-
-template <class M, class Device>
-struct Homes<M, Resident<Device>> {
-  using storage = Device;
-  using compute = Device;
+struct Offloaded {
+  using storage_device = Cpu;
 };
-
-template <class M>
-struct Homes<M, Offloaded> {
-  using storage = Cpu;
-  using compute = std::conditional_t<Serves<M, Cuda>, Cuda, Cpu>;
-};
-
-}  // namespace detail
 
 /// Names one parameter of a `ShardedParams`. `T` is the type that it is computed in.
 template <class T, class Stored, class Gathered>
@@ -70,8 +55,8 @@ concept SplitAlong = (detail::LayoutSpec::of<typename X::layout>().on(X::layout:
 template <class M, class Axis, class Policy>
 class ShardedParams {
  public:
-  using storage_device = typename detail::Homes<M, Policy>::storage;
-  using compute_device = typename detail::Homes<M, Policy>::compute;
+  using storage_device = typename Policy::storage_device;
+  using compute_device = std::conditional_t<std::is_same_v<Policy, Offloaded> && Serves<M, Cuda>, Cuda, storage_device>;
 
   template <class T, int Dims, class... P>
   using Handle = Parameter<T, ViewOn<M, detail::ComputeType<T>, Dims, storage_device, P..., Shard<0, Axis>>,

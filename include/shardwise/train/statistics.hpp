@@ -29,7 +29,7 @@ struct TensorStats {
 /// Pass its address as `NormOptions::statistics`. There is one entry for each argument, or each `add` to a set, so a
 /// list that is passed or added as one gives a group's statistics. Entries with no tensors on a rank are left out
 /// there, and the ranks of a stage must end up with the same names. It takes one more collective.
-class GradStats final : public detail::Observer {
+class GradStats final : public GradStatsBase {
  public:
   [[nodiscard]] std::span<const TensorStats> tensors() const { return tensors_; }
 

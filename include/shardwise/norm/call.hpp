@@ -1,11 +1,8 @@
-// The options and results of the norm and clip, and one call's share of them.
+// The options and the result of the norm and the clip.
 #pragma once
 
 #include <cstdint>
-#include <string>
-#include <string_view>
 
-#include "../agreement/signature.hpp"
 #include "clip_decision.hpp"
 
 namespace shardwise {
@@ -17,13 +14,13 @@ namespace detail {
 
 struct Job;
 
-/// Takes over a call's measuring pass.
+/// Replaces a call's pass over the gradients, to gather statistics too or to reuse what a `NormStream` has summed.
 class Observer {
  public:
   /// It must not throw an `Error`, since the other ranks would not.
   virtual Measurement measure(const Job& job, const MeasureTask& task) = 0;
-  /// Collective, once the ranks have agreed.
-  virtual void conclude(const Job& /*job*/) {}
+  /// All ranks call it, so it may communicate.
+  virtual void after_agreement(const Job& /*job*/) {}
 
  protected:
   ~Observer() = default;
@@ -63,67 +60,6 @@ struct BasicClipResult {
 using ClipResult = BasicClipResult<float>;
 
 namespace detail {
-
-struct Call {
-  const char* operation;
-  NormOptions options{};
-  /// The call's one number, if it has one, and that number's name.
-  std::uint64_t limit_bits = infinity_bits;
-  const char* limit_name = "";
-  bool rounds_to_float = true;
-  bool writes = false;
-  bool takes_partials = true;
-  /// Hash replicated gradients, to find out whether their copies are bit-equal.
-  bool hashes_copies = false;
-  /// Has measured the gradients already.
-  Observer* stream = nullptr;
-  /// More that must be the same on all ranks.
-  std::span<const NamedValue> more{};
-
-  [[nodiscard]] Signature signature() const {
-    Signature all(operation);
-    if (*limit_name != '\0') all.add({limit_name, bit_cast<double>(limit_bits)});
-    const NamedValue of_options[] = {{"p", options.p},
-                                     {"eps", options.eps},
-                                     {"loss_scale", options.loss_scale},
-                                     {"check_replicas", options.check_replicas},
-                                     {"statistics", options.statistics != nullptr},
-                                     {"double result", !rounds_to_float}};
-    all.add(of_options);
-    all.add(more);
-    return all;
-  }
-
-  void check(Problems& problems) const {
-    const auto limit = bit_cast<double>(limit_bits);
-    const std::uint64_t loss_scale = bits_of(options.loss_scale);
-    if (is_nan(options.p) || is_negative(options.p) || is_zero(options.p)) {
-      problems.add({"p must be above 0, but is ", options.p});
-    }
-    if (is_nan(limit) || is_negative(limit)) problems.add({limit_name, " must be 0 or more, but is ", limit});
-    if (!is_finite(options.eps) || is_negative(options.eps)) {
-      problems.add({"eps must be finite and 0 or more, but is ", options.eps});
-    }
-    if (loss_scale <= fraction_bits || loss_scale >= infinity_bits) {
-      problems.add({"loss_scale must be finite and above 0, but is ", options.loss_scale});
-    }
-  }
-
-  /// For valid options.
-  [[nodiscard]] NormTask task(bool has_copies) const {
-    // Past these, no other order would round differently, and the arithmetic stays in range.
-    const double p = bit_cast<double>(larger(bits_of(1e-18), smaller(bits_of(options.p), bits_of(1e18))));
-    Order order = is_finite(options.p) ? Order::other : Order::infinity;
-    if (p == 1) order = Order::one;
-    if (p == 2) order = Order::two;
-    const MeasureTask measure{.order = order,
-                              .p = p,
-                              .sketch = has_copies && options.check_replicas,
-                              .allows_float_sums = rounds_to_float && options.statistics == nullptr,
-                              .hashes = hashes_copies};
-    return {measure, limit_bits & ~sign_bit, options.eps, options.loss_scale, rounds_to_float};
-  }
-};
 
 template <class Real>
 BasicClipResult<Real> result_of(const Decision& decision) {

@@ -40,7 +40,7 @@ class DeviceClipResult : public detail::DeviceResult {
 namespace detail {
 
 /// `mesh` may be null.
-inline void enqueue_clip(const Call& call, GradTable& table, const std::shared_ptr<MeshState>& mesh,
+inline void enqueue_clip(const NormCall& call, GradTable& table, const std::shared_ptr<MeshState>& mesh,
                          AsyncKernels kernels, AsyncResult& result) {
   AsyncNorm norm(call, table, mesh.get(), kernels);
   const ProfilerRange range(&norm.passes(), call.operation);
@@ -63,7 +63,7 @@ auto clip_async(const M& mesh, DeviceClipResult& out, const double& max_norm, co
                 G&&... gradients) {
   if constexpr (require_gradients<U, G...>() && require_borrowed<!any_is<G...>(temporary)>() &&
                 require_reduced<G...>()) {
-    Call call = clip_call<U>(max_norm, options);
+    NormCall call = clip_call<U>(max_norm, options);
     call.operation = U == Use::write ? "clip_grad_norm_async" : "clip_scale_async";
     call.takes_partials = false;
     AsyncResult& result = state_of(out);

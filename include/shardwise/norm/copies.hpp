@@ -6,8 +6,7 @@
 #include <string_view>
 
 #include "../comm/report.hpp"
-#include "clip_decision.hpp"
-#include "table.hpp"
+#include "norm_call.hpp"
 
 namespace shardwise::detail {
 
@@ -214,5 +213,22 @@ class CopyCheck {
   Array<std::byte> wanted_;
   Array<std::byte> chunks_;
 };
+
+/// Collective. Throws if copies differ by an amount that matters beside a global norm with these squares.
+inline void check_copies(const Job& job, const Record& record, const PowerSum& global_squares) {
+  if (job.channel == nullptr || job.channel->size() == 1 || !job.call.options.check_replicas) return;
+  if (record.agreement.has(Agreement::compare_each_tensor) || record.measurement.hash != 0 ||
+      sketch_exceeds(record.measurement.sketch, suspicion_limit(global_squares))) {
+    CopyCheck(*job.channel, job.table, &global_squares).run(job.call.operation);
+  }
+  job.table.list.mark_verified();
+}
+
+/// Collective. Throws if copies differ in any bit.
+inline void compare_copies_exactly(const Job& job) {
+  const IeeeMode ieee;
+  measure_and_agree(job, nullptr);
+  CopyCheck(*job.channel, job.table, nullptr).run(job.call.operation);
+}
 
 }  // namespace shardwise::detail

@@ -1,4 +1,4 @@
-// Picks the back end for a call's record from its types, and gives the call its table.
+// From a call's typed arguments to the table and the channel that its untyped steps use.
 #pragma once
 
 #include <memory>
@@ -52,25 +52,26 @@ inline void await_offloads(MeshState& state, const GradTable& table) {
 
 inline Channel& channel_for_sets(MeshState& state) { return state.staged ? *state.staged : *state.host; }
 
-/// Runs `protocol(Job)` on all ranks of a mesh.
-template <class M, class Protocol, class... G>
-auto run_on(const M& mesh, const Call& call, Protocol protocol, G&... gradients) {
+/// Runs `body(Job)` on all ranks of a mesh.
+template <class M, class Body, class... G>
+auto run_on(const M& mesh, const NormCall& call, Body body, G&... gradients) {
   require_routes<M, G&...>();
   MeshState& state = *state_of(mesh);
   return state.run(call.operation, [&] {
     GradTable& table = table_of(state.scratch.get<GradTable>(), &grid_of(mesh), &state, gradients...);
     const ProfilerRange range(table.device.get(), call.operation);
     await_offloads(state, table);
-    return protocol(Job{call, table, record_takes_host<M, G&...> ? state.host.get() : state.staged.get(), &state});
+    Channel* channel = record_takes_host<M, G&...> ? state.host.get() : state.staged.get();
+    return body(Job{.call = call, .table = table, .channel = channel, .mesh = &state});
   });
 }
 
-template <class Protocol, class... G>
-auto run_alone(const Call& call, Protocol protocol, G&... gradients) {
+template <class Body, class... G>
+auto run_alone(const NormCall& call, Body body, G&... gradients) {
   GradTable spare;
   GradTable& table = table_of(spare, nullptr, nullptr, gradients...);
   const ProfilerRange range(table.device.get(), call.operation);
-  return protocol(Job{call, table, nullptr});
+  return body(Job{.call = call, .table = table});
 }
 
 }  // namespace detail

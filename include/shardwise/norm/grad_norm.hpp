@@ -1,4 +1,4 @@
-// The global gradient norm, and the exact check of replicas.
+// The global gradient norm.
 #pragma once
 
 #include "dispatch.hpp"
@@ -7,7 +7,7 @@ namespace shardwise {
 namespace detail {
 
 template <class Real>
-Call norm_call(const NormOptions& options) {
+NormCall norm_call(const NormOptions& options) {
   return {.operation = "grad_norm", .options = options, .rounds_to_float = std::is_same_v<Real, float>};
 }
 
@@ -47,18 +47,6 @@ template <class Real = float, class... G>
   requires(!(AnyMesh<G> || ...))
 [[nodiscard]] auto grad_norm(G&&... gradients) {
   return grad_norm<Real>(NormOptions{}, std::forward<G>(gradients)...);
-}
-
-/// Compares all copies of each replicated or tied tensor bit by bit, which moves the tensors between ranks.
-/// Collective. Throws `Error` on all ranks, naming the tensors and ranks that differ.
-template <class MeshAxes, class... B, class... G>
-auto check_replicas(const Mesh<MeshAxes, B...>& mesh, G&&... gradients) {
-  using M = Mesh<MeshAxes, B...>;
-  if constexpr (detail::any_is<G...>(detail::on_host)) detail::bulk_backend<M, Cpu>();
-  if constexpr (detail::any_is<G...>(detail::on_cuda)) detail::bulk_backend<M, Cuda>();
-  if constexpr (detail::require_gradients<detail::Use::read, G...>()) {
-    detail::run_on(mesh, {.operation = "check_replicas"}, detail::compare_copies_exactly, gradients...);
-  }
 }
 
 }  // namespace shardwise

@@ -55,7 +55,7 @@ class AsyncNorm {
     std::uint64_t sends = 0;            // for the agreement
   };
 
-  AsyncNorm(const Call& call, GradTable& table, MeshState* mesh, AsyncKernels kernels)
+  AsyncNorm(const NormCall& call, GradTable& table, MeshState* mesh, AsyncKernels kernels)
       : call_(call),
         table_(table),
         mesh_(mesh),
@@ -171,7 +171,7 @@ class AsyncNorm {
     gpu::launch(kernels_.decide, job, 1, target_.stream);
   }
 
-  const Call& call_;
+  const NormCall& call_;
   GradTable& table_;
   MeshState* mesh_;
   CudaChannel* channel_;

@@ -166,7 +166,7 @@ class StreamState final : public Observer {
   }
 
   void measure_bucket(const NormOptions& chosen) {
-    const Call call{.operation = "", .options = chosen, .hashes_copies = steps_end_rounds_};
+    const NormCall call{.operation = "", .options = chosen, .hashes_copies = steps_end_rounds_};
     if (!bucket_.problems.empty() && problems_.empty()) problems_ = bucket_.problems;
     if (problems_.empty()) call.check(problems_);
     if (!problems_.empty()) return;
@@ -239,12 +239,12 @@ class NormStream {
   friend detail::StreamState& state_of(NormStream& stream) { return *stream.state_; }
 
  private:
-  ClipResult finish(detail::Call call) {
+  ClipResult finish(detail::NormCall call) {
     detail::MeshState& mesh = *state_->mesh;
-    call.stream = &*state_;
+    call.norm_stream = &*state_;
     return mesh.run(call.operation, [&] {
-      return detail::result_of<float>(
-          detail::take_norm({call, state_->finish(), &detail::channel_for_sets(mesh), &mesh}));
+      return detail::result_of<float>(detail::take_norm(
+          {.call = call, .table = state_->finish(), .channel = &detail::channel_for_sets(mesh), .mesh = &mesh}));
     });
   }
 

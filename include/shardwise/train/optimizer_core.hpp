@@ -163,8 +163,8 @@ class OptimizerCore {
 
   /// One clip group's norm. It refers to this object, and holds until the next such call. An asynchronous step
   /// leaves out the progress, which its kernels compare.
-  Call norm_call(int clip_group, const StepOptions& options, const NormOptions& norm, bool with_progress) {
-    Call call = clip_call<Use::read>(clip_group == 0 ? options.max_norm : clip_groups[clip_group].max_norm, norm);
+  NormCall norm_call(int clip_group, const StepOptions& options, const NormOptions& norm, bool with_progress) {
+    NormCall call = clip_call<Use::read>(clip_group == 0 ? options.max_norm : clip_groups[clip_group].max_norm, norm);
     call.operation = "step";
     agreed_.clear();
     agreed_.push_back({"skip_above", options.skip_above});
@@ -264,20 +264,26 @@ class OptimizerCore {
     bool skipped = false;
     const int count = static_cast<int>(clip_groups.size());
     records_.assign(count, {{.flags = replicas.flags()}, {}});
+    Channel* channel = &channel_for_sets(*mesh);
     GradTable* fed = nullptr;
     PowerSum largest_squares;
     for (int i = 0; i < count; ++i) {
-      Call call = norm_call(i, options, norm, true);
+      NormCall call = norm_call(i, options, norm, true);
       call.hashes_copies = true;
       const std::span<const SharedValue> shared = shared_options(i);
       GradTable* table = &clip_groups[i].gradients->current();
       table->host.prepare(table->on_host.list(), cores());
-      call.stream = stream;
+      call.norm_stream = stream;
       if (stream != nullptr) table = fed = &stream->finish_for(*table, count, step_problems_);
       const ProfilerRange range(table->device.get(), call.operation);
       await_offloads(*mesh, *table);
-      const Decision decision =
-          take_norm({call, *table, &channel_for_sets(*mesh), mesh.get(), &step_problems_, shared, &records_[i]});
+      const Decision decision = take_norm({.call = call,
+                                           .table = *table,
+                                           .channel = channel,
+                                           .mesh = mesh.get(),
+                                           .more_problems = &step_problems_,
+                                           .shared = shared,
+                                           .kept = &records_[i]});
       results[i] = result_of<float>(decision);
       finite &= decision.finite;
       skipped |= skip_rule(options.skip_above, norm.p).applies(decision, norm.loss_scale);
@@ -285,10 +291,11 @@ class OptimizerCore {
       if (i == 0 || two_norm(largest_squares) < two_norm(squares)) largest_squares = squares;
     }
     // Noise in a small clip group is judged beside the largest one.
-    const Call call{.operation = "step", .options = norm};
+    const NormCall call{.operation = "step", .options = norm};
     for (int i = 0; finite && i < count; ++i) {
       GradTable& table = fed != nullptr ? *fed : clip_groups[i].gradients->table;
-      check_copies({call, table, &channel_for_sets(*mesh), mesh.get()}, records_[i], largest_squares);
+      check_copies({.call = call, .table = table, .channel = channel, .mesh = mesh.get()}, records_[i],
+                   largest_squares);
     }
     replicas.compare(records_[0].agreement);
     return {{results[0].norm, results[0].scale, finite}, skipped, ClipResults(results)};

@@ -36,8 +36,9 @@ class Replicas {
 
   static void compare(SetState& set) {
     if (set.grid.size == 1) return;
-    const Call call{.operation = "step, which needs equal copies of each parameter and its state"};
-    compare_copies_exactly({call, set.current(), &channel_for_sets(*set.mesh), set.mesh.get()});
+    const NormCall call{.operation = "step, which needs equal copies of each parameter and its state"};
+    compare_copies_exactly(
+        {.call = call, .table = set.current(), .channel = &channel_for_sets(*set.mesh), .mesh = set.mesh.get()});
   }
 
   std::uint64_t flags_ = 0;

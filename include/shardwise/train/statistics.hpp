@@ -82,7 +82,7 @@ class GradStats final : public GradStatsBase {
     return total;
   }
 
-  void conclude(const detail::Job& job) override {
+  void after_agreement(const detail::Job& job) override {
     const std::uint64_t names = group_pieces(job.table);
     if (job.channel != nullptr) {
       require_same_names(job, names);

@@ -215,7 +215,7 @@ class AsyncSteps final : public DeviceSteps {
     Problems problems;
     core_.check_groups(problems);
     core_.check_list_is_fixed(problems);
-    Call{.operation = "", .options = {.loss_scale = published_loss_scale_}}.check(problems);
+    NormCall{.operation = "", .options = {.loss_scale = published_loss_scale_}}.check(problems);
     check_scaler(problems, core_.progress.scaler);
     options_are_invalid_ = !problems.empty();
     if (options_are_invalid_) option_problems_ = problems;
@@ -254,7 +254,7 @@ class AsyncSteps final : public DeviceSteps {
 
   void enqueue_norm(int clip_group, const StepOptions& options, AsyncNorm::Target target, Problems problems,
                     AsyncResult& result) {
-    Call call = core_.norm_call(clip_group, options, options.norm, false);
+    NormCall call = core_.norm_call(clip_group, options, options.norm, false);
     call.operation = "step_async";
     call.options.loss_scale = 1;  // the live one replaces it
     target.verdict = verdicts_.get() + clip_group;

@@ -33,7 +33,7 @@ class DeviceClipResult : public detail::DeviceResult {
  private:
   ClipResult take(detail::Awaited awaited) {
     state_->wait(awaited);
-    return detail::result_of<float>(state_->checked().verdict.decision);
+    return detail::result_of<float>(state_->checked().decision);
   }
 };
 

@@ -20,13 +20,6 @@ struct DeviceClip {
 
 namespace detail::gpu {
 
-/// What the ranks' records come to. The same on all ranks.
-struct Verdict {
-  Decision decision;
-  Fault fault = Fault::none;
-  int culprit = 0;
-};
-
 /// A result as the trainer's kernels see it.
 struct ResultOnDevice {
   DeviceClip clip;
@@ -36,7 +29,9 @@ struct ResultOnDevice {
 
 /// A result as the host sees it. An error stays until the host has seen it.
 struct ResultOnHost {
-  Verdict verdict;
+  Decision decision;
+  Fault first_fault = Fault::none;
+  int first_culprit = 0;
   bool skipped = false;
   bool written = false;
   bool sends_differ = false;  // so the stream may never finish
@@ -46,18 +41,17 @@ struct ResultSlots {
   ResultOnDevice* device = nullptr;
   ResultOnHost* host = nullptr;
 
-  __device__ void write(const Verdict& verdict, bool skipped) const {
-    const Decision& decision = verdict.decision;
+  __device__ void write(const Decision& decision, bool skipped) const {
     *device = {{decision.scale, bit_cast<float>(decision.float_norm_bits), decision.finite},
                bit_cast<float>(skipped ? 0 : scalar::from_double<float>(decision.scale)),
                skipped};
-    host->verdict.decision = decision;
+    host->decision = decision;
     host->skipped = skipped;
     host->written = true;
-    if (verdict.fault == Fault::sends_differ) host->sends_differ = true;
-    if (verdict.fault == Fault::none || host->verdict.fault != Fault::none) return;
-    host->verdict.fault = verdict.fault;
-    host->verdict.culprit = verdict.culprit;
+    if (decision.fault == Fault::sends_differ) host->sends_differ = true;
+    if (decision.fault == Fault::none || host->first_fault != Fault::none) return;
+    host->first_fault = decision.fault;
+    host->first_culprit = decision.culprit;
   }
 };
 
@@ -66,7 +60,7 @@ struct DecideArguments {
   const LiveOptions* live = nullptr;
   int ranks = 1;
   Record* total = nullptr;
-  Verdict* verdict = nullptr;
+  Decision* decision = nullptr;
   Decision* for_host_functions = nullptr;  // may be null
   // The first launch folds the ranks' records, and clears this rank's exact sum.
   Record* records = nullptr;
@@ -90,23 +84,21 @@ __device__ inline Decision decision_for(const DecideArguments& job, const ExactS
   return decide(*job.total, task, exact);
 }
 
-__device__ inline Verdict first_verdict(const DecideArguments& job) {
+__device__ inline Decision first_decision(const DecideArguments& job) {
   const Agreement& agreement = job.total->agreement;
-  Verdict verdict{{.finite = false}, agreement.fault()};
-  const auto is_innocent = [&](const Agreement& of_rank) {
-    return verdict.fault == Fault::calls_differ ? of_rank.call == agreement.call
-                                                : !of_rank.has(Agreement::local_problem);
-  };
-  if (verdict.fault != Fault::none) {
-    while (verdict.culprit + 1 < job.ranks && is_innocent(job.records[verdict.culprit].agreement)) ++verdict.culprit;
-    return verdict;
+  if (const Fault fault = agreement.fault(); fault != Fault::none) {
+    const auto is_innocent = [&](const Agreement& of_rank) {
+      return fault == Fault::calls_differ ? of_rank.call == agreement.call : !of_rank.has(Agreement::local_problem);
+    };
+    int culprit = 0;
+    while (culprit + 1 < job.ranks && is_innocent(job.records[culprit].agreement)) ++culprit;
+    return {.finite = false, .fault = fault, .culprit = culprit};
   }
   const Decision decision = decision_for(job, nullptr);
   const Measurement& all = job.total->measurement;
   if (job.judges_copies && decision.finite && job.ranks > 1 && pool_is_false(all, two_norm(all.counted.squares)))
-    verdict.fault = Fault::false_replicas;
-  if (verdict.fault == Fault::none) verdict.decision = decision;
-  return verdict;
+    return {.finite = false, .fault = Fault::false_replicas};
+  return decision;
 }
 
 /// All threads of the block must call this.
@@ -128,22 +120,22 @@ __global__ void __launch_bounds__(block_threads) decide_kernel(const __grid_cons
   if (job.records != nullptr) {
     fold_records(job);
     if (thread_number() == 0) {
-      *job.verdict = first_verdict(job);
+      *job.decision = first_decision(job);
       *job.own_exact_sum = {};
     }
     __syncthreads();
     // If NCCL is aborted, the next gather ends without its data, and these records must not pass for it.
     for (int rank = thread_number(); rank < job.ranks; rank += block_threads)
       job.records[rank].agreement = {.flags = Agreement::calls_differ};
-  } else if (thread_number() == 0 && job.verdict->decision.needs_exact_sum) {
+  } else if (thread_number() == 0 && job.decision->needs_exact_sum) {
     ExactSum exact;
 #pragma unroll 1
     for (int rank = 0; rank < job.ranks; ++rank) exact.add(job.exact_sums[rank]);
-    job.verdict->decision = decision_for(job, &exact);
+    *job.decision = decision_for(job, &exact);
   }
   if (thread_number() != 0) return;
-  if (job.for_host_functions != nullptr) *job.for_host_functions = job.verdict->decision;
-  if (job.result.device != nullptr) job.result.write(*job.verdict, !job.verdict->decision.finite);
+  if (job.for_host_functions != nullptr) *job.for_host_functions = *job.decision;
+  if (job.result.device != nullptr) job.result.write(*job.decision, !job.decision->finite);
 }
 
 struct MergeArguments {
@@ -156,7 +148,7 @@ struct MergeArguments {
   // After the exact pass.
   ExactSum* exact = nullptr;
   const ExactSum* host_exact = nullptr;
-  const Verdict* verdict = nullptr;
+  const Decision* decision = nullptr;
 };
 
 /// Adds what the host found in offloaded gradients to what the GPU found, if it had anything to measure.
@@ -166,7 +158,7 @@ __global__ void merge_kernel(const __grid_constant__ MergeArguments job) {
   if (job.record != nullptr) {
     if (!job.gpu_measured) *job.record = {job.proposal.now(), {}};
     if (job.host_measurement != nullptr) job.record->measurement.add(*job.host_measurement, job.p);
-  } else if (job.verdict->decision.needs_exact_sum) {
+  } else if (job.decision->needs_exact_sum) {
     job.exact->add(*job.host_exact);
   }
 }

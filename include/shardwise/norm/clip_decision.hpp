@@ -141,6 +141,9 @@ struct Decision {
   bool needs_exact_sum = false;
   /// Some rank has elements that are not f64.
   bool has_narrow_elements = false;
+  /// Only a decision on the device has these: why the call failed, and on which rank. The host throws instead.
+  Fault fault = Fault::none;
+  int culprit = 0;
 };
 
 /// PyTorch's formula, with the loss scale folded in and the result rounded to 24 bits.

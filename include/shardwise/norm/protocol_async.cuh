@@ -21,7 +21,7 @@ struct AsyncScratch final : gpu::Passes::Extra {
   DeviceMemory<Record> records;
   DeviceMemory<ExactSum> exact_sums;
   DeviceMemory<Record> total = allocate_on_gpu<Record>();
-  DeviceMemory<gpu::Verdict> verdict = allocate_on_gpu<gpu::Verdict>();
+  DeviceMemory<Decision> decision = allocate_on_gpu<Decision>();
   PinnedMemory<HostMailbox> mailbox = allocate_pinned<HostMailbox>();
   std::unique_ptr<HostSide> host;
 };
@@ -49,7 +49,7 @@ class AsyncNorm {
     cudaStream_t stream;
     bool capturing;
     gpu::ResultSlots result{};          // may have none
-    gpu::Verdict* verdict = nullptr;    // null if the caller does not read it
+    Decision* decision = nullptr;       // null if the caller does not read it
     const LiveOptions* live = nullptr;  // null if the call's own options hold
     Record* total = nullptr;            // if not null, it gets the folded record, and the caller judges the copies
     std::uint64_t sends = 0;            // for the agreement
@@ -73,7 +73,7 @@ class AsyncNorm {
   /// Enqueues the norm and the decision. What is wrong with this rank's call is added to `problems`.
   void enqueue_decision(const Target& target, Problems& problems) {
     target_ = target;
-    if (target_.verdict == nullptr) target_.verdict = scratch_.verdict.get();
+    if (target_.decision == nullptr) target_.decision = scratch_.decision.get();
     if (target.capturing && !table_.on_host.pieces.empty()) refuse_host_tensors(problems);
     if (call_.options.statistics != nullptr) problems.add({"statistics need a blocking call"});
     check_call(call_, table_, problems);
@@ -91,7 +91,7 @@ class AsyncNorm {
   /// Enqueues the rest of a clip, which scales the gradients if the call writes.
   void enqueue_scaling() {
     with_host(HostFlight::finish, [&] {
-      if (call_.writes) passes_.enqueue_edit({}, &target_.verdict->decision.scale, target_.stream);
+      if (call_.writes) passes_.enqueue_edit({}, &target_.decision->scale, target_.stream);
     });
   }
 
@@ -135,9 +135,12 @@ class AsyncNorm {
   [[nodiscard]] ExactSum* own_exact_sum() const { return scratch_.exact_sums.get() + scratch_.ranks; }
 
   [[nodiscard]] gpu::DecideArguments deciding() const {
-    return {task_,           target_.live,
-            scratch_.ranks,  target_.total != nullptr ? target_.total : scratch_.total.get(),
-            target_.verdict, flight_ != nullptr ? &scratch_.mailbox->decision : nullptr};
+    return {task_,
+            target_.live,
+            scratch_.ranks,
+            target_.total != nullptr ? target_.total : scratch_.total.get(),
+            target_.decision,
+            flight_ != nullptr ? &scratch_.mailbox->decision : nullptr};
   }
 
   void measure_and_decide(const Proposal& proposal) {
@@ -157,12 +160,12 @@ class AsyncNorm {
 
   void sum_exactly_and_settle() {
     with_host(HostFlight::sum_exactly, [&] {
-      passes_.enqueue_exact_sum(task_.measure.order == Order::two, own_exact_sum(),
-                                &target_.verdict->decision.needs_exact_sum, target_.stream);
+      passes_.enqueue_exact_sum(task_.measure.order == Order::two, own_exact_sum(), &target_.decision->needs_exact_sum,
+                                target_.stream);
     });
     if (flight_ != nullptr) {
       gpu::launch(kernels_.merge,
-                  {.exact = own_exact_sum(), .host_exact = &scratch_.mailbox->exact, .verdict = target_.verdict}, 1,
+                  {.exact = own_exact_sum(), .host_exact = &scratch_.mailbox->exact, .decision = target_.decision}, 1,
                   target_.stream);
     }
     gpu::DecideArguments job = deciding();

@@ -11,12 +11,12 @@
 namespace shardwise {
 namespace detail {
 
-SHARDWISE_COLD inline std::string explain(const gpu::Verdict& verdict) {
-  if (verdict.fault == Fault::bad_input) return text({"rank ", verdict.culprit, " had bad input"});
-  if (verdict.fault == Fault::calls_differ) {
-    return text({"rank ", verdict.culprit, " made another call, or passed other options, than rank 0"});
+SHARDWISE_COLD inline std::string explain(Fault fault, int culprit) {
+  if (fault == Fault::bad_input) return text({"rank ", culprit, " had bad input"});
+  if (fault == Fault::calls_differ) {
+    return text({"rank ", culprit, " made another call, or passed other options, than rank 0"});
   }
-  return text({verdict.fault == Fault::lists_differ
+  return text({fault == Fault::lists_differ
                    ? "ranks that share tensors listed different ones, gave them different options, or hold unequal "
                      "copies of a parameter or its state"
                    : "replicated tensors differ between ranks",
@@ -87,14 +87,15 @@ class AsyncResult {
   }
 
   /// After a wait.
-  [[nodiscard]] bool has_failed() const { return on_host_->verdict.fault != Fault::none; }
+  [[nodiscard]] bool has_failed() const { return on_host_->first_fault != Fault::none; }
 
   /// After a wait. Throws the first error since the last time, with any `more` reasons that this rank knows.
   const gpu::ResultOnHost& checked(const Problems& more = {}) {
-    const gpu::Verdict verdict = on_host_->verdict;
-    if (verdict.fault == Fault::none) return *on_host_;
-    on_host_->verdict.fault = Fault::none;
-    std::string message = text({operation_, ": nothing was changed, since ", explain(verdict)});
+    const Fault fault = on_host_->first_fault;
+    const int culprit = on_host_->first_culprit;
+    if (fault == Fault::none) return *on_host_;
+    on_host_->first_fault = Fault::none;
+    std::string message = text({operation_, ": nothing was changed, since ", explain(fault, culprit)});
     append_indented(message, "here: ", std::exchange(problems_, {}).lines() + more.lines());
     append_indented(message, "here, in a graph: ", problems_of_graph_.lines());
     throw Error(message);

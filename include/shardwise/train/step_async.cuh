@@ -35,7 +35,7 @@ class DeviceStepResult : public detail::DeviceResult {
     const auto steps = steps_.lock();
     const detail::gpu::ResultOnHost& found =
         state_->checked(steps ? steps->note_outcome(state_->has_failed()) : detail::Problems{});
-    StepResult result{detail::result_of<float>(found.verdict.decision), found.skipped, {}};
+    StepResult result{detail::result_of<float>(found.decision), found.skipped, {}};
     if (steps) steps->conclude(result);
     return result;
   }
@@ -104,9 +104,9 @@ class AsyncSteps final : public DeviceSteps {
       SHARDWISE_CUDA(cudaStreamWaitEvent, stream, published_.get(), capturing ? cudaEventWaitExternal : 0);
     for (int i = 0; i < clip_groups_; ++i) enqueue_norm(i, options, {stream, capturing}, problems, result);
     gpu::launch(gpu::plan_kernel<Options>,
-                {state_.get(), progress_for_host_.get(), groups_.get(), verdicts_.get(), decisions_.get(), clip_groups_,
-                 plans_.get(), batch_count_, core_.skip_rule(options.skip_above, options.norm.p), options.zero_grads,
-                 result.slots(), core_.grid.size > 1 ? totals_.get() : nullptr},
+                {state_.get(), progress_for_host_.get(), groups_.get(), decisions_.get(), decisions_for_host_.get(),
+                 clip_groups_, plans_.get(), batch_count_, core_.skip_rule(options.skip_above, options.norm.p),
+                 options.zero_grads, result.slots(), core_.grid.size > 1 ? totals_.get() : nullptr},
                 1, stream);
     result.mark_decided();
     for (int i = 0; sends_copies(options) && i < clip_groups_; ++i) {
@@ -148,7 +148,7 @@ class AsyncSteps final : public DeviceSteps {
             " were changed but not published, so replays still use the old "
             "ones; call publish_options() after each change"});
     }
-    for (int i = 0; i < clip_groups_; ++i) core_.results[i] = result_of<float>(decisions_.get()[i]);
+    for (int i = 0; i < clip_groups_; ++i) core_.results[i] = result_of<float>(decisions_for_host_.get()[i]);
     result.clip_groups = ClipResults(std::span(core_.results).first(clip_groups_));
     result.saturated = core_.parameters.take_saturated();
   }
@@ -257,7 +257,7 @@ class AsyncSteps final : public DeviceSteps {
     NormCall call = core_.norm_call(clip_group, options, options.norm, false);
     call.operation = "step_async";
     call.options.loss_scale = 1;  // the live one replaces it
-    target.verdict = verdicts_.get() + clip_group;
+    target.decision = decisions_.get() + clip_group;
     target.total = totals_.get() + clip_group;
     target.live = &state_->live;
     for (int i = 0; sends_copies(options) && i < clip_groups_; ++i)
@@ -283,12 +283,12 @@ class AsyncSteps final : public DeviceSteps {
   unsigned long long latest_capture_ = 0;
   DeviceMemory<gpu::StepState> state_ = allocate_on_gpu<gpu::StepState>();
   DeviceMemory<Options> groups_ = allocate_on_gpu<Options>(group_count_);
-  DeviceMemory<gpu::Verdict> verdicts_ = allocate_on_gpu<gpu::Verdict>(clip_groups_);
+  DeviceMemory<Decision> decisions_ = allocate_on_gpu<Decision>(clip_groups_);
   DeviceMemory<Record> totals_ = allocate_on_gpu<Record>(clip_groups_);
   DeviceMemory<gpu::BatchPlan> plans_ = allocate_on_gpu<gpu::BatchPlan>(batch_count_ + 1);
   PinnedMemory<gpu::BatchPlan> staged_plans_ = allocate_pinned<gpu::BatchPlan>(batch_count_ + 1);
   PinnedMemory<StepProgress> progress_for_host_ = allocate_pinned<StepProgress>();
-  PinnedMemory<Decision> decisions_ = allocate_pinned<Decision>(clip_groups_);
+  PinnedMemory<Decision> decisions_for_host_ = allocate_pinned<Decision>(clip_groups_);
   OwnedStream side_ = make_stream();
   Event published_ = make_event();
   bool published_on_side_ = false;

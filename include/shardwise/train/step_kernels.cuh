@@ -67,7 +67,7 @@ struct PlanArguments {
   StepState* state;
   StepProgress* copy_for_host;
   const Options* groups;
-  const Verdict* verdicts;  // one for each clip group
+  const Decision* decisions;  // one for each clip group
   Decision* decisions_for_host;
   int clip_groups;
   BatchPlan* batches;
@@ -90,35 +90,35 @@ __device__ inline bool has_false_replicas(const Record* totals, int clip_groups)
 /// One block decides whether the step is taken, and writes the settings of its updates.
 template <class Options>
 __global__ void __launch_bounds__(block_threads) plan_kernel(const __grid_constant__ PlanArguments<Options> job) {
-  Verdict verdict = job.verdicts[0];
+  Decision decision = job.decisions[0];
   bool skipped = false;
 #pragma unroll 1
   for (int i = 0; i < job.clip_groups; ++i) {
-    const Verdict& next = job.verdicts[i];
-    if (verdict.fault == Fault::none && next.fault != Fault::none) verdict = next;
-    verdict.decision.finite &= next.decision.finite;
-    skipped |= job.skip_rule.applies(next.decision, job.state->live.loss_scale);
-    if (thread_number() == 0) job.decisions_for_host[i] = next.decision;
+    const Decision& next = job.decisions[i];
+    if (decision.fault == Fault::none && next.fault != Fault::none) decision = next;
+    decision.finite &= next.finite;
+    skipped |= job.skip_rule.applies(next, job.state->live.loss_scale);
+    if (thread_number() == 0) job.decisions_for_host[i] = next;
   }
-  if (verdict.decision.finite && job.totals != nullptr && has_false_replicas(job.totals, job.clip_groups)) {
-    verdict = {{.finite = false}, Fault::false_replicas};
+  if (decision.finite && job.totals != nullptr && has_false_replicas(job.totals, job.clip_groups)) {
+    decision = {.finite = false, .fault = Fault::false_replicas};
     skipped = true;
   }
-  const bool failed = verdict.fault != Fault::none;
+  const bool failed = decision.fault != Fault::none;
 #pragma unroll 1
   for (int i = thread_number(); i < job.batch_count; i += block_threads) {
     BatchPlan& batch = job.batches[i];
     UpdateSettings settings = settings_for(job.groups[batch.group], job.state->progress.steps - batch.missed_steps + 1);
-    settings.set_scale(job.verdicts[batch.clip_group].decision.scale);
+    settings.set_scale(job.decisions[batch.clip_group].scale);
     settings.zeroes_gradients = (job.zeroes_gradients || batch.clears_gradients) && !failed;
     settings.skips = skipped || batch.is_idle;
     batch.settings = settings;
   }
   __syncthreads();  // the count of steps is about to change
   if (thread_number() != 0) return;
-  if (!failed) job.state->progress.advance(verdict.decision.finite, skipped);
+  if (!failed) job.state->progress.advance(decision.finite, skipped);
   job.state->derive(job.copy_for_host);
-  job.result.write(verdict, skipped);
+  job.result.write(decision, skipped);
 }
 
 }  // namespace shardwise::detail::gpu

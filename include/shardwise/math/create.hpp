@@ -97,9 +97,10 @@ struct Seed {
 template <class X>
 void fill_uniform(X&& target, Seed seed, const double& low = 0, const double& high = 1) {
   using T = detail::NumberOf<std::remove_cvref_t<X>>;
+  const double lowest = detail::nearest_beyond<T>(low, true);
+  const double highest = low == high ? lowest : detail::nearest_beyond<T>(high, false);
   const detail::Random random{
-      false, low, high - low, detail::nearest_beyond<T>(low, true),
-      low == high ? detail::nearest_beyond<T>(low, true) : detail::nearest_beyond<T>(high, false)};
+      .normal = false, .offset = low, .spread = high - low, .lowest = lowest, .highest = highest};
   if (!detail::is_finite(low) || !detail::is_finite(high) || !detail::is_finite(random.spread) || low > high ||
       !detail::is_finite(random.lowest) || random.lowest > random.highest) {
     detail::fail({"fill_uniform needs a finite range that holds an ", name_of(dtype_of<T>), " value, but got [", low,
@@ -114,7 +115,7 @@ void fill_normal(X&& target, Seed seed, const double& mean = 0, const double& de
   if (!detail::is_finite(mean) || !detail::is_finite(deviation) || detail::is_negative(deviation))
     detail::fail(
         {"fill_normal needs a finite mean and a finite deviation of 0 or more, but got ", mean, " and ", deviation});
-  detail::fill_random(std::forward<X>(target), seed.value, {true, mean, deviation});
+  detail::fill_random(std::forward<X>(target), seed.value, {.normal = true, .offset = mean, .spread = deviation});
 }
 
 }  // namespace shardwise

@@ -49,7 +49,7 @@ inline void enqueue_clip(const NormCall& call, GradTable& table, const std::shar
   result.begin(call.operation, mesh, norm.passes().gpu(), streams.work(), capturing);
   streams.join(capturing);
   Problems problems;
-  norm.enqueue_decision({streams.work(), capturing, result.slots()}, problems);
+  norm.enqueue_decision({.stream = streams.work(), .capturing = capturing, .result = result.slots()}, problems);
   result.note(problems);
   result.mark_decided();
   norm.enqueue_scaling();

@@ -135,12 +135,12 @@ class AsyncNorm {
   [[nodiscard]] ExactSum* own_exact_sum() const { return scratch_.exact_sums.get() + scratch_.ranks; }
 
   [[nodiscard]] gpu::DecideArguments deciding() const {
-    return {task_,
-            target_.live,
-            scratch_.ranks,
-            target_.total != nullptr ? target_.total : scratch_.total.get(),
-            target_.decision,
-            flight_ != nullptr ? &scratch_.mailbox->decision : nullptr};
+    return {.task = task_,
+            .live = target_.live,
+            .ranks = scratch_.ranks,
+            .total = target_.total != nullptr ? target_.total : scratch_.total.get(),
+            .decision = target_.decision,
+            .for_host_functions = flight_ != nullptr ? &scratch_.mailbox->decision : nullptr};
   }
 
   void measure_and_decide(const Proposal& proposal) {
@@ -149,7 +149,13 @@ class AsyncNorm {
               [&] { passes_.enqueue_measure(task_.measure, proposal, mine, false, target_.stream); });
     if (flight_ != nullptr || passes_.empty()) {
       const Measurement* of_host = flight_ != nullptr ? &scratch_.mailbox->measurement : nullptr;
-      gpu::launch(kernels_.merge, {mine, proposal, !passes_.empty(), of_host, task_.measure.p}, 1, target_.stream);
+      gpu::launch(kernels_.merge,
+                  {.record = mine,
+                   .proposal = proposal,
+                   .gpu_measured = !passes_.empty(),
+                   .host_measurement = of_host,
+                   .p = task_.measure.p},
+                  1, target_.stream);
     }
     gpu::DecideArguments job = deciding();
     job.records = gather(scratch_.records.get());

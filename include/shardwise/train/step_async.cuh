@@ -66,9 +66,11 @@ class AsyncSteps final : public DeviceSteps {
         streams_(core.mesh->cuda.get()) {
     for (int i = 0; i < batch_count_; ++i) {
       const UpdateBatch& batch = core.parameters.batches[i];
-      staged_plans_.get()[i] = {batch.key.group,        batch.key.clip_group,
-                                batch.key.missed_steps, batch.key.clears_gradients,
-                                batch.key.is_idle,      {}};
+      staged_plans_.get()[i] = {.group = batch.key.group,
+                                .clip_group = batch.key.clip_group,
+                                .missed_steps = batch.key.missed_steps,
+                                .clears_gradients = batch.key.clears_gradients,
+                                .is_idle = batch.key.is_idle};
       has_host_parameters_ |= batch.on_host() && batch.bytes() > 0;
     }
     streams_.set(core.written.streams);
@@ -104,9 +106,18 @@ class AsyncSteps final : public DeviceSteps {
       SHARDWISE_CUDA(cudaStreamWaitEvent, stream, published_.get(), capturing ? cudaEventWaitExternal : 0);
     for (int i = 0; i < clip_groups_; ++i) enqueue_norm(i, options, {stream, capturing}, problems, result);
     gpu::launch(gpu::plan_kernel<Options>,
-                {state_.get(), progress_for_host_.get(), groups_.get(), decisions_.get(), decisions_for_host_.get(),
-                 clip_groups_, plans_.get(), batch_count_, core_.skip_rule(options.skip_above, options.norm.p),
-                 options.zero_grads, result.slots(), core_.grid.size > 1 ? totals_.get() : nullptr},
+                {.state = state_.get(),
+                 .copy_for_host = progress_for_host_.get(),
+                 .groups = groups_.get(),
+                 .decisions = decisions_.get(),
+                 .decisions_for_host = decisions_for_host_.get(),
+                 .clip_groups = clip_groups_,
+                 .batches = plans_.get(),
+                 .batch_count = batch_count_,
+                 .skip_rule = core_.skip_rule(options.skip_above, options.norm.p),
+                 .zeroes_gradients = options.zero_grads,
+                 .result = result.slots(),
+                 .totals = core_.grid.size > 1 ? totals_.get() : nullptr},
                 1, stream);
     result.mark_decided();
     for (int i = 0; sends_copies(options) && i < clip_groups_; ++i) {
@@ -219,15 +230,12 @@ class AsyncSteps final : public DeviceSteps {
     check_scaler(problems, core_.progress.scaler);
     options_are_invalid_ = !problems.empty();
     if (options_are_invalid_) option_problems_ = problems;
-    gpu::PublishArguments<Options> job{state_.get(),
-                                       progress_for_host_.get(),
-                                       core_.progress,
-                                       sets_progress,
-                                       sets_loss_scale,
-                                       options_are_invalid_,
-                                       nullptr,
-                                       0,
-                                       {}};
+    gpu::PublishArguments<Options> job{.state = state_.get(),
+                                       .copy_for_host = progress_for_host_.get(),
+                                       .progress = core_.progress,
+                                       .sets_progress = sets_progress,
+                                       .sets_loss_scale = sets_loss_scale,
+                                       .invalid = options_are_invalid_};
     for (int i = 0; i < clip_groups_; ++i) job.lists += balance_of(core_.shared_options(i));
     outside_graphs([&](cudaStream_t stream) {
       for (int first = 0; first < group_count_; first += job.most_groups) {

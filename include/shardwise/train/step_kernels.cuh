@@ -34,9 +34,9 @@ struct PublishArguments {
   bool sets_progress;
   bool sets_loss_scale;  // from `progress`, whose other members may be out of date
   bool invalid;
-  Options* groups;
-  int group_count;
-  Options values[most_groups];
+  Options* groups = nullptr;
+  int group_count = 0;
+  Options values[most_groups]{};
   std::uint64_t lists = 0;
 };
 
@@ -59,7 +59,7 @@ struct BatchPlan {
   double missed_steps;
   bool clears_gradients;
   bool is_idle;
-  UpdateSettings settings;
+  UpdateSettings settings{};
 };
 
 template <class Options>

@@ -173,9 +173,12 @@ class UpdateBatch {
   void enqueue(const UpdateSettings* live, CudaStream stream) const {
     if (!resident_) return;
     const auto* pieces = static_cast<const UpdatePiece*>(resident_.get());
-    key.kernels.on_cuda(
-        {pieces, reinterpret_cast<const Strides*>(pieces + pieces_.size()), pieces_.size(), tiles_, flag_for_gpu()},
-        settings, live, blocks_, stream);
+    key.kernels.on_cuda({.pieces = pieces,
+                         .strides = reinterpret_cast<const Strides*>(pieces + pieces_.size()),
+                         .count = pieces_.size(),
+                         .tiles = tiles_,
+                         .saturated = flag_for_gpu()},
+                        settings, live, blocks_, stream);
   }
 
   /// Whether any element has saturated since the last call, in the updates that have finished.

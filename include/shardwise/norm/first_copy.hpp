@@ -14,6 +14,7 @@ class FirstCopies {
   void list(const GradTable& table) {
     gradients_.clear();
     groups_.clear();
+    balance_ = 0;
     if (!table.problems.empty()) return;
     for (const Keyed& item : entries_with_copies(table)) {
       const Entry& entry = table.list.entries[item.index];
@@ -24,14 +25,11 @@ class FirstCopies {
       gradients_.push_back({entry.memory, entry.strides(), entry.count(), groups_.size() - 1, group.bytes});
       group.bytes += ceil_div(entry.count() * size_of(entry.memory.type), alignment) * alignment;
     }
+    for (const Group& group : groups_) balance_ += Listing{group.holders, hash_of(group.bytes)}.balance();
   }
 
   /// Sums to zero over the ranks if they are about to send and receive alike.
-  [[nodiscard]] std::uint64_t balance() const {
-    std::uint64_t sum = 0;
-    for (const Group& group : groups_) sum += Listing{group.holders, hash_of(group.bytes)}.balance();
-    return sum;
-  }
+  [[nodiscard]] std::uint64_t balance() const { return balance_; }
 
   /// Collective, if the folded record says that the table's copies are not bit-equal. It waits.
   void pass_if_unequal(MeshState& mesh, const GradTable& table, const Record& record) {
@@ -45,16 +43,8 @@ class FirstCopies {
     }
   }
 
-  /// Collective over each group of holders. `device` is needed only for gradients on a GPU.
-  void pass_through_host(Channel& channel, DevicePasses* device) {
-    pass(channel, host_buffer_.resize(buffer_bytes()), [device](const Memory& memory, const Transfer& part) {
-      if (memory.on_cuda) return device->transfer_with_host(memory.type, part);
-      transfer(part.direction, part.block, part.strides, size_of(memory.type), part.first, part.count, part.buffer);
-    });
-  }
-
-  /// The same for gradients that are all on GPUs. It only enqueues. If `skipped` is not null, it is in device memory
-  /// and says that nothing is to be written. A rank that is not `sound` takes part without touching its gradients.
+  /// Collective over each group of holders, for gradients that are all on GPUs. It only enqueues. `skipped` is null,
+  /// or a flag in device memory that cancels the writes. A rank that is not `sound` leaves its gradients alone.
   void pass_on_device(CudaChannel& channel, DevicePasses& device, const bool* skipped, bool sound) {
     pass(channel, device.lasting_buffer(buffer_bytes()), [&](const Memory& memory, Transfer part) {
       if (part.direction == Direction::unpack) part.skipped = skipped;
@@ -79,6 +69,14 @@ class FirstCopies {
     int group;
     std::int64_t start;  // in its group's bytes
   };
+
+  /// Collective over each group of holders. `device` is needed only for gradients on a GPU.
+  void pass_through_host(Channel& channel, DevicePasses* device) {
+    pass(channel, host_buffer_.resize(buffer_bytes()), [device](const Memory& memory, const Transfer& part) {
+      if (memory.on_cuda) return device->transfer_with_host(memory.type, part);
+      transfer(part.direction, part.block, part.strides, size_of(memory.type), part.first, part.count, part.buffer);
+    });
+  }
 
   [[nodiscard]] std::size_t buffer_bytes() const {
     std::int64_t most = 0;
@@ -107,6 +105,7 @@ class FirstCopies {
     }
   }
 
+  std::uint64_t balance_ = 0;
   Array<Group> groups_;
   Array<Gradient> gradients_;
   Array<std::byte> host_buffer_;

@@ -22,15 +22,15 @@ struct Cblas : detail::BlasScratch<Cpu> {
   static constexpr bool takes = std::is_floating_point_v<T>;
 
   template <class T>
-  static void gemm(const detail::Gemm& job, CudaStream /*stream*/) {
+  static void gemm(const detail::Gemm& args, CudaStream /*stream*/) {
     const auto way = [](const detail::Matrix& matrix) { return matrix.transposed ? CblasTrans : CblasNoTrans; };
-    for (std::int64_t i = 0; i < job.batch; ++i) {
+    for (std::int64_t i = 0; i < args.batch; ++i) {
       const auto call = [&](auto function) {
         const auto at = [i](const detail::Matrix& matrix) {
           return static_cast<T*>(matrix.data) + i * matrix.batch_stride;
         };
-        function(CblasRowMajor, way(job.a), way(job.b), job.m, job.n, job.k, 1, at(job.a), job.a.lead, at(job.b),
-                 job.b.lead, job.accumulate ? 1 : 0, at(job.c), job.c.lead);
+        function(CblasRowMajor, way(args.a), way(args.b), args.m, args.n, args.k, 1, at(args.a), args.a.lead,
+                 at(args.b), args.b.lead, args.accumulate ? 1 : 0, at(args.c), args.c.lead);
       };
       if constexpr (std::is_same_v<T, float>) call(cblas_sgemm);
       if constexpr (std::is_same_v<T, double>) call(cblas_dgemm);

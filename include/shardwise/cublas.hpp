@@ -26,11 +26,11 @@ class Cublas : public detail::BlasScratch<Cuda> {
   static constexpr bool takes = true;
 
   template <class T>
-  void gemm(const detail::Gemm& job, CudaStream stream) {
+  void gemm(const detail::Gemm& args, CudaStream stream) {
     constexpr cudaDataType types[] = {CUDA_R_32F, CUDA_R_16BF, CUDA_R_16F, CUDA_R_64F};
     constexpr cudaDataType type = types[static_cast<int>(dtype_of<T>)];
     const detail::ComputeType<T> one = 1;
-    const detail::ComputeType<T> kept = job.accumulate ? 1 : 0;
+    const detail::ComputeType<T> kept = args.accumulate ? 1 : 0;
     const auto way = [](const detail::Matrix& matrix) { return matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
     const Settings trainers = Settings::of(handle_);
     cublasHandle_t handle = handle_on(stream);
@@ -40,9 +40,10 @@ class Cublas : public detail::BlasScratch<Cuda> {
         .apply(handle);
     // cuBLAS is column-major, so it is asked for the transposed product.
     const cublasStatus_t status = cublasGemmStridedBatchedEx(
-        handle, way(job.b), way(job.a), job.n, job.m, job.k, &one, job.b.data, type, job.b.lead, job.b.batch_stride,
-        job.a.data, type, job.a.lead, job.a.batch_stride, &kept, job.c.data, type, job.c.lead, job.c.batch_stride,
-        job.batch, std::is_same_v<T, double> ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+        handle, way(args.b), way(args.a), args.n, args.m, args.k, &one, args.b.data, type, args.b.lead,
+        args.b.batch_stride, args.a.data, type, args.a.lead, args.a.batch_stride, &kept, args.c.data, type, args.c.lead,
+        args.c.batch_stride, args.batch, std::is_same_v<T, double> ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,
+        CUBLAS_GEMM_DEFAULT);
     trainers.apply(handle);
     check(status);
   }

@@ -29,10 +29,10 @@ std::string to_string(Layout<MeshAxes, P...> layout) {
   return detail::describe(layout.placements);
 }
 
-template <class Stream, class MeshAxes, class... P>
-Stream& operator<<(Stream& stream, Layout<MeshAxes, P...> layout) {
-  stream << to_string(layout);
-  return stream;
+template <class Output, class MeshAxes, class... P>
+Output& operator<<(Output& out, Layout<MeshAxes, P...> layout) {
+  out << to_string(layout);
+  return out;
 }
 
 namespace detail {

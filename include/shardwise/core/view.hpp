@@ -114,10 +114,10 @@ class Distributed {
   /// For example "f32[4096, 1024] {Shard<0, dp>} on cpu, local block [2048, 1024]".
   friend std::string to_string(const Distributed& tensor) { return tensor.description(); }
 
-  template <class Stream>
-  friend Stream& operator<<(Stream& stream, const Distributed& tensor) {
-    stream << tensor.description();
-    return stream;
+  template <class Output>
+  friend Output& operator<<(Output& out, const Distributed& tensor) {
+    out << tensor.description();
+    return out;
   }
 
  protected:

@@ -65,7 +65,7 @@ constexpr bool require_product() {
 }
 
 template <class A, class B>
-Outline outline_product(const A& a, const B& b) {
+Outline product_shape(const A& a, const B& b) {
   Outline outline;
   if (a.shape()[A::dims - 1] != b.shape()[B::dims - 2]) {
     fail({"matmul: the columns of ", label_of(data_of(a)), " should be as many as the rows of ", label_of(data_of(b))});
@@ -102,7 +102,7 @@ template <class Blas, AnyTensor A, AnyTensor B>
 [[nodiscard]] auto matmul(Blas&& blas, const A& a, const B& b) {
   if constexpr (detail::require_product<std::remove_cvref_t<Blas>, A, B>()) {
     using Result = detail::ProductTensor<A, B>;
-    const detail::Outline outline = detail::outline_product(a, b);
+    const detail::Outline outline = detail::product_shape(a, b);
     auto result = detail::allocate<Result>(
         outline.frame<typename Result::layout>(Result::dims, dtype_of<typename A::element_type>),
         outline.context().stream);
@@ -123,7 +123,7 @@ auto matmul_into(Blas&& blas, Target&& target, const A& a, const B& b, MatmulOpt
                       dtype_of<typename To::element_type> == dtype_of<typename A::element_type>,
                   "shardwise: the target's placements or type are not the product's; declare it as matmul's result, "
                   "and call sw::redistribute on that.");
-    detail::Outline outline = detail::outline_product(a, b);
+    detail::Outline outline = detail::product_shape(a, b);
     const detail::ViewData& to = data_of(target);
     const auto expected = outline.shape;
     for (int dim = 0; dim < To::dims; ++dim) {

@@ -44,7 +44,7 @@ struct Geometry {
   std::array<std::int64_t, max_dims + 1> shape{};
   std::array<std::int64_t, max_dims + 1> stride{};
   std::int64_t start = 0;
-  const char* objection = nullptr;
+  const char* problem = nullptr;
 
   explicit Geometry(const ViewData& view) {
     for (int dim = 0; dim < view.local.dims; ++dim) {
@@ -76,7 +76,7 @@ struct Geometry {
                 ties_of(from, placements));
   view.name = from.name;
   if (!from.problem.empty()) view.refuse({"comes from ", label_of(from), ", which ", from.problem});
-  if (geometry.objection != nullptr) view.refuse({"cannot be made from ", label_of(from), ": ", geometry.objection});
+  if (geometry.problem != nullptr) view.refuse({"cannot be made from ", label_of(from), ": ", geometry.problem});
   const std::int64_t offset = view.count > 0 ? geometry.start * size_of(from.memory.type) : 0;
   view.adopt(from, static_cast<std::byte*>(from.memory.data) + offset, geometry.stride.data());
   return view;
@@ -165,7 +165,7 @@ template <int Dim, AnyTensor X>
     return detail::make_view<detail::dims_of<X>, detail::Shifting<0, 0>>(
         std::forward<X>(x), [=](detail::Geometry& to, const auto& /*from*/) {
           if (begin < 0 || begin > end || end > to.shape[Dim])
-            return static_cast<void>(to.objection = "the slice is out of range");
+            return static_cast<void>(to.problem = "the slice is out of range");
           to.shape[Dim] = end - begin;
           to.start = begin * to.stride[Dim];
         });
@@ -183,10 +183,10 @@ template <int First, int Last, AnyTensor X>
     const auto join_last_two = [](detail::Geometry& to, const detail::ViewData& from) {
       const std::int64_t inner = to.shape[Last];
       if (inner > 1 && from.local.extent[Last - 1] > 1 && to.stride[Last - 1] != inner * to.stride[Last]) {
-        to.objection = "its strides do not allow that; make a dense copy with sw::eval";
+        to.problem = "its strides do not allow that; make a dense copy with sw::eval";
       }
       if (!detail::cuts_alike(from, Last - 1, to.shape[Last - 1], inner))
-        to.objection = "the first dimension is sharded unevenly";
+        to.problem = "the first dimension is sharded unevenly";
       to.shape[Last - 1] *= inner;
       if (inner != 1) to.stride[Last - 1] = to.stride[Last];
       to.erase(Last);
@@ -210,7 +210,7 @@ template <int Dim, AnyTensor X>
       const bool divides = outer > 0 && to.shape[Dim] % outer == 0;
       const std::int64_t inner = divides ? to.shape[Dim] / outer : 0;
       if (!divides || !detail::cuts_alike(from, Dim, outer, inner))
-        to.objection = "the parts do not divide the dimension and its shards evenly";
+        to.problem = "the parts do not divide the dimension and its shards evenly";
       to.shape[Dim] = inner;
       to.insert(Dim, divides ? outer : 0, inner * to.stride[Dim]);
     };

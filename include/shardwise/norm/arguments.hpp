@@ -35,12 +35,12 @@ template <class G>
 concept TupleLike = requires { std::tuple_size<std::remove_cvref_t<G>>::value; };
 
 /// What the rules need to know of an argument, gathered from all its leaves.
-enum Fact : std::uint16_t {
+enum ArgumentTrait : std::uint16_t {
   unknown = 1 << 0,
   not_floating = 1 << 1,
   read_only = 1 << 2,
-  temporary = 1 << 3,  // owns its elements, and dies with the call's expression
-  fleeting = 1 << 4,   // owns its elements, and dies while its list is being walked
+  temporary = 1 << 3,       // owns its elements, and dies with the call's expression
+  temporary_item = 1 << 4,  // owns its elements, and dies while its list is being walked
   needs_mesh = 1 << 5,
   partial_on_host = 1 << 6,
   partial_on_cuda = 1 << 7,
@@ -50,60 +50,60 @@ enum Fact : std::uint16_t {
   on_any_device = 1 << 11,
 };
 
-constexpr unsigned fact_if(bool condition, Fact fact) { return condition ? fact : 0; }
+constexpr unsigned trait_if(bool condition, ArgumentTrait trait) { return condition ? trait : 0; }
 
 template <class G>
-constexpr unsigned facts_of();
+constexpr unsigned traits_of();
 
 template <class G, std::size_t... I>
-constexpr unsigned facts_of_tuple(std::index_sequence<I...> /*indices*/) {
-  return (0U | ... | facts_of<decltype(std::get<I>(std::declval<G>()))>());
+constexpr unsigned traits_of_tuple(std::index_sequence<I...> /*indices*/) {
+  return (0U | ... | traits_of<decltype(std::get<I>(std::declval<G>()))>());
 }
 
 template <class G>
-constexpr unsigned facts_of_range() {
+constexpr unsigned traits_of_range() {
   using Item = std::ranges::range_reference_t<G>;
   if constexpr (!std::is_reference_v<Item>) {
-    return facts_of<Item>() | fact_if((facts_of<Item>() & temporary) != 0, fleeting);
+    return traits_of<Item>() | trait_if((traits_of<Item>() & temporary) != 0, temporary_item);
   } else if constexpr (std::ranges::borrowed_range<G> || std::ranges::view<std::remove_cvref_t<G>>) {
-    return facts_of<Item>();
+    return traits_of<Item>();
   } else {
-    return facts_of<std::remove_reference_t<Item>>();  // a temporary container's items are temporaries
+    return traits_of<std::remove_reference_t<Item>>();  // a temporary container's items are temporaries
   }
 }
 
 /// `G` is a reference for an lvalue, as forwarding deduces it.
 template <class G>
-constexpr unsigned facts_of() {
+constexpr unsigned traits_of() {
   using Bare = std::remove_cvref_t<G>;
   if constexpr (is_grad_set<Bare>) {
-    return in_set | on_any_device | fact_if(!std::is_void_v<typename Bare::mesh_type>, needs_mesh) |
-           fact_if(!std::is_lvalue_reference_v<G>, temporary);
+    return in_set | on_any_device | trait_if(!std::is_void_v<typename Bare::mesh_type>, needs_mesh) |
+           trait_if(!std::is_lvalue_reference_v<G>, temporary);
   } else if constexpr (RunTimeView<Bare>) {
     return on_any_device | needs_mesh;
   } else if constexpr (AnyTensor<G>) {
     using L = typename Bare::layout;
     return (std::is_same_v<typename Bare::device, Cuda> ? on_cuda : on_host) |
-           fact_if(std::is_const_v<std::remove_pointer_t<decltype(std::declval<G&>().data())>>, read_only) |
-           fact_if(is_owning<Bare> && !std::is_lvalue_reference_v<G>, temporary) |
-           fact_if(!L::placements.empty() || L::axes::stage_axis >= 0, needs_mesh) |
-           fact_if(has_kind<L>(PlacementKind::partial),
-                   std::is_same_v<typename Bare::device, Cuda> ? partial_on_cuda : partial_on_host);
+           trait_if(std::is_const_v<std::remove_pointer_t<decltype(std::declval<G&>().data())>>, read_only) |
+           trait_if(is_owning<Bare> && !std::is_lvalue_reference_v<G>, temporary) |
+           trait_if(!L::placements.empty() || L::axes::stage_axis >= 0, needs_mesh) |
+           trait_if(has_kind<L>(PlacementKind::partial),
+                    std::is_same_v<typename Bare::device, Cuda> ? partial_on_cuda : partial_on_host);
   } else if constexpr (NumberBuffer<G>) {
-    return (CudaBuffer<G> ? on_cuda : on_host) | fact_if(!Element<ElementOf<G>>, not_floating) |
-           fact_if(std::is_const_v<ElementOf<G>>, read_only) | fact_if(!BorrowedBuffer<G>, temporary);
+    return (CudaBuffer<G> ? on_cuda : on_host) | trait_if(!Element<ElementOf<G>>, not_floating) |
+           trait_if(std::is_const_v<ElementOf<G>>, read_only) | trait_if(!BorrowedBuffer<G>, temporary);
   } else if constexpr (std::ranges::input_range<G>) {
-    return facts_of_range<G>();
+    return traits_of_range<G>();
   } else if constexpr (TupleLike<G>) {
-    return facts_of_tuple<G>(std::make_index_sequence<std::tuple_size_v<Bare>>{});
+    return traits_of_tuple<G>(std::make_index_sequence<std::tuple_size_v<Bare>>{});
   } else {
     return unknown;
   }
 }
 
 template <class... G>
-constexpr bool any_is(unsigned facts) {
-  return ((0U | ... | facts_of<G>()) & facts) != 0;
+constexpr bool any_is(unsigned traits) {
+  return ((0U | ... | traits_of<G>()) & traits) != 0;
 }
 
 /// cuda.cuh specialises this for `Cuda`.
@@ -117,7 +117,7 @@ concept KernelsIncluded = std::is_same_v<Device, Cpu> || requires { PassesFor<De
 
 /// A view, an owning tensor, a contiguous range of numbers, a CUDA span, a `GradSet`, or a range or tuple of those.
 template <class G>
-concept Gradient = (!detail::any_is<G>(detail::unknown | detail::not_floating | detail::fleeting));
+concept Gradient = (!detail::any_is<G>(detail::unknown | detail::not_floating | detail::temporary_item));
 
 /// Writing to it changes the trainer's own elements.
 template <class G>
@@ -144,7 +144,7 @@ constexpr bool require_gradients() {
   static_assert(U == Use::read || !any_is<G...>(read_only),
                 "shardwise: const data cannot be clipped; pass writable gradients, or use grad_norm or clip_scale.");
   return require_elements<!any_is<G...>(not_floating)>() &&
-         require_borrowed<!any_is<G...>(U == Use::write ? temporary : fleeting)>() && sizeof...(G) > 0 &&
+         require_borrowed<!any_is<G...>(U == Use::write ? temporary : temporary_item)>() && sizeof...(G) > 0 &&
          ((U == Use::write ? WritableGradient<G> : Gradient<G>) && ...);
 }
 
@@ -171,7 +171,7 @@ constexpr void require_routes() {
 }
 
 template <class Device, class T>
-void measure_pending(const Job& job, std::span<const Keyed> entries, const MeasureTask& task, Measurement& into);
+void measure_pending(const Job& context, std::span<const Keyed> entries, const MeasureTask& task, Measurement& into);
 
 template <class Real>
 constexpr bool require_result_type() {

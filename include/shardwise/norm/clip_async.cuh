@@ -5,9 +5,9 @@
 #include <type_traits>
 #include <utility>
 
+#include "async_norm.cuh"
+#include "async_result.cuh"
 #include "clip.hpp"
-#include "protocol_async.cuh"
-#include "result_async.cuh"
 
 namespace shardwise {
 

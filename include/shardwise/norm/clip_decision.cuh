@@ -69,73 +69,74 @@ struct DecideArguments {
   const ExactSum* exact_sums = nullptr;
   ResultSlots result{};
   /// A step does so later, beside the norms of all its clip groups.
-  bool judges_copies = true;
+  bool checks_copies = true;
 };
 
 /// With no host to look closer, the pooled sketch itself must exceed both tolerances.
-__device__ inline bool pool_is_false(const Measurement& all, Wide global_norm) {
+__device__ inline bool pooled_copies_differ(const Measurement& all, Wide global_norm) {
   return sketch_exceeds(all.sketch, larger(two_norm(all.later_copies.squares) * Wide::of(own_tolerance),
                                            global_norm * Wide::of(global_tolerance)));
 }
 
-__device__ inline Decision decision_for(const DecideArguments& job, const ExactSum* exact) {
-  NormTask task = job.task;
-  if (job.live != nullptr) task.loss_scale = job.live->loss_scale;
-  return decide(*job.total, task, exact);
+__device__ inline Decision decision_for(const DecideArguments& args, const ExactSum* exact) {
+  NormTask task = args.task;
+  if (args.live != nullptr) task.loss_scale = args.live->loss_scale;
+  return decide(*args.total, task, exact);
 }
 
-__device__ inline Decision first_decision(const DecideArguments& job) {
-  const Agreement& agreement = job.total->agreement;
+__device__ inline Decision first_decision(const DecideArguments& args) {
+  const Agreement& agreement = args.total->agreement;
   if (const Fault fault = agreement.fault(); fault != Fault::none) {
     const auto is_innocent = [&](const Agreement& of_rank) {
       return fault == Fault::calls_differ ? of_rank.call == agreement.call : !of_rank.has(Agreement::local_problem);
     };
     int culprit = 0;
-    while (culprit + 1 < job.ranks && is_innocent(job.records[culprit].agreement)) ++culprit;
+    while (culprit + 1 < args.ranks && is_innocent(args.records[culprit].agreement)) ++culprit;
     return {.finite = false, .fault = fault, .culprit = culprit};
   }
-  const Decision decision = decision_for(job, nullptr);
-  const Measurement& all = job.total->measurement;
-  if (job.judges_copies && decision.finite && job.ranks > 1 && pool_is_false(all, two_norm(all.counted.squares)))
+  const Decision decision = decision_for(args, nullptr);
+  const Measurement& all = args.total->measurement;
+  if (args.checks_copies && decision.finite && args.ranks > 1 &&
+      pooled_copies_differ(all, two_norm(all.counted.squares)))
     return {.finite = false, .fault = Fault::false_replicas};
   return decision;
 }
 
 /// All threads of the block must call this.
-__device__ inline void fold_records(const DecideArguments& job) {
-  const Spaced<Record> records{job.records, sizeof(Record), job.ranks};
-  if (job.ranks == 1) {
-    if (thread_number() == 0) *job.total = records[0];
+__device__ inline void fold_records(const DecideArguments& args) {
+  const Spaced<Record> records{args.records, sizeof(Record), args.ranks};
+  if (args.ranks == 1) {
+    if (thread_number() == 0) *args.total = records[0];
     return;
   }
-  add_up(records.member(records[0].measurement), job.task.measure, true, job.total->measurement);
+  add_up(records.member(records[0].measurement), args.task.measure, true, args.total->measurement);
   const Agreement agreement = block_total(records.member(records[0].agreement), {.call = records[0].agreement.call},
                                           [](Agreement& total, const Agreement& next) { total.add(next); });
-  if (thread_number() == 0) job.total->agreement = agreement;
+  if (thread_number() == 0) args.total->agreement = agreement;
 }
 
 /// One block runs it, before the exact pass and again after. As one kernel, the decision is compiled only once.
 template <class = void>
-__global__ void __launch_bounds__(block_threads) decide_kernel(const __grid_constant__ DecideArguments job) {
-  if (job.records != nullptr) {
-    fold_records(job);
+__global__ void __launch_bounds__(block_threads) decide_kernel(const __grid_constant__ DecideArguments args) {
+  if (args.records != nullptr) {
+    fold_records(args);
     if (thread_number() == 0) {
-      *job.decision = first_decision(job);
-      *job.own_exact_sum = {};
+      *args.decision = first_decision(args);
+      *args.own_exact_sum = {};
     }
     __syncthreads();
     // If NCCL is aborted, the next gather ends without its data, and these records must not pass for it.
-    for (int rank = thread_number(); rank < job.ranks; rank += block_threads)
-      job.records[rank].agreement = {.flags = Agreement::calls_differ};
-  } else if (thread_number() == 0 && job.decision->needs_exact_sum) {
+    for (int rank = thread_number(); rank < args.ranks; rank += block_threads)
+      args.records[rank].agreement = {.flags = Agreement::calls_differ};
+  } else if (thread_number() == 0 && args.decision->needs_exact_sum) {
     ExactSum exact;
 #pragma unroll 1
-    for (int rank = 0; rank < job.ranks; ++rank) exact.add(job.exact_sums[rank]);
-    *job.decision = decision_for(job, &exact);
+    for (int rank = 0; rank < args.ranks; ++rank) exact.add(args.exact_sums[rank]);
+    *args.decision = decision_for(args, &exact);
   }
   if (thread_number() != 0) return;
-  if (job.for_host_functions != nullptr) *job.for_host_functions = *job.decision;
-  if (job.result.device != nullptr) job.result.write(*job.decision, !job.decision->finite);
+  if (args.for_host_functions != nullptr) *args.for_host_functions = *args.decision;
+  if (args.result.device != nullptr) args.result.write(*args.decision, !args.decision->finite);
 }
 
 struct MergeArguments {
@@ -153,13 +154,13 @@ struct MergeArguments {
 
 /// Adds what the host found in offloaded gradients to what the GPU found, if it had anything to measure.
 template <class = void>
-__global__ void merge_kernel(const __grid_constant__ MergeArguments job) {
+__global__ void merge_kernel(const __grid_constant__ MergeArguments args) {
   if (thread_number() != 0) return;
-  if (job.record != nullptr) {
-    if (!job.gpu_measured) *job.record = {job.proposal.now(), {}};
-    if (job.host_measurement != nullptr) job.record->measurement.add(*job.host_measurement, job.p);
-  } else if (job.decision->needs_exact_sum) {
-    job.exact->add(*job.host_exact);
+  if (args.record != nullptr) {
+    if (!args.gpu_measured) *args.record = {args.proposal.now(), {}};
+    if (args.host_measurement != nullptr) args.record->measurement.add(*args.host_measurement, args.p);
+  } else if (args.decision->needs_exact_sum) {
+    args.exact->add(*args.host_exact);
   }
 }
 

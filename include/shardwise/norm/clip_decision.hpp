@@ -62,7 +62,7 @@ class Rounding {
   /// Whether the true value might lie on the other side of the midpoint. Plain sums err by under
   /// `max_plain_additions` units in the last place, and the steps after them by a few more. A GPU's sums of floats err
   /// by under 2^-39, which is at most 2^14 more.
-  [[nodiscard]] SHARDWISE_HD bool in_doubt(bool has_float_sums) const {
+  [[nodiscard]] SHARDWISE_HD bool is_near_midpoint(bool has_float_sums) const {
     const int bound = max_plain_additions + 16 + (has_float_sums ? 1 << 14 : 0);
     return past_midpoint_ >= -bound && past_midpoint_ <= bound;
   }
@@ -70,7 +70,7 @@ class Rounding {
   [[nodiscard]] SHARDWISE_HD Dyadic midpoint() const { return {2 * down_.significand + 1, down_.exponent - 1}; }
 
   /// Takes the sign of the true value minus the midpoint.
-  SHARDWISE_HD void settle(int side) { past_midpoint_ = side; }
+  SHARDWISE_HD void set_side(int side) { past_midpoint_ = side; }
 
   [[nodiscard]] SHARDWISE_HD Dyadic nearest() const {
     const bool up = past_midpoint_ > 0 || (past_midpoint_ == 0 && down_.significand % 2 == 1);
@@ -175,7 +175,7 @@ SHARDWISE_HD inline double scale_for(Wide norm, const NormTask& task) {
   const bool promised_exact =
       task.rounds_to_float && order != Order::other && !record.agreement.has(Agreement::counts_f64);
   for (Rounding& rounding : roundings) {
-    if (!promised_exact || !rounding.in_doubt(record.agreement.has(Agreement::has_float_sums))) continue;
+    if (!promised_exact || !rounding.is_near_midpoint(record.agreement.has(Agreement::has_float_sums))) continue;
     ExactSum known = exact != nullptr ? *exact : ExactSum{};
     if (order == Order::infinity) {
       known.add(peak);
@@ -183,7 +183,7 @@ SHARDWISE_HD inline double scale_for(Wide norm, const NormTask& task) {
       decision.needs_exact_sum = true;
       continue;
     }
-    rounding.settle(
+    rounding.set_side(
         known.compare_with_power(rounding.midpoint(), Dyadic::of(task.loss_scale), order == Order::two ? 2 : 1));
   }
   decision.float_norm_bits = FloatFormat::narrow(double_bits(Wide::of(roundings[1].nearest())));

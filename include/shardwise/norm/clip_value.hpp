@@ -1,7 +1,7 @@
 // Clipping each element of the gradients by its value.
 #pragma once
 
-#include "dispatch.hpp"
+#include "run_call.hpp"
 
 namespace shardwise {
 namespace detail {
@@ -14,9 +14,9 @@ inline NormCall clamp_call(const double& limit) {
           .takes_partials = false};
 }
 
-inline void clamp_all(const Job& job) {
-  measure_and_agree(job, nullptr);
-  job.table.edit({Edit::Kind::clamp, bit_cast<double>(job.call.limit_bits)});
+inline void clamp_all(const Job& context) {
+  measure_and_agree(context, nullptr);
+  context.table.edit({Edit::Kind::clamp, bit_cast<double>(context.call.limit_bits)});
 }
 
 }  // namespace detail

@@ -11,7 +11,7 @@ namespace shardwise::detail {
 
 struct Job;
 /// Reduces and measures the Partial entries of one device and element type. Only programs that have any compile it.
-using PendingMeasurer = void (*)(const Job& job, std::span<const Keyed> entries, const MeasureTask& task,
+using PendingMeasurer = void (*)(const Job& context, std::span<const Keyed> entries, const MeasureTask& task,
                                  Measurement& into);
 
 struct GradList : TensorList {

@@ -10,23 +10,23 @@
 #include <vector>
 
 #include "arguments.hpp"
-#include "table.hpp"
+#include "grad_table.hpp"
 
 namespace shardwise {
 namespace detail {
 
 /// One `add`: its name, and for a callable, the way to find its buffer.
-struct Member {
-  explicit Member(std::string_view member_name) : name(member_name) {}
-  virtual ~Member() = default;
+struct SetItem {
+  explicit SetItem(std::string_view item_name) : name(item_name) {}
+  virtual ~SetItem() = default;
   virtual void find(GradList& /*list*/) {}
 
   std::string name;
 };
 
 template <class Finder>
-struct FoundMember final : Member {
-  FoundMember(std::string_view member_name, Finder callable) : Member(member_name), finder(std::move(callable)) {}
+struct CallableItem final : SetItem {
+  CallableItem(std::string_view item_name, Finder callable) : SetItem(item_name), finder(std::move(callable)) {}
 
   void find(GradList& list) override {
     decltype(auto) found = finder();
@@ -36,26 +36,26 @@ struct FoundMember final : Member {
   Finder finder;
 };
 
-struct SetState {
+struct GradSetState {
   std::shared_ptr<MeshState> mesh;  // first, so that it outlives the table's device passes
   Grid grid;
   GradList fixed;
-  std::vector<std::unique_ptr<Member>> members;
+  std::vector<std::unique_ptr<SetItem>> items;
   Array<int> left_out;  // ascending places in `fixed`
   bool finds_anew = false;
   bool stale = true;
   bool unverified = true;
   GradTable table;
 
-  Member& enrol(std::unique_ptr<Member> member) {
+  SetItem& add_item(std::unique_ptr<SetItem> item) {
     stale = unverified = true;
-    return *members.emplace_back(std::move(member));
+    return *items.emplace_back(std::move(item));
   }
 
   template <class G>
   void add(std::string_view name, G& gradient) {
-    const Member& member = enrol(std::make_unique<Member>(name));
-    Collector{.list = fixed, .position = {member.name.c_str()}, .keeps_views = true, .remembers = true}.add(gradient);
+    const SetItem& item = add_item(std::make_unique<SetItem>(name));
+    Collector{.list = fixed, .position = {item.name.c_str()}, .keeps_views = true, .remembers = true}.add(gradient);
   }
 
   void add_to(GradList& list) {
@@ -64,7 +64,7 @@ struct SetState {
     if (!left_out.empty()) leave_out(list.entries, first);
     if (unverified) list.unverified.push_back(&unverified);
     if (!finds_anew) return;
-    for (const auto& member : members) member->find(list);
+    for (const auto& item : items) item->find(list);
   }
 
   SHARDWISE_COLD void leave_out(Array<Entry>& entries, int first) const {
@@ -120,15 +120,15 @@ class GradSet {
     requires std::invocable<Finder&>
   auto add(std::string_view name, Finder finder) {
     if constexpr (accepts<std::invoke_result_t<Finder&>>()) {
-      state_->enrol(std::make_unique<detail::FoundMember<Finder>>(name, std::move(finder)));
+      state_->add_item(std::make_unique<detail::CallableItem<Finder>>(name, std::move(finder)));
       state_->finds_anew = true;
     }
   }
 
   /// How many times `add` was called.
-  [[nodiscard]] std::size_t size() const { return state_->members.size(); }
+  [[nodiscard]] std::size_t size() const { return state_->items.size(); }
 
-  friend detail::SetState& state_of(const GradSet& set) { return *set.state_; }
+  friend detail::GradSetState& state_of(const GradSet& set) { return *set.state_; }
 
  private:
   template <class G>
@@ -143,7 +143,7 @@ class GradSet {
     return detail::require_gradients<detail::Use::write, G>();
   }
 
-  detail::Unmoved<std::unique_ptr<detail::SetState>> state_{std::make_unique<detail::SetState>()};
+  detail::Unmoved<std::unique_ptr<detail::GradSetState>> state_{std::make_unique<detail::GradSetState>()};
 };
 
 template <AnyMesh M>

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "../agreement/agree.hpp"
-#include "call.hpp"
-#include "table.hpp"
+#include "grad_table.hpp"
+#include "options.hpp"
 
 namespace shardwise::detail {
 
@@ -20,7 +20,7 @@ struct NormCall {
   /// Hash replicated gradients, to find out whether their copies are bit-equal.
   bool hashes_copies = false;
   /// Not null if a `NormStream` has measured the gradients already.
-  Observer* norm_stream = nullptr;
+  CustomPass* norm_stream = nullptr;
   /// Further values that must be the same on all ranks.
   std::span<const NamedValue> more{};
 
@@ -82,7 +82,7 @@ struct Job {
   const Problems* more_problems = nullptr;
   std::span<const SharedValue> shared{};
   /// For an optimizer's step, which runs `check_copies` itself. It brings more flags, and receives the folded record.
-  Record* kept = nullptr;
+  Record* step_record = nullptr;
 };
 
 /// Checks at run time what the types could not, such as the rules for an `AnyView`.
@@ -129,25 +129,28 @@ inline Agreement propose(const CallDescription& call, const GradTable& table) {
 
 /// Collective. Measures this rank's gradients, unless `task` is null, and folds the ranks' records into one. Returns
 /// that record if all ranks agree, and otherwise throws on all of them.
-[[gnu::noinline]] inline Record measure_and_agree(const Job& job, const MeasureTask* task) {
+[[gnu::noinline]] inline Record measure_and_agree(const Job& context, const MeasureTask* task) {
   Problems problems;
-  if (job.more_problems != nullptr && !job.more_problems->empty()) problems = *job.more_problems;
-  check_call(job.call, job.table, problems);
-  Signature signature = job.call.signature();
-  if (job.mesh != nullptr) signature.add({"scratch limit", job.mesh->scratch_limit});
-  if (job.mesh != nullptr && job.channel != job.mesh->stage.get()) add_stage_failure(signature, *job.mesh);
-  const CallDescription call{signature, job.table, problems, job.shared};
-  Record record{.agreement = propose(call, job.table), .measurement = {}};
+  if (context.more_problems != nullptr && !context.more_problems->empty()) problems = *context.more_problems;
+  check_call(context.call, context.table, problems);
+  Signature signature = context.call.signature();
+  if (context.mesh != nullptr) signature.add({"scratch limit", context.mesh->scratch_limit});
+  if (context.mesh != nullptr && context.channel != context.mesh->stage.get())
+    add_stage_failure(signature, *context.mesh);
+  const CallDescription call{signature, context.table, problems, context.shared};
+  Record record{.agreement = propose(call, context.table), .measurement = {}};
   if (task != nullptr && problems.empty()) {
-    Observer* observer = job.call.options.statistics != nullptr ? job.call.options.statistics : job.call.norm_stream;
-    record.measurement = observer != nullptr ? observer->measure(job, *task) : job.table.measure(*task);
-    record.agreement.set(Agreement::compare_each_tensor, task->sketch && !job.table.list.unverified.empty());
+    CustomPass* custom =
+        context.call.options.statistics != nullptr ? context.call.options.statistics : context.call.norm_stream;
+    record.measurement = custom != nullptr ? custom->measure(context, *task) : context.table.measure(*task);
+    record.agreement.set(Agreement::compare_each_tensor, task->sketch && !context.table.list.unverified.empty());
   }
-  if (job.kept != nullptr) record.agreement.flags |= job.kept->agreement.flags;
+  if (context.step_record != nullptr) record.agreement.flags |= context.step_record->agreement.flags;
   const double p = task != nullptr ? task->p : 2;
-  const PartialCheck partials =
-      job.mesh != nullptr ? PartialCheck{&ReducedBuffers::of(*job.mesh), job.mesh->cuda.get()} : PartialCheck{};
-  agree_on(call, job.channel, record, partials,
+  const PartialCheck partials = context.mesh != nullptr
+                                    ? PartialCheck{&ReducedBuffers::of(*context.mesh), context.mesh->cuda.get()}
+                                    : PartialCheck{};
+  agree_on(call, context.channel, record, partials,
            [p](Measurement& total, const Measurement& next) { total.add(next, p); });
   return record;
 }

@@ -1,14 +1,14 @@
 // A blocking norm or clip from start to end: measure, agree, decide, check the copies, and only then write.
 #pragma once
 
-#include "copies.hpp"
+#include "compare_copies.hpp"
 
 namespace shardwise::detail {
 
 /// Collective. Reduces the Partial entries, and returns all ranks' measurement of the results.
-SHARDWISE_COLD inline Measurement measure_partials(const Job& job, const MeasureTask& task) {
-  const GradTable& table = job.table;
-  Array<Keyed>& order = job.table.pending_order;
+SHARDWISE_COLD inline Measurement measure_partials(const Job& context, const MeasureTask& task) {
+  const GradTable& table = context.table;
+  Array<Keyed>& order = context.table.pending_order;
   order.clear();
   for (int i = 0; i < table.states.size(); ++i) {
     const EntryState& entry_state = table.states[i];
@@ -29,36 +29,36 @@ SHARDWISE_COLD inline Measurement measure_partials(const Job& job, const Measure
            table.list.entries[order[last].index].view->grid == view.grid)
       ++last;
     table.list.pending_measurers[view.memory.on_cuda ? 1 : 0][static_cast<int>(view.memory.type)](
-        job, {order.data() + first, order.data() + last}, task, reduced);
+        context, {order.data() + first, order.data() + last}, task, reduced);
   }
-  fold(job.channel, reduced, [&task](Measurement& total, const Measurement& next) { total.add(next, task.p); });
+  fold(context.channel, reduced, [&task](Measurement& total, const Measurement& next) { total.add(next, task.p); });
   return reduced;
 }
 
 /// Collective. Returns the norm and the scale, and multiplies the gradients by that scale if the call writes.
-[[gnu::noinline]] inline Decision take_norm(const Job& job) {
+[[gnu::noinline]] inline Decision take_norm(const Job& context) {
   const IeeeMode ieee;
-  const NormTask task = job.call.task(job.table.has_copies);
+  const NormTask task = context.call.task(context.table.has_copies);
 
   // One exchange carries both this rank's sums and its side of the agreement.
-  Record record = measure_and_agree(job, &task.measure);
-  if (job.call.options.statistics != nullptr) job.call.options.statistics->after_agreement(job);
+  Record record = measure_and_agree(context, &task.measure);
+  if (context.call.options.statistics != nullptr) context.call.options.statistics->after_agreement(context);
   Measurement& all = record.measurement;
-  if (record.agreement.has(Agreement::has_partials)) all.add(measure_partials(job, task.measure), task.measure.p);
+  if (record.agreement.has(Agreement::has_partials)) all.add(measure_partials(context, task.measure), task.measure.p);
 
   // All ranks now have the same record, so they decide alike.
   Decision decision = decide(record, task, nullptr);
-  if (job.kept != nullptr) *job.kept = record;
+  if (context.step_record != nullptr) *context.step_record = record;
   if (!decision.finite) return decision;
-  if (job.kept == nullptr) check_copies(job, record, all.counted.squares);
+  if (context.step_record == nullptr) check_copies(context, record, all.counted.squares);
 
   // Rarely, the norm lies so near the midpoint of two floats that only an exact sum can round it.
   if (decision.needs_exact_sum) {
-    ExactSum exact = job.table.sum_exactly(task.measure.order == Order::two);
-    fold(job.channel, exact, [](ExactSum& total, const ExactSum& next) { total.add(next); });
+    ExactSum exact = context.table.sum_exactly(task.measure.order == Order::two);
+    fold(context.channel, exact, [](ExactSum& total, const ExactSum& next) { total.add(next); });
     decision = decide(record, task, &exact);
   }
-  if (job.call.writes) job.table.edit({Edit::Kind::scale, decision.scale});
+  if (context.call.writes) context.table.edit({Edit::Kind::scale, decision.scale});
   return decision;
 }
 

@@ -94,7 +94,7 @@ void add_with_rule(const std::shared_ptr<OptimizerCore>& core, const NewParamete
 /// `rest` is the gradient, and then the 16-bit copy if there is one. What is wrong is kept for the next step, since an
 /// error here would reach only this rank.
 template <class Options, class P, class... Rest>
-void add_parameter(const std::shared_ptr<CoreWith<Options>>& core, const NewParameter& added, const P& parameter,
+void add_parameter(const std::shared_ptr<CoreWithOptions<Options>>& core, const NewParameter& added, const P& parameter,
                    const Rest&... rest) {
   const int group = added.options.group;
   const bool lacks_copy = sizeof...(Rest) == 1 && data_of(parameter).copy_is_stale != nullptr;

@@ -15,10 +15,10 @@ class DeviceSteps {
   /// Enqueues a copy of the host's progress and options to the device.
   virtual void push() = 0;
   /// After a step has ended. Throws if options are unpublished, and else completes the result.
-  virtual void conclude(StepResult& result) = 0;
+  virtual void complete_result(StepResult& result) = 0;
   /// Called when the host takes a result. Returns what was wrong with the published options. After a failure, the next
   /// step hashes the copies of the parameters again.
-  virtual Problems note_outcome(bool failed) = 0;
+  virtual Problems on_result_taken(bool failed) = 0;
 };
 
 }  // namespace shardwise::detail

@@ -1,7 +1,7 @@
 // A dynamic loss scale, for host and device.
 #pragma once
 
-#include "../norm/call.hpp"
+#include "../norm/options.hpp"
 
 namespace shardwise {
 

@@ -12,9 +12,9 @@
 namespace shardwise {
 namespace detail {
 
-class StreamState final : public Observer {
+class NormStreamState final : public CustomPass {
  public:
-  StreamState(std::shared_ptr<MeshState> state, const Grid& grid, const NormOptions& chosen)
+  NormStreamState(std::shared_ptr<MeshState> state, const Grid& grid, const NormOptions& chosen)
       : mesh(std::move(state)), options(chosen), grid_(grid) {}
 
   std::shared_ptr<MeshState> mesh;
@@ -69,14 +69,14 @@ class StreamState final : public Observer {
     return fed;
   }
 
-  Measurement measure(const Job& job, const MeasureTask& task) override {
+  Measurement measure(const Job& context, const MeasureTask& task) override {
     const Measurement total = streamed();
     // Elements that were fed twice must count once, the options may have changed since a bucket was fed, and a step
     // needs hashes of replicas where other calls need sketches. Then the pass is made after all.
-    const bool usable = elements_of(job.table) == elements_ && !mixed_tasks_ && task.p == task_.p &&
+    const bool usable = elements_of(context.table) == elements_ && !mixed_tasks_ && task.p == task_.p &&
                         (!task.sketch || (task_.sketch && task_.hashes == task.hashes));
     steps_end_rounds_ = task.hashes;
-    return usable ? total : job.table.measure(task);
+    return usable ? total : context.table.measure(task);
   }
 
  private:
@@ -208,7 +208,7 @@ template <class M>
 class NormStream {
  public:
   explicit NormStream(const M& mesh, const NormOptions& options = {})
-      : state_(std::make_unique<detail::StreamState>(state_of(mesh), grid_of(mesh), options)) {}
+      : state_(std::make_unique<detail::NormStreamState>(state_of(mesh), grid_of(mesh), options)) {}
 
   /// A change of `p` or `check_replicas` within a round makes its end read all gradients again.
   NormOptions& options() { return state_->options; }
@@ -236,7 +236,7 @@ class NormStream {
     return finish(detail::clip_call<detail::Use::write>(max_norm, options()));
   }
 
-  friend detail::StreamState& state_of(NormStream& stream) { return *stream.state_; }
+  friend detail::NormStreamState& state_of(NormStream& stream) { return *stream.state_; }
 
  private:
   ClipResult finish(detail::NormCall call) {
@@ -248,7 +248,7 @@ class NormStream {
     });
   }
 
-  detail::Unmoved<std::unique_ptr<detail::StreamState>> state_;
+  detail::Unmoved<std::unique_ptr<detail::NormStreamState>> state_;
 };
 
 }  // namespace shardwise

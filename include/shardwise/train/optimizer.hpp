@@ -36,7 +36,7 @@ template <class M, class Options>
 class Optimizer {
  public:
   explicit Optimizer(const M& mesh, const Options& options = {})
-      : core_(std::make_shared<detail::CoreWith<Options>>(state_of(mesh), grid_of(mesh), options)) {}
+      : core_(std::make_shared<detail::CoreWithOptions<Options>>(state_of(mesh), grid_of(mesh), options)) {}
 
   Optimizer(Optimizer&&) noexcept = default;
   Optimizer& operator=(Optimizer&&) noexcept = default;
@@ -192,7 +192,7 @@ class Optimizer {
     return core_->mesh->run(operation, [&] { return use(detail::AsyncSteps<Options>::of(*core_)); });
   }
 
-  detail::Unmoved<std::shared_ptr<detail::CoreWith<Options>>> core_;  // a `ShardedParams` watches it
+  detail::Unmoved<std::shared_ptr<detail::CoreWithOptions<Options>>> core_;  // a `ShardedParams` watches it
 };
 
 template <class M>

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "../norm/first_copy.hpp"
+#include "../norm/first_copy_broadcast.hpp"
 #include "device_steps.hpp"
 #include "loss_scaler.hpp"
 #include "managed_gradients.hpp"
@@ -23,16 +23,16 @@
 namespace shardwise::detail {
 
 struct ClipGroup {
-  std::unique_ptr<SetState> gradients;
+  std::unique_ptr<GradSetState> gradients;
   double max_norm = 0;
-  FirstCopies first_copies{};
+  FirstCopyBroadcast broadcast{};
 };
 
 class OptimizerCore {
  public:
   OptimizerCore(std::shared_ptr<MeshState> mesh_state, const Grid& ranks) : mesh(std::move(mesh_state)), grid(ranks) {
     add_clip_group(0);
-    for (SetState* set : {&replicas.parameters, &replicas.state}) attach(*set);
+    for (GradSetState* set : {&replicas.parameters, &replicas.state}) attach(*set);
     // A parameter that is left out of a load keeps its own count, though the optimizer's changes.
     const auto bring_up_to_date = [this] {
       pull();
@@ -75,7 +75,7 @@ class OptimizerCore {
   [[nodiscard]] virtual UpdateSettings settings_of(int group, double step) const = 0;
 
   int add_clip_group(const double& max_norm) {
-    attach(*clip_groups.emplace_back(ClipGroup{std::make_unique<SetState>(), max_norm}).gradients);
+    attach(*clip_groups.emplace_back(ClipGroup{std::make_unique<GradSetState>(), max_norm}).gradients);
     results.resize(clip_groups.size());
     return static_cast<int>(clip_groups.size()) - 1;
   }
@@ -97,8 +97,8 @@ class OptimizerCore {
       if (parameters.changed()) push();  // so that a replay fails
     };
     if (!views[0]->absent) add_count(text({name, ".step"}), parameter.steps, bring_up_to_date, take_count, "step");
-    for (int s = 0; s < UpdatePiece::may_be_strided; ++s) {
-      if (views[s] != nullptr) written.add(*views[s], s);
+    for (int i = 0; i < UpdatePiece::may_be_strided; ++i) {
+      if (views[i] != nullptr) written.add(*views[i], i);
     }
     replicas.note_new_parameter();
   }
@@ -196,7 +196,7 @@ class OptimizerCore {
     return shared_;
   }
 
-  StepResult step(const StepOptions& options, StreamState* stream) {
+  StepResult step(const StepOptions& options, NormStreamState* norm_stream) {
     return mesh->run("step", [&] {
       const IeeeMode ieee;
       pull();
@@ -206,9 +206,9 @@ class OptimizerCore {
       check_tensors(step_problems_);
       check_groups(step_problems_);
       check_scaler(step_problems_, progress.scaler);
-      StepResult result = measure(options, stream);
+      StepResult result = measure(options, norm_stream);
       for (int i = 0; !result.skipped && i < records_.size(); ++i)
-        clip_groups[i].first_copies.pass_if_unequal(*mesh, clip_groups[i].gradients->table, records_[i]);
+        clip_groups[i].broadcast.run_if_unequal(*mesh, clip_groups[i].gradients->table, records_[i]);
       update(options, result.skipped);
       result.saturated = parameters.take_saturated();
       managed_.end_step();
@@ -224,7 +224,7 @@ class OptimizerCore {
     return uses_all_cores && mesh->cores.chosen == 0 ? Cores{mesh->cores.share, mesh->cores.share} : mesh->cores;
   }
 
-  void attach(SetState& set) const {
+  void attach(GradSetState& set) const {
     set.mesh = mesh;
     set.grid = grid;
   }
@@ -256,9 +256,10 @@ class OptimizerCore {
       found.add({"the optimizer has a loss scale from set_loss_scale, so leave loss_scale out of the options"});
   }
 
-  StepResult measure(const StepOptions& options, StreamState* stream) {
-    NormOptions norm = stream != nullptr ? merged_options(options.norm, stream->options, step_problems_) : options.norm;
-    if (stream != nullptr) check_one_loss_scale(stream->options, step_problems_);
+  StepResult measure(const StepOptions& options, NormStreamState* norm_stream) {
+    NormOptions norm =
+        norm_stream != nullptr ? merged_options(options.norm, norm_stream->options, step_problems_) : options.norm;
+    if (norm_stream != nullptr) check_one_loss_scale(norm_stream->options, step_problems_);
     if (owns_loss_scale) norm.loss_scale = progress.scaler.scale;
     bool finite = true;
     bool skipped = false;
@@ -273,8 +274,8 @@ class OptimizerCore {
       const std::span<const SharedValue> shared = shared_options(i);
       GradTable* table = &clip_groups[i].gradients->current();
       table->host.prepare(table->on_host.list(), cores());
-      call.norm_stream = stream;
-      if (stream != nullptr) table = fed = &stream->finish_for(*table, count, step_problems_);
+      call.norm_stream = norm_stream;
+      if (norm_stream != nullptr) table = fed = &norm_stream->finish_for(*table, count, step_problems_);
       const ProfilerRange range(table->device.get(), call.operation);
       await_offloads(*mesh, *table);
       const Decision decision = take_norm({.call = call,
@@ -283,7 +284,7 @@ class OptimizerCore {
                                            .mesh = mesh.get(),
                                            .more_problems = &step_problems_,
                                            .shared = shared,
-                                           .kept = &records_[i]});
+                                           .step_record = &records_[i]});
       results[i] = result_of<float>(decision);
       finite &= decision.finite;
       skipped |= skip_rule(options.skip_above, norm.p).applies(decision, norm.loss_scale);

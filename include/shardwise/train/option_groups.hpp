@@ -13,9 +13,9 @@ namespace shardwise::detail {
 
 /// The core with its groups' options.
 template <class Options>
-class CoreWith final : public OptimizerCore {
+class CoreWithOptions final : public OptimizerCore {
  public:
-  CoreWith(std::shared_ptr<MeshState> mesh_state, const Grid& ranks, const Options& options)
+  CoreWithOptions(std::shared_ptr<MeshState> mesh_state, const Grid& ranks, const Options& options)
       : OptimizerCore(std::move(mesh_state), ranks), groups{options} {}
 
   std::deque<Options> groups;

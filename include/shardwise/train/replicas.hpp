@@ -3,15 +3,15 @@
 
 #include <cstdint>
 
-#include "../norm/dispatch.hpp"
+#include "../norm/run_call.hpp"
 
 namespace shardwise::detail {
 
 /// Steps keep equal copies equal, so they are compared only after they have been set from outside.
 class Replicas {
  public:
-  SetState parameters;
-  SetState state;
+  GradSetState parameters;
+  GradSetState state;
   /// Asynchronous steps compare hashes, which they take anew when this is set.
   bool device_must_hash = false;
 
@@ -34,7 +34,7 @@ class Replicas {
     device_must_hash = true;
   }
 
-  static void compare(SetState& set) {
+  static void compare(GradSetState& set) {
     if (set.grid.size == 1) return;
     const NormCall call{.operation = "step, which needs equal copies of each parameter and its state"};
     compare_copies_exactly(

@@ -206,9 +206,9 @@ class ShardedParams {
   static constexpr bool copies = !std::is_same_v<storage_device, compute_device>;
   using Compute = detail::Local<compute_device>;
   template <class Options>
-  using AddToOptimizer = std::function<void(const std::shared_ptr<detail::CoreWith<Options>>&)>;
+  using AddToOptimizer = std::function<void(const std::shared_ptr<detail::CoreWithOptions<Options>>&)>;
   template <class Options>
-  using Attached = std::vector<std::weak_ptr<detail::CoreWith<Options>>>;
+  using Attached = std::vector<std::weak_ptr<detail::CoreWithOptions<Options>>>;
 
   struct OwnedParameter {
     std::tuple<AddToOptimizer<AdamWOptions>, AddToOptimizer<SgdOptions>> add_to;
@@ -218,7 +218,7 @@ class ShardedParams {
 
   template <class Options>
   static void add_to_each(const OwnedParameter& owned,
-                          const std::vector<std::weak_ptr<detail::CoreWith<Options>>>& optimizers) {
+                          const std::vector<std::weak_ptr<detail::CoreWithOptions<Options>>>& optimizers) {
     for (const auto& optimizer : optimizers) {
       if (const auto core = optimizer.lock()) std::get<AddToOptimizer<Options>>(owned.add_to)(core);
     }

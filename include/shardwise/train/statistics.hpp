@@ -50,8 +50,8 @@ class GradStats final : public GradStatsBase {
     Census of_first;
   };
 
-  detail::Measurement measure(const detail::Job& job, const detail::MeasureTask& plain) override {
-    detail::GradTable& table = job.table;
+  detail::Measurement measure(const detail::Job& context, const detail::MeasureTask& plain) override {
+    detail::GradTable& table = context.table;
     detail::MeasureTask task = plain;
     task.census = true;
     on_host_.assign(table.on_host.pieces.size() + 1, {});
@@ -82,13 +82,13 @@ class GradStats final : public GradStatsBase {
     return total;
   }
 
-  void after_agreement(const detail::Job& job) override {
-    const std::uint64_t names = group_pieces(job.table);
-    if (job.channel != nullptr) {
-      require_same_names(job, names);
-      fold_groups(job.mesh->stage ? *job.mesh->stage : *job.channel);
+  void after_agreement(const detail::Job& context) override {
+    const std::uint64_t names = group_pieces(context.table);
+    if (context.channel != nullptr) {
+      require_same_names(context, names);
+      fold_groups(context.mesh->stage ? *context.mesh->stage : *context.channel);
     }
-    const auto loss_scale = detail::Wide::of(job.call.options.loss_scale);
+    const auto loss_scale = detail::Wide::of(context.call.options.loss_scale);
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
       const Census& census = groups_[i];
       TensorStats& stats = tensors_[i];
@@ -142,19 +142,20 @@ class GradStats final : public GradStatsBase {
   }
 
   /// Every stage hears of a mismatch in any, so that none goes on to write.
-  void require_same_names(const detail::Job& job, std::uint64_t names) const {
+  void require_same_names(const detail::Job& context, std::uint64_t names) const {
     struct Check {
       std::uint64_t names;
       std::uint64_t differ;
     } check{names, 0};
-    fold(job.mesh->stage ? job.mesh->stage.get() : job.channel, check,
+    fold(context.mesh->stage ? context.mesh->stage.get() : context.channel, check,
          [](Check& all, const Check& next) { all.differ |= next.differ | (all.names ^ next.names); });
-    if (job.mesh->stage) fold(job.channel, check, [](Check& all, const Check& next) { all.differ |= next.differ; });
+    if (context.mesh->stage)
+      fold(context.channel, check, [](Check& all, const Check& next) { all.differ |= next.differ; });
     if (check.differ == 0) return;
     detail::fail_together(
-        *job.channel,
+        *context.channel,
         detail::text(
-            {job.call.operation,
+            {context.call.operation,
              ": statistics need the same names on all ranks of a stage; list a tensor that a rank lacks as empty:"}),
         detail::text({"has ", tensors_.size(), " names"}));
   }

@@ -34,9 +34,9 @@ class DeviceStepResult : public detail::DeviceResult {
     state_->wait(awaited);
     const auto steps = steps_.lock();
     const detail::gpu::ResultOnHost& found =
-        state_->checked(steps ? steps->note_outcome(state_->has_failed()) : detail::Problems{});
+        state_->checked(steps ? steps->on_result_taken(state_->has_failed()) : detail::Problems{});
     StepResult result{detail::result_of<float>(found.decision), found.skipped, {}};
-    if (steps) steps->conclude(result);
+    if (steps) steps->complete_result(result);
     return result;
   }
 
@@ -50,7 +50,7 @@ template <class Options>
 class AsyncSteps final : public DeviceSteps {
  public:
   /// Makes it on first use. From then on the optimizer takes no more parameters.
-  static AsyncSteps& of(CoreWith<Options>& core) {
+  static AsyncSteps& of(CoreWithOptions<Options>& core) {
     if (!core.on_device) {
       core.fix_list();
       core.on_device = std::make_shared<AsyncSteps>(core);
@@ -58,7 +58,7 @@ class AsyncSteps final : public DeviceSteps {
     return static_cast<AsyncSteps&>(*core.on_device);
   }
 
-  explicit AsyncSteps(CoreWith<Options>& core)
+  explicit AsyncSteps(CoreWithOptions<Options>& core)
       : core_(core),
         group_count_(static_cast<int>(core.groups.size())),
         clip_groups_(static_cast<int>(core.clip_groups.size())),
@@ -74,7 +74,7 @@ class AsyncSteps final : public DeviceSteps {
       has_host_parameters_ |= batch.on_host() && batch.bytes() > 0;
     }
     streams_.set(core.written.streams);
-    for (ClipGroup& group : core.clip_groups) group.first_copies.list(group.gradients->current());
+    for (ClipGroup& group : core.clip_groups) group.broadcast.plan(group.gradients->current());
     *progress_for_host_ = core.progress;
     outside_graphs([&](cudaStream_t stream) {
       SHARDWISE_CUDA(cudaMemsetAsync, &state_->copies, 0, sizeof(Record), stream);
@@ -122,7 +122,7 @@ class AsyncSteps final : public DeviceSteps {
     result.mark_decided();
     for (int i = 0; sends_copies(options) && i < clip_groups_; ++i) {
       ClipGroup& group = core_.clip_groups[i];
-      group.first_copies.pass_on_device(*core_.mesh->cuda, *group.gradients->table.device, out.device_skipped(),
+      group.broadcast.enqueue_on_device(*core_.mesh->cuda, *group.gradients->table.device, out.device_skipped(),
                                         problems.empty());
     }
     for (int i = 0; i < batch_count_; ++i) core_.parameters.batches[i].enqueue(&plans_.get()[i].settings, stream);
@@ -153,7 +153,7 @@ class AsyncSteps final : public DeviceSteps {
     core_.progress = *progress_for_host_;
   }
 
-  void conclude(StepResult& result) override {
+  void complete_result(StepResult& result) override {
     if (const int group = first_unpublished_group(); group >= 0) {
       fail({"step_async: the options of group ", group,
             " were changed but not published, so replays still use the old "
@@ -164,7 +164,7 @@ class AsyncSteps final : public DeviceSteps {
     result.saturated = core_.parameters.take_saturated();
   }
 
-  Problems note_outcome(bool failed) override {
+  Problems on_result_taken(bool failed) override {
     core_.replicas.device_must_hash |= failed;  // the trainer may mend them
     return options_are_invalid_ ? option_problems_ : std::exchange(option_problems_, {});
   }
@@ -202,7 +202,7 @@ class AsyncSteps final : public DeviceSteps {
     core_.replicas.device_must_hash = false;
     outside_graphs([&](cudaStream_t stream) {
       SHARDWISE_CUDA(cudaMemsetAsync, &state_->copies, 0, sizeof(Record), stream);
-      for (SetState* set : {&core_.replicas.parameters, &core_.replicas.state}) {
+      for (GradSetState* set : {&core_.replicas.parameters, &core_.replicas.state}) {
         GradTable& table = set->current();
         if (!table.problems.empty() || !table.has_copies || !table.uses_cuda()) continue;
         gpu::Passes& passes = passes_of(table, core_.mesh->cuda.get());
@@ -230,19 +230,19 @@ class AsyncSteps final : public DeviceSteps {
     check_scaler(problems, core_.progress.scaler);
     options_are_invalid_ = !problems.empty();
     if (options_are_invalid_) option_problems_ = problems;
-    gpu::PublishArguments<Options> job{.state = state_.get(),
-                                       .copy_for_host = progress_for_host_.get(),
-                                       .progress = core_.progress,
-                                       .sets_progress = sets_progress,
-                                       .sets_loss_scale = sets_loss_scale,
-                                       .invalid = options_are_invalid_};
-    for (int i = 0; i < clip_groups_; ++i) job.lists += balance_of(core_.shared_options(i));
+    gpu::PublishArguments<Options> args{.state = state_.get(),
+                                        .copy_for_host = progress_for_host_.get(),
+                                        .progress = core_.progress,
+                                        .sets_progress = sets_progress,
+                                        .sets_loss_scale = sets_loss_scale,
+                                        .invalid = options_are_invalid_};
+    for (int i = 0; i < clip_groups_; ++i) args.lists += balance_of(core_.shared_options(i));
     outside_graphs([&](cudaStream_t stream) {
-      for (int first = 0; first < group_count_; first += job.most_groups) {
-        job.groups = groups_.get() + first;
-        job.group_count = smaller(job.most_groups, group_count_ - first);
-        std::copy_n(published_groups_.begin() + first, job.group_count, job.values);
-        gpu::launch(gpu::publish_kernel<Options>, job, 1, stream);
+      for (int first = 0; first < group_count_; first += args.most_groups) {
+        args.groups = groups_.get() + first;
+        args.group_count = smaller(args.most_groups, group_count_ - first);
+        std::copy_n(published_groups_.begin() + first, args.group_count, args.values);
+        gpu::launch(gpu::publish_kernel<Options>, args, 1, stream);
       }
     });
   }
@@ -269,7 +269,7 @@ class AsyncSteps final : public DeviceSteps {
     target.total = totals_.get() + clip_group;
     target.live = &state_->live;
     for (int i = 0; sends_copies(options) && i < clip_groups_; ++i)
-      target.sends += core_.clip_groups[i].first_copies.balance();
+      target.sends += core_.clip_groups[i].broadcast.balance();
     AsyncNorm norm(call, core_.clip_groups[clip_group].gradients->current(), core_.mesh.get(),
                    AsyncKernels::of<Options>());
     const ProfilerRange range(&norm.passes(), call.operation);
@@ -278,7 +278,7 @@ class AsyncSteps final : public DeviceSteps {
     result.note(problems);
   }
 
-  CoreWith<Options>& core_;
+  CoreWithOptions<Options>& core_;
   int gpu_ = current_gpu();
   int group_count_;
   int clip_groups_;

@@ -41,15 +41,15 @@ struct PublishArguments {
 };
 
 template <class Options>
-__global__ void publish_kernel(const __grid_constant__ PublishArguments<Options> job) {
-  if (thread_number() < job.group_count) job.groups[thread_number()] = job.values[thread_number()];
+__global__ void publish_kernel(const __grid_constant__ PublishArguments<Options> args) {
+  if (thread_number() < args.group_count) args.groups[thread_number()] = args.values[thread_number()];
   if (thread_number() != 0) return;
-  if (job.sets_progress) job.state->progress = job.progress;
-  if (job.sets_loss_scale) job.state->progress.scaler.scale = job.progress.scaler.scale;
-  job.state->live.lists = job.lists;
-  job.state->live.copies = &job.state->copies;
-  job.state->live.invalid = job.invalid;
-  job.state->derive(job.copy_for_host);
+  if (args.sets_progress) args.state->progress = args.progress;
+  if (args.sets_loss_scale) args.state->progress.scaler.scale = args.progress.scaler.scale;
+  args.state->live.lists = args.lists;
+  args.state->live.copies = &args.state->copies;
+  args.state->live.invalid = args.invalid;
+  args.state->derive(args.copy_for_host);
 }
 
 /// One batch of parameters' place among the groups, and its settings for this step.
@@ -83,42 +83,43 @@ __device__ inline bool has_false_replicas(const Record* totals, int clip_groups)
   Wide largest;
   for (int i = 0; i < clip_groups; ++i) largest = larger(largest, two_norm(totals[i].measurement.counted.squares));
   bool any = false;
-  for (int i = 0; i < clip_groups; ++i) any |= pool_is_false(totals[i].measurement, largest);
+  for (int i = 0; i < clip_groups; ++i) any |= pooled_copies_differ(totals[i].measurement, largest);
   return any;
 }
 
 /// One block decides whether the step is taken, and writes the settings of its updates.
 template <class Options>
-__global__ void __launch_bounds__(block_threads) plan_kernel(const __grid_constant__ PlanArguments<Options> job) {
-  Decision decision = job.decisions[0];
+__global__ void __launch_bounds__(block_threads) plan_kernel(const __grid_constant__ PlanArguments<Options> args) {
+  Decision decision = args.decisions[0];
   bool skipped = false;
 #pragma unroll 1
-  for (int i = 0; i < job.clip_groups; ++i) {
-    const Decision& next = job.decisions[i];
+  for (int i = 0; i < args.clip_groups; ++i) {
+    const Decision& next = args.decisions[i];
     if (decision.fault == Fault::none && next.fault != Fault::none) decision = next;
     decision.finite &= next.finite;
-    skipped |= job.skip_rule.applies(next, job.state->live.loss_scale);
-    if (thread_number() == 0) job.decisions_for_host[i] = next;
+    skipped |= args.skip_rule.applies(next, args.state->live.loss_scale);
+    if (thread_number() == 0) args.decisions_for_host[i] = next;
   }
-  if (decision.finite && job.totals != nullptr && has_false_replicas(job.totals, job.clip_groups)) {
+  if (decision.finite && args.totals != nullptr && has_false_replicas(args.totals, args.clip_groups)) {
     decision = {.finite = false, .fault = Fault::false_replicas};
     skipped = true;
   }
   const bool failed = decision.fault != Fault::none;
 #pragma unroll 1
-  for (int i = thread_number(); i < job.batch_count; i += block_threads) {
-    BatchPlan& batch = job.batches[i];
-    UpdateSettings settings = settings_for(job.groups[batch.group], job.state->progress.steps - batch.missed_steps + 1);
-    settings.set_scale(job.decisions[batch.clip_group].scale);
-    settings.zeroes_gradients = (job.zeroes_gradients || batch.clears_gradients) && !failed;
+  for (int i = thread_number(); i < args.batch_count; i += block_threads) {
+    BatchPlan& batch = args.batches[i];
+    UpdateSettings settings =
+        settings_for(args.groups[batch.group], args.state->progress.steps - batch.missed_steps + 1);
+    settings.set_scale(args.decisions[batch.clip_group].scale);
+    settings.zeroes_gradients = (args.zeroes_gradients || batch.clears_gradients) && !failed;
     settings.skips = skipped || batch.is_idle;
     batch.settings = settings;
   }
   __syncthreads();  // the count of steps is about to change
   if (thread_number() != 0) return;
-  if (!failed) job.state->progress.advance(decision.finite, skipped);
-  job.state->derive(job.copy_for_host);
-  job.result.write(decision, skipped);
+  if (!failed) args.state->progress.advance(decision.finite, skipped);
+  args.state->derive(args.copy_for_host);
+  args.result.write(decision, skipped);
 }
 
 }  // namespace shardwise::detail::gpu

@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "../norm/call.hpp"
+#include "../norm/options.hpp"
 
 namespace shardwise {
 
@@ -63,16 +63,16 @@ struct StepResult : ClipResult {
 
 namespace detail {
 
-/// Each option of the norm may be set on the step or on its stream.
-inline NormOptions merged_options(const NormOptions& of_step, const NormOptions& of_stream, Problems& problems) {
+/// Each option of the norm may be set on the step or on its `NormStream`.
+inline NormOptions merged_options(const NormOptions& of_step, const NormOptions& of_norm_stream, Problems& problems) {
   const auto pick = [&]<class T>(const char* name, T NormOptions::* member) {
     const auto same = [&](const NormOptions& a, const NormOptions& b) {
       if constexpr (std::is_same_v<T, double>) return bits_of(a.*member) == bits_of(b.*member);
       return a.*member == b.*member;
     };
-    if (!same(of_step, {}) && !same(of_stream, {}) && !same(of_step, of_stream))
+    if (!same(of_step, {}) && !same(of_norm_stream, {}) && !same(of_step, of_norm_stream))
       problems.add({"the step and its NormStream have different values of ", name, "; set it on one of them"});
-    return same(of_step, {}) ? of_stream.*member : of_step.*member;
+    return same(of_step, {}) ? of_norm_stream.*member : of_step.*member;
   };
   return {pick("p", &NormOptions::p), pick("eps", &NormOptions::eps), pick("loss_scale", &NormOptions::loss_scale),
           pick("check_replicas", &NormOptions::check_replicas), pick("statistics", &NormOptions::statistics)};

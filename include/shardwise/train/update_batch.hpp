@@ -58,7 +58,7 @@ struct UpdateKernels {
   void (*enqueue_copy)(void*, const void*, std::size_t, CudaStream) = nullptr;
   void (*wait)(CudaStream) = nullptr;
   bool has_f16 = false;
-  int sizes[UpdateStreams::count] = {};  // 0 for a stream that is not used
+  int sizes[UpdateStreams::count] = {};  // 0 for an array that is not used
 
   template <class Device, class Kind>
   static UpdateKernels of() {
@@ -84,19 +84,19 @@ struct UpdateKernels {
   bool operator==(const UpdateKernels&) const = default;
 };
 
-/// One parameter's streams, before it has a place in a batch.
+/// One parameter's arrays, before it has a place in a batch.
 struct ParameterPiece {
   UpdatePiece piece;
   Strides strides[UpdatePiece::stride_count];
 
-  /// One view for each stream, null where it is not used.
+  /// One view for each array, null where it is not used.
   ParameterPiece(std::span<const ViewData* const> views, std::uint64_t rounding_key) {
     const ViewData& parameter = *views[0];
     piece.count = parameter.count;
-    for (std::size_t s = 0; s < views.size(); ++s) {
-      if (views[s] == nullptr) continue;
-      piece.streams.at[s] = views[s]->memory.data;
-      if (s < UpdatePiece::may_be_strided && views[s]->strided) set(static_cast<int>(s), views[s]->local.merged());
+    for (std::size_t i = 0; i < views.size(); ++i) {
+      if (views[i] == nullptr) continue;
+      piece.streams.at[i] = views[i]->memory.data;
+      if (i < UpdatePiece::may_be_strided && views[i]->strided) set(static_cast<int>(i), views[i]->local.merged());
     }
     Strides in_whole = parameter.local;
     std::int64_t stride = 1;
@@ -218,8 +218,8 @@ class UpdateBatch {
 
   [[nodiscard]] bool* flag_for_gpu() const { return static_cast<bool*>(staged_.get()) + list_bytes(); }
 
-  void run_kernel(const UpdateStreams& streams, std::int64_t count) const {
-    if (key.kernels.on_host(settings, streams, count)) __atomic_store_n(&saturated_on_host_, true, __ATOMIC_RELAXED);
+  void run_kernel(const UpdateStreams& arrays, std::int64_t count) const {
+    if (key.kernels.on_host(settings, arrays, count)) __atomic_store_n(&saturated_on_host_, true, __ATOMIC_RELAXED);
   }
 
   SHARDWISE_COLD void zero_gradient(const UpdatePiece& piece, std::int64_t begin, std::int64_t end) const {
@@ -239,10 +239,10 @@ class UpdateBatch {
     counter -= begin;
     if (piece.strides[0] < 0 && piece.strides[1] < 0 && piece.strides[2] < 0) {
       const std::int64_t whole_steps = (end - begin) & -step;
-      UpdateStreams streams{.counter = static_cast<std::uint32_t>(counter + begin)};
-      for (int s = 0; s < UpdateStreams::count; ++s)
-        streams.at[s] = static_cast<std::byte*>(piece.streams.at[s]) + begin * key.kernels.sizes[s];
-      run_kernel(streams, whole_steps);
+      UpdateStreams arrays{.counter = static_cast<std::uint32_t>(counter + begin)};
+      for (int i = 0; i < UpdateStreams::count; ++i)
+        arrays.at[i] = static_cast<std::byte*>(piece.streams.at[i]) + begin * key.kernels.sizes[i];
+      run_kernel(arrays, whole_steps);
       begin += whole_steps;
     }
     for (; begin < end; begin += UpdatePiece::tile)
@@ -254,26 +254,26 @@ class UpdateBatch {
                                       std::int64_t step, std::int64_t counter) const {
     alignas(64) std::byte buffers[UpdateStreams::count][UpdatePiece::tile * sizeof(double)];
     const std::int64_t padded = ceil_div(count, step) * step;
-    UpdateStreams streams{.counter = static_cast<std::uint32_t>(counter)};
-    const auto move = [&](Direction direction, int s) {
-      const bool strided = s < UpdatePiece::may_be_strided && piece.strides[s] >= 0;
-      std::byte* dense = static_cast<std::byte*>(piece.streams.at[s]) + (strided ? 0 : first * key.kernels.sizes[s]);
+    UpdateStreams arrays{.counter = static_cast<std::uint32_t>(counter)};
+    const auto move = [&](Direction direction, int i) {
+      const bool strided = i < UpdatePiece::may_be_strided && piece.strides[i] >= 0;
+      std::byte* dense = static_cast<std::byte*>(piece.streams.at[i]) + (strided ? 0 : first * key.kernels.sizes[i]);
       if (strided)
-        return transfer(direction, piece.streams.at[s], strides_[piece.strides[s]], key.kernels.sizes[s], first, count,
-                        buffers[s]);
+        return transfer(direction, piece.streams.at[i], strides_[piece.strides[i]], key.kernels.sizes[i], first, count,
+                        buffers[i]);
       const bool packs = direction == Direction::pack;
-      std::memcpy(packs ? buffers[s] : dense, packs ? dense : buffers[s], count * key.kernels.sizes[s]);
+      std::memcpy(packs ? buffers[i] : dense, packs ? dense : buffers[i], count * key.kernels.sizes[i]);
     };
-    for (int s = 0; s < UpdateStreams::count; ++s) {
-      if (key.kernels.sizes[s] == 0) continue;
-      move(Direction::pack, s);
-      std::memset(buffers[s] + count * key.kernels.sizes[s], 0, (padded - count) * key.kernels.sizes[s]);
-      streams.at[s] = buffers[s];
+    for (int i = 0; i < UpdateStreams::count; ++i) {
+      if (key.kernels.sizes[i] == 0) continue;
+      move(Direction::pack, i);
+      std::memset(buffers[i] + count * key.kernels.sizes[i], 0, (padded - count) * key.kernels.sizes[i]);
+      arrays.at[i] = buffers[i];
     }
-    run_kernel(streams, padded);
-    for (int s = 0; s < UpdateStreams::count; ++s) {
-      if (key.kernels.sizes[s] != 0 && (s != UpdateStreams::grad || settings.zeroes_gradients))
-        move(Direction::unpack, s);
+    run_kernel(arrays, padded);
+    for (int i = 0; i < UpdateStreams::count; ++i) {
+      if (key.kernels.sizes[i] != 0 && (i != UpdateStreams::grad || settings.zeroes_gradients))
+        move(Direction::unpack, i);
     }
   }
 

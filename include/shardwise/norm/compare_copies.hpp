@@ -102,7 +102,7 @@ class CopyCheck {
     // Row 0 says which tensors this rank wants to see whole, and each later row what a child wants.
     std::byte* wanted = wanted_.resize((tree.child_count + 1) * count);
     for (std::size_t i = 0; i < count; ++i) {
-      wanted[i] = std::byte{tree.parent >= 0 && screen(group[i].index, mine[i], parents[i], tree.parent)};
+      wanted[i] = std::byte{tree.parent >= 0 && needs_elements(group[i].index, mine[i], parents[i], tree.parent)};
     }
     Receive receives[TreeNeighbours::most_children];
     for (int child = 0; child < tree.child_count; ++child) {
@@ -123,11 +123,11 @@ class CopyCheck {
   }
 
   /// Whether the elements must be compared. Copies of unequal length are judged here.
-  SHARDWISE_COLD bool screen(int index, const Summary& mine, const Summary& theirs, int parent) {
+  SHARDWISE_COLD bool needs_elements(int index, const Summary& mine, const Summary& theirs, int parent) {
     const Wide own = two_norm(theirs.profile.squares);
     if (mine.count != theirs.count) {
       if (mine.count == 0 || theirs.count == 0) {
-        judge(index, two_norm(mine.profile.squares) + own, own, parent);  // a missing copy is zeros
+        report_if_too_far(index, two_norm(mine.profile.squares) + own, own, parent);  // a missing copy is zeros
       } else {
         findings_.add({table_.list.entries[index].label(), " has ", mine.count, " elements, but ", theirs.count,
                        " on rank ", parent});
@@ -141,7 +141,7 @@ class CopyCheck {
     return sketch_exceeds(difference, larger(own * Wide::of(own_tolerance / 5), suspicion_limit(*global_squares_)));
   }
 
-  SHARDWISE_COLD void judge(int index, Wide distance, Wide own, int parent) {
+  SHARDWISE_COLD void report_if_too_far(int index, Wide distance, Wide own, int parent) {
     const Wide limit = global_squares_ == nullptr ? Wide{}
                                                   : larger(own * Wide::of(own_tolerance),
                                                            two_norm(*global_squares_) * Wide::of(global_tolerance));
@@ -184,7 +184,7 @@ class CopyCheck {
       findings_.add(
           {entry.label(), " differs from the copy on rank ", tree.parent, ", first at local element ", first_unequal});
     } else if (theirs != nullptr) {
-      judge(index, Wide::of(__builtin_sqrt(squares), exponent), own, tree.parent);
+      report_if_too_far(index, Wide::of(__builtin_sqrt(squares), exponent), own, tree.parent);
     }
   }
 
@@ -215,20 +215,20 @@ class CopyCheck {
 };
 
 /// Collective. Throws if copies differ by an amount that matters beside a global norm with these squares.
-inline void check_copies(const Job& job, const Record& record, const PowerSum& global_squares) {
-  if (job.channel == nullptr || job.channel->size() == 1 || !job.call.options.check_replicas) return;
+inline void check_copies(const Job& context, const Record& record, const PowerSum& global_squares) {
+  if (context.channel == nullptr || context.channel->size() == 1 || !context.call.options.check_replicas) return;
   if (record.agreement.has(Agreement::compare_each_tensor) || record.measurement.hash != 0 ||
       sketch_exceeds(record.measurement.sketch, suspicion_limit(global_squares))) {
-    CopyCheck(*job.channel, job.table, &global_squares).run(job.call.operation);
+    CopyCheck(*context.channel, context.table, &global_squares).run(context.call.operation);
   }
-  job.table.list.mark_verified();
+  context.table.list.mark_verified();
 }
 
 /// Collective. Throws if copies differ in any bit.
-inline void compare_copies_exactly(const Job& job) {
+inline void compare_copies_exactly(const Job& context) {
   const IeeeMode ieee;
-  measure_and_agree(job, nullptr);
-  CopyCheck(*job.channel, job.table, nullptr).run(job.call.operation);
+  measure_and_agree(context, nullptr);
+  CopyCheck(*context.channel, context.table, nullptr).run(context.call.operation);
 }
 
 }  // namespace shardwise::detail

@@ -15,21 +15,21 @@ namespace detail {
 struct Job;
 
 /// Replaces a call's pass over the gradients, to gather statistics too or to reuse what a `NormStream` has summed.
-class Observer {
+class CustomPass {
  public:
   /// It must not throw an `Error`, since the other ranks would not.
-  virtual Measurement measure(const Job& job, const MeasureTask& task) = 0;
+  virtual Measurement measure(const Job& context, const MeasureTask& task) = 0;
   /// All ranks call it, so it may communicate.
-  virtual void after_agreement(const Job& /*job*/) {}
+  virtual void after_agreement(const Job& /*context*/) {}
 
  protected:
-  ~Observer() = default;
+  ~CustomPass() = default;
 };
 
 }  // namespace detail
 
 /// What `NormOptions::statistics` points to. Its only kind is `GradStats`, which train.hpp defines.
-class GradStatsBase : public detail::Observer {
+class GradStatsBase : public detail::CustomPass {
  protected:
   ~GradStatsBase() = default;
 };

@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "../kernels/cuda/passes.cuh"
+#include "async_host_work.hpp"
 #include "clip_decision.cuh"
-#include "offload_async.hpp"
 #include "protocol.hpp"
 
 namespace shardwise::detail {
@@ -23,7 +23,7 @@ struct AsyncScratch final : gpu::Passes::Extra {
   DeviceMemory<Record> total = allocate_on_gpu<Record>();
   DeviceMemory<Decision> decision = allocate_on_gpu<Decision>();
   PinnedMemory<HostMailbox> mailbox = allocate_pinned<HostMailbox>();
-  std::unique_ptr<HostSide> host;
+  std::unique_ptr<HostWorkQueue> host;
 };
 
 /// The kernels are passed in, so that only files that make an asynchronous call compile them.
@@ -85,12 +85,12 @@ class AsyncNorm {
     if (problems.empty() && !table_.on_host.pieces.empty()) prepare_host_work();
     passes_.begin(target.stream, target.capturing);
     measure_and_decide(proposal);
-    sum_exactly_and_settle();
+    sum_exactly_and_decide();
   }
 
   /// Enqueues the rest of a clip, which scales the gradients if the call writes.
   void enqueue_scaling() {
-    with_host(HostFlight::finish, [&] {
+    with_host(HostWork::finish, [&] {
       if (call_.writes) passes_.enqueue_edit({}, &target_.decision->scale, target_.stream);
     });
   }
@@ -110,17 +110,17 @@ class AsyncNorm {
 
   void prepare_host_work() {
     if (channel_ != nullptr) mesh_->follow_offloads();
-    if (!scratch_.host) scratch_.host = std::make_unique<HostSide>();
-    flight_ = &scratch_.host->next_flight(table_, table_.cores_on(mesh_));
-    flight_->task = task_;
-    flight_->scales = call_.writes;
-    flight_->mailbox = scratch_.mailbox.get();
+    if (!scratch_.host) scratch_.host = std::make_unique<HostWorkQueue>();
+    host_work_ = &scratch_.host->next_work(table_, table_.cores_on(mesh_));
+    host_work_->task = task_;
+    host_work_->scales = call_.writes;
+    host_work_->mailbox = scratch_.mailbox.get();
   }
 
   template <class Enqueue>
   void with_host(cudaHostFn_t function, Enqueue enqueue) {
-    if (flight_ == nullptr) return enqueue();
-    scratch_.host->beside(target_.stream, function, *flight_, enqueue);
+    if (host_work_ == nullptr) return enqueue();
+    scratch_.host->beside(target_.stream, function, *host_work_, enqueue);
   }
 
   /// Returns where all ranks' values are.
@@ -134,21 +134,21 @@ class AsyncNorm {
 
   [[nodiscard]] ExactSum* own_exact_sum() const { return scratch_.exact_sums.get() + scratch_.ranks; }
 
-  [[nodiscard]] gpu::DecideArguments deciding() const {
+  [[nodiscard]] gpu::DecideArguments decide_arguments() const {
     return {.task = task_,
             .live = target_.live,
             .ranks = scratch_.ranks,
             .total = target_.total != nullptr ? target_.total : scratch_.total.get(),
             .decision = target_.decision,
-            .for_host_functions = flight_ != nullptr ? &scratch_.mailbox->decision : nullptr};
+            .for_host_functions = host_work_ != nullptr ? &scratch_.mailbox->decision : nullptr};
   }
 
   void measure_and_decide(const Proposal& proposal) {
     Record* mine = scratch_.records.get() + scratch_.ranks;
-    with_host(HostFlight::measure,
+    with_host(HostWork::measure,
               [&] { passes_.enqueue_measure(task_.measure, proposal, mine, false, target_.stream); });
-    if (flight_ != nullptr || passes_.empty()) {
-      const Measurement* of_host = flight_ != nullptr ? &scratch_.mailbox->measurement : nullptr;
+    if (host_work_ != nullptr || passes_.empty()) {
+      const Measurement* of_host = host_work_ != nullptr ? &scratch_.mailbox->measurement : nullptr;
       gpu::launch(kernels_.merge,
                   {.record = mine,
                    .proposal = proposal,
@@ -157,27 +157,27 @@ class AsyncNorm {
                    .p = task_.measure.p},
                   1, target_.stream);
     }
-    gpu::DecideArguments job = deciding();
-    job.records = gather(scratch_.records.get());
-    job.own_exact_sum = own_exact_sum();
-    job.judges_copies = target_.total == nullptr;
-    gpu::launch(kernels_.decide, job, 1, target_.stream);
+    gpu::DecideArguments args = decide_arguments();
+    args.records = gather(scratch_.records.get());
+    args.own_exact_sum = own_exact_sum();
+    args.checks_copies = target_.total == nullptr;
+    gpu::launch(kernels_.decide, args, 1, target_.stream);
   }
 
-  void sum_exactly_and_settle() {
-    with_host(HostFlight::sum_exactly, [&] {
+  void sum_exactly_and_decide() {
+    with_host(HostWork::sum_exactly, [&] {
       passes_.enqueue_exact_sum(task_.measure.order == Order::two, own_exact_sum(), &target_.decision->needs_exact_sum,
                                 target_.stream);
     });
-    if (flight_ != nullptr) {
+    if (host_work_ != nullptr) {
       gpu::launch(kernels_.merge,
                   {.exact = own_exact_sum(), .host_exact = &scratch_.mailbox->exact, .decision = target_.decision}, 1,
                   target_.stream);
     }
-    gpu::DecideArguments job = deciding();
-    job.exact_sums = gather(scratch_.exact_sums.get());
-    job.result = target_.result;
-    gpu::launch(kernels_.decide, job, 1, target_.stream);
+    gpu::DecideArguments args = decide_arguments();
+    args.exact_sums = gather(scratch_.exact_sums.get());
+    args.result = target_.result;
+    gpu::launch(kernels_.decide, args, 1, target_.stream);
   }
 
   const NormCall& call_;
@@ -190,7 +190,7 @@ class AsyncNorm {
   NormTask task_;
   AsyncScratch& scratch_;
   Target target_{};
-  HostFlight* flight_ = nullptr;
+  HostWork* host_work_ = nullptr;
 };
 
 }  // namespace shardwise::detail

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "clip_decision.cuh"
-#include "table.hpp"
+#include "grad_table.hpp"
 
 namespace shardwise {
 namespace detail {

@@ -32,7 +32,7 @@ inline constexpr bool record_takes_host =
 template <class... G>
 GradTable* table_of_lone_set(const MeshState* mesh, G&... gradients) {
   if constexpr (sizeof...(G) == 1 && (is_grad_set<std::remove_const_t<G>> && ...)) {
-    SetState& set = (state_of(gradients), ...);
+    GradSetState& set = (state_of(gradients), ...);
     if (mesh == nullptr || set.mesh.get() == mesh) return &set.current();
   }
   return nullptr;

@@ -4,14 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "copies.hpp"
+#include "compare_copies.hpp"
 
 namespace shardwise::detail {
 
 /// The gradients of one group of holders are packed together, and pass down a binary tree in rounds.
-class FirstCopies {
+class FirstCopyBroadcast {
  public:
-  void list(const GradTable& table) {
+  void plan(const GradTable& table) {
     gradients_.clear();
     groups_.clear();
     balance_ = 0;
@@ -32,21 +32,21 @@ class FirstCopies {
   [[nodiscard]] std::uint64_t balance() const { return balance_; }
 
   /// Collective, if the folded record says that the table's copies are not bit-equal. It waits.
-  void pass_if_unequal(MeshState& mesh, const GradTable& table, const Record& record) {
+  void run_if_unequal(MeshState& mesh, const GradTable& table, const Record& record) {
     if (record.measurement.hash == 0) return;
-    list(table);
+    plan(table);
     if (!mesh.cuda || record.agreement.has(Agreement::has_copies_on_host)) {
-      pass_through_host(mesh.for_host_bytes(), table.device.get());
+      run_through_host(mesh.for_host_bytes(), table.device.get());
     } else if (table.uses_cuda()) {
-      pass_on_device(*mesh.cuda, *table.device, nullptr, true);
+      enqueue_on_device(*mesh.cuda, *table.device, nullptr, true);
       mesh.cuda->wait();
     }
   }
 
   /// Collective over each group of holders, for gradients that are all on GPUs. It only enqueues. `skipped` is null,
   /// or a flag in device memory that cancels the writes. A rank that is not `sound` leaves its gradients alone.
-  void pass_on_device(CudaChannel& channel, DevicePasses& device, const bool* skipped, bool sound) {
-    pass(channel, device.lasting_buffer(buffer_bytes()), [&](const Memory& memory, Transfer part) {
+  void enqueue_on_device(CudaChannel& channel, DevicePasses& device, const bool* skipped, bool sound) {
+    send_down_trees(channel, device.lasting_buffer(buffer_bytes()), [&](const Memory& memory, Transfer part) {
       if (part.direction == Direction::unpack) part.skipped = skipped;
       if (sound) device.enqueue_transfer(memory.type, part);
     });
@@ -71,8 +71,8 @@ class FirstCopies {
   };
 
   /// Collective over each group of holders. `device` is needed only for gradients on a GPU.
-  void pass_through_host(Channel& channel, DevicePasses* device) {
-    pass(channel, host_buffer_.resize(buffer_bytes()), [device](const Memory& memory, const Transfer& part) {
+  void run_through_host(Channel& channel, DevicePasses* device) {
+    send_down_trees(channel, host_buffer_.resize(buffer_bytes()), [device](const Memory& memory, const Transfer& part) {
       if (memory.on_cuda) return device->transfer_with_host(memory.type, part);
       transfer(part.direction, part.block, part.strides, size_of(memory.type), part.first, part.count, part.buffer);
     });
@@ -85,7 +85,7 @@ class FirstCopies {
   }
 
   template <class Copy>
-  void pass(Channel& channel, std::byte* buffer, Copy copy) const {
+  void send_down_trees(Channel& channel, std::byte* buffer, Copy copy) const {
     for (int group = 0; group < groups_.size(); ++group) {
       const TreeNeighbours& tree = groups_[group].tree;
       for (std::int64_t begin = 0; begin < groups_[group].bytes; begin += round_bytes) {

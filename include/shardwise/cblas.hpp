@@ -11,8 +11,8 @@
 
 namespace shardwise {
 
-/// Pass one to `matmul`. Keeping it keeps the scratch that 16-bit and oddly strided operands pass through.
-/// The CBLAS library chooses its own threads.
+/// Pass one to `matmul` for tensors on the host. Keep it between calls to reuse the scratch that 16-bit and oddly
+/// strided operands are copied to. The CBLAS library chooses its own threads.
 struct Cblas : detail::BlasScratch<Cpu> {
  private:
   template <class, class>
@@ -38,6 +38,7 @@ struct Cblas : detail::BlasScratch<Cpu> {
   }
 };
 
+/// Returns `matmul(Cblas{}, a, b)`. Any scratch is allocated anew each time.
 template <AnyTensor A, AnyTensor B>
 [[nodiscard]] auto matmul(const A& a, const B& b) {
   return matmul(Cblas{}, a, b);

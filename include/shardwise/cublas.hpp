@@ -11,9 +11,11 @@
 
 namespace shardwise {
 
-/// Borrows the trainer's handle. Each product runs on its target's stream, and leaves the handle as it was.
+/// Pass one to `matmul` for tensors on CUDA. Each product runs on its target's stream.
 class Cublas : public detail::BlasScratch<Cuda> {
  public:
+  /// Borrows the trainer's handle, and leaves its settings as they were after each product. Throws `Error` if it is
+  /// null.
   explicit Cublas(cublasHandle_t handle) : handle_(handle) {
     if (handle == nullptr) detail::fail({"sw::Cublas needs a handle, but got a null one"});
   }

@@ -10,10 +10,12 @@ struct CUstream_st;
 
 namespace shardwise {
 
+/// The device of tensors in host memory.
 struct Cpu {
   static constexpr const char* name = "cpu";
 };
 
+/// The device of tensors that a GPU works on.
 struct Cuda {
   static constexpr const char* name = "cuda";
 };
@@ -41,6 +43,7 @@ class CudaSpan {
   CudaStream stream_ = nullptr;
 };
 
+/// Returns a span of the `count` elements at `pointer`, which the trainer uses on `stream`. It checks nothing.
 template <class T>
 CudaSpan<T> cuda_span(T* pointer, std::size_t count, CudaStream stream = nullptr) {
   return {pointer, count, stream};

@@ -14,6 +14,7 @@
 
 namespace shardwise {
 
+/// The most dimensions that a tensor can have.
 inline constexpr int max_dims = 8;
 
 /// Placements in canonical order. Name one through `LayoutOn`, which sorts them.
@@ -24,6 +25,7 @@ struct Layout {
       detail::PlacementTraits<P>::template info<MeshAxes>...};
 };
 
+/// Returns the placements as text, such as "{Shard<0, dp>, Ragged<ep>}".
 template <class MeshAxes, class... P>
 std::string to_string(Layout<MeshAxes, P...> layout) {
   return detail::describe(layout.placements);
@@ -77,6 +79,7 @@ constexpr bool avoids(LayoutFault fault, int dims = max_dims) {
 
 }  // namespace detail
 
+/// This and the next five are the rules that a layout `L` must obey. `LayoutOn` checks them all.
 template <class L>
 concept EachAxisOnce = (detail::avoids<L>(detail::axis_used_twice));
 
@@ -125,7 +128,8 @@ struct Selection {
   std::size_t count = 0;
 };
 
-/// Shards stably sorted by dimension, then the rest in mesh order, less those that an unnamed axis means anyway.
+/// Shards come first, stably sorted by dimension, and then the other placements in mesh order. A placement is dropped
+/// if leaving its axis unnamed means the same.
 constexpr Selection canonical_order(std::span<const PlacementInfo> placements, int stage_axis) {
   Selection order;
   for (int key = 0; key < max_dims + max_axes; ++key) {
@@ -160,7 +164,7 @@ constexpr auto canonical_layout() {
 
 }  // namespace detail
 
-/// The layout of a `Dims`-dimensional tensor on the mesh type `M`. Equal layouts are one type.
+/// The layout of a `Dims`-dimensional tensor with the placements `P` on the mesh type `M`. Equal layouts are one type.
 template <class M, int Dims, class... P>
 using LayoutOn = decltype(detail::canonical_layout<typename M::axes, Dims, P...>());
 

@@ -11,12 +11,14 @@
 
 namespace shardwise {
 
+/// The reductions that a `Partial` tensor may be waiting for.
 struct Sum {};
 struct Avg {};
 struct Max {};
 struct Min {};
 
-/// Pieces of ceil(n / k) along dimension `Dim`. Two shards of one dimension nest in the order written.
+/// Each of the k ranks along `Axis` holds up to ceil(n / k) of the n indices of dimension `Dim`. Two shards of one
+/// dimension nest in the order written.
 template <int Dim, class Axis>
 struct Shard {};
 
@@ -24,7 +26,7 @@ struct Shard {};
 template <class Axis>
 struct Replicate {};
 
-/// The value is `Op` over the ranks' local values, not yet taken.
+/// The tensor's value is the reduction `Op` of the local values along `Axis`, which has not been taken yet.
 template <class Axis, class Op = Sum>
 struct Partial {};
 
@@ -96,6 +98,7 @@ SHARDWISE_COLD inline std::string describe(std::span<const PlacementInfo> placem
 
 }  // namespace detail
 
+/// A `Shard`, `Replicate`, `Partial`, `Ragged` or `Tied`.
 template <class P>
 concept Placement = requires { typename detail::PlacementTraits<P>::axis; };
 

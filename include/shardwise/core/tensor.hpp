@@ -9,14 +9,16 @@
 
 namespace shardwise {
 
-/// Dense and row-major. It can be moved but not copied, and a const tensor is read-only. Its views follow a move.
-/// Once it is destroyed or assigned another tensor, any call that uses one of them throws.
+/// This rank's block of a tensor, in dense row-major memory that it owns. It can be moved but not copied, and a const
+/// one is read-only. Its views stay valid after a move. Once it is destroyed or assigned another tensor, any call that
+/// uses one of those views throws.
 template <class T, int Dims, class Device, class L>
 class Tensor : public detail::Distributed<T, Dims, Device, L> {
  public:
   Tensor(detail::ViewData data, detail::Storage storage)
       : detail::Distributed<T, Dims, Device, L>(std::move(data)), storage_(std::move(storage)) {}
 
+  /// The first element of this rank's block.
   [[nodiscard]] T* data() { return static_cast<T*>(storage_.get()); }
   [[nodiscard]] const T* data() const { return static_cast<const T*>(storage_.get()); }
 
@@ -25,6 +27,7 @@ class Tensor : public detail::Distributed<T, Dims, Device, L> {
   [[nodiscard]] auto elements() const& { return span_of(data()); }
   void elements() && = delete;
 
+  /// Returns a view of the same elements.
   [[nodiscard]] View<T, Dims, Device, L> view() & { return View<T, Dims, Device, L>(data_of(*this)); }
   [[nodiscard]] View<const T, Dims, Device, L> view() const& { return View<const T, Dims, Device, L>(data_of(*this)); }
   void view() && = delete;
@@ -68,6 +71,7 @@ concept AnyTensor = requires(const std::remove_cvref_t<X>& tensor) { detail::as_
 template <class X>
 concept TensorOrBuffer = AnyTensor<X> || PlainBuffer<X>;
 
+/// The type of an owning tensor with the placements `P` on the mesh type `M`.
 template <class M, class T, int Dims, class Device, class... P>
 using TensorOn = Tensor<T, Dims, Device, LayoutOn<M, Dims, P...>>;
 

@@ -19,22 +19,25 @@ namespace shardwise {
 template <std::size_t Dims>
 using Shape = std::array<std::int64_t, Dims>;
 
-/// The extents of a whole tensor, not of one rank's block.
+/// Returns the shape with these extents, which are those of a whole tensor and not of one rank's block.
 template <std::integral... Extents>
 constexpr Shape<sizeof...(Extents)> shape(Extents... extents) {
   return {static_cast<std::int64_t>(extents)...};
 }
 
+/// A `CudaSpan`.
 template <class B>
 concept CudaBuffer = detail::is_cuda_span<std::remove_cvref_t<B>>;
 
+/// A contiguous range, such as a `std::vector` or a `std::span`.
 template <class B>
 concept HostBuffer = std::ranges::contiguous_range<B> && std::ranges::sized_range<B>;
 
+/// Memory that a view can describe.
 template <class B>
 concept Buffer = CudaBuffer<B> || HostBuffer<B>;
 
-/// Its elements outlive the expression that names it.
+/// A buffer whose elements outlive the expression that names it, which rules out a temporary container.
 template <class B>
 concept BorrowedBuffer = CudaBuffer<B> || std::ranges::borrowed_range<B>;
 
@@ -101,12 +104,14 @@ class Distributed {
   using layout = L;
   static constexpr int dims = Dims;
 
+  /// The extents of the whole tensor. `local_shape` gives those of this rank's block.
   [[nodiscard]] Shape<Dims> shape() const { return first_dims(data_.shape.data()); }
   [[nodiscard]] Shape<Dims> local_shape() const { return first_dims(data_.local.extent); }
   /// Where this rank's block starts in the whole tensor.
   [[nodiscard]] Shape<Dims> local_offset() const { return first_dims(data_.offset.data()); }
+  /// The strides of this rank's block, in elements.
   [[nodiscard]] Shape<Dims> strides() const { return first_dims(data_.local.stride); }
-  /// 0 if the buffer does not fit the description.
+  /// The number of elements in this rank's block, or 0 if the buffer does not fit the description.
   [[nodiscard]] std::size_t local_size() const { return static_cast<std::size_t>(data_.count); }
 
   friend const ViewData& data_of(const Distributed& tensor) { return tensor.data_; }
@@ -169,15 +174,17 @@ class View : public detail::Distributed<T, Dims, Device, L> {
     static_assert(sizeof(Other) == 0, "shardwise: assigning to a temporary view writes no elements; call sw::assign.");
   }
 
+  /// The first element of this rank's block.
   [[nodiscard]] T* data() const { return static_cast<T*>(data_of(*this).memory.data); }
 };
 
+/// The type of a view with the placements `P` on the mesh type `M`.
 template <class M, class T, int Dims, class Device, class... P>
 using ViewOn = View<T, Dims, Device, LayoutOn<M, Dims, P...>>;
 
-/// Describes `buffer` as this rank's block of a tensor with the shape `global` and the placements `P`.
-/// It neither communicates nor throws `Error`: if the buffer does not fit, the call that uses the view fails on all
-/// ranks.
+/// Returns a view of `buffer` as this rank's block of a tensor with the shape `global` and the placements `P`.
+/// `options` may give it a name, strides, or the stages of a tie. It neither communicates nor throws `Error`: if the
+/// buffer does not fit, the call that uses the view fails on all ranks.
 template <class... P, class MeshAxes, class B, std::size_t Dims>
 auto view(const Topology<MeshAxes>& mesh, B&& buffer, const Shape<Dims>& global, const ViewOptions& options = {}) {
   if constexpr (detail::require_buffer<B>()) {
@@ -189,6 +196,7 @@ auto view(const Topology<MeshAxes>& mesh, B&& buffer, const Shape<Dims>& global,
   }
 }
 
+/// A layout with no `Shard`.
 template <class L>
 concept Unsharded = (!detail::has_kind<L>(detail::PlacementKind::shard));
 
@@ -202,7 +210,7 @@ constexpr void require_unsharded() {
 
 }  // namespace detail
 
-/// The whole buffer as one dimension, for layouts that need no global shape.
+/// The same with the whole buffer as one dimension, for layouts with no `Shard`.
 template <class... P, class MeshAxes, class B>
 auto view(const Topology<MeshAxes>& mesh, B&& buffer, const ViewOptions& options = {}) {
   detail::require_unsharded<MeshAxes, P...>();

@@ -24,27 +24,29 @@ auto make_zeros(const Topology<MeshAxes>& mesh, const Shape<Dims>& global, const
 
 }  // namespace detail
 
-/// Throws `Error` for an impossible shape or stage list.
+/// Returns this rank's block, on the host, of a tensor of zeros with the element type `T`, the placements `P` and the
+/// whole shape `global`. `options` may give it a name, or the stages of a tie. It does not communicate. Throws `Error`
+/// for an impossible shape or stage list, or if `options` has strides.
 template <class T, class... P, class MeshAxes, std::size_t Dims>
 [[nodiscard]] auto zeros(const Topology<MeshAxes>& mesh, const Shape<Dims>& global, const ViewOptions& options = {}) {
   return detail::make_zeros<T, Cpu, P...>(mesh, global, options, nullptr);
 }
 
-/// On the current GPU. The stream must outlive the tensor.
+/// The same on the current GPU. The tensor is zeroed, used and freed on `stream`, which must outlive it.
 template <class T, class... P, class MeshAxes, std::size_t Dims>
 [[nodiscard]] auto cuda_zeros(const Topology<MeshAxes>& mesh, const Shape<Dims>& global, CudaStream stream,
                               const ViewOptions& options = {}) {
   return detail::make_zeros<T, Cuda, P...>(mesh, global, options, stream);
 }
 
-/// Every element has one place in one whole tensor.
+/// A tensor that is neither `Partial` nor `Ragged`, so that each local element has one place in the whole tensor.
 template <class X>
 concept WhollyDefined = (!detail::has_kind<typename std::remove_cvref_t<X>::layout>(detail::PlacementKind::partial) &&
                          !detail::has_kind<typename std::remove_cvref_t<X>::layout>(detail::PlacementKind::ragged));
 
 namespace detail {
 
-/// The smallest `T` that is at least `bound`, or else the largest that is below it.
+/// Returns the smallest `T` that is at least `bound` if `upwards`, and otherwise the largest that is below it.
 template <class T>
 double nearest_beyond(const double& bound, bool upwards) {
   const auto value_of = [](BitsOf<T> bits) { return bit_cast<double>(widen_bits<T>(bits)); };
@@ -92,8 +94,8 @@ struct Seed {
   std::uint64_t value;
 };
 
-/// Fills a tensor with values in [low, high). Each element depends only on the seed and its index, so any layout gives
-/// the same whole tensor. Throws `Error` if the element type has no value in that range.
+/// Fills `target` with uniform values in [low, high). Each element depends only on `seed` and its index, so any layout
+/// gives the same whole tensor. It does not communicate. Throws `Error` if no value of the type is in the range.
 template <class X>
 void fill_uniform(X&& target, Seed seed, const double& low = 0, const double& high = 1) {
   using T = detail::NumberOf<std::remove_cvref_t<X>>;

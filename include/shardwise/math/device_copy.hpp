@@ -32,13 +32,14 @@ auto copy_to_device(const X& x, CudaStream stream) {
 
 }  // namespace detail
 
-/// A copy of this rank's block on the current GPU. It waits for the copy, and does not communicate.
+/// Returns a dense copy of this rank's block on the current GPU, with the same placements. The result belongs to
+/// `stream`. It waits for the copy, and does not communicate.
 template <AnyTensor X>
 [[nodiscard]] auto to_cuda(const X& x, CudaStream stream) {
   return detail::copy_to_device<Cuda>(x, stream);
 }
 
-/// A copy of this rank's block on the host. It waits for the tensor's stream, and does not communicate.
+/// Returns a dense copy of this rank's block on the host. It waits for the tensor's stream, and does not communicate.
 template <AnyTensor X>
 [[nodiscard]] auto to_host(const X& x) {
   return detail::copy_to_device<Cpu>(x, nullptr);

@@ -80,7 +80,7 @@ concept Scalar = std::is_arithmetic_v<std::remove_cvref_t<X>> || occurrences<std
 template <class X>
 concept TensorLike = AnyTensor<X> || detail::is_expression<std::remove_cvref_t<X>>;
 
-/// Also a number, or a plain buffer, which is one-dimensional. Both are replicated.
+/// A `TensorLike`, a number or a plain buffer. Numbers and plain buffers count as replicated.
 template <class X>
 concept PointwiseOperand = TensorLike<X> || detail::Scalar<X> || PlainBuffer<X>;
 
@@ -166,9 +166,11 @@ constexpr bool keeps_partial() {
 
 }  // namespace detail
 
+/// The operands, apart from numbers, are all on the host or all on CUDA.
 template <class... X>
 concept OnOneDevice = detail::known_are_one<typename detail::ExpressionOf<X>::device...>;
 
+/// The operands that are on a mesh have the same axes.
 template <class... X>
 concept OnOneMesh = detail::CommonAxes<typename detail::ExpressionOf<X>::layout::axes...>::exists;
 
@@ -225,7 +227,7 @@ auto combine(Op op, X&&... operands) {
   }
 }
 
-/// The same for an expression that is returned to the user. `combine` only points at named operands.
+/// Like `combine`, but with its own views of named operands, since the user may keep the expression.
 template <class Op, class... X>
 auto make_expression(Op op, X&&... operands) {
   if constexpr (!std::is_void_v<decltype(combine(op, std::forward<X>(operands)...))>) {
@@ -254,7 +256,7 @@ std::uint64_t hash_of_formula(const Applied<Op, std::index_sequence<I...>, A...>
   return hash_of(of_op, hash_of_formula(static_cast<const Argument<I, A>&>(node).formula)...);
 }
 
-/// An expression's operands, lined up with a frame.
+/// An expression with the views of its operands, ready to be lined up with this rank's block of a result.
 template <class E>
 struct Binding {
   using Formula = typename E::formula_type;

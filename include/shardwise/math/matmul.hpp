@@ -96,8 +96,9 @@ using ProductTensor = Tensor<std::remove_const_t<typename A::element_type>, Prod
 
 }  // namespace detail
 
-/// a [..., m, k] times b [..., k, n], with leading dimensions broadcast. Shards of m, n and the batch pass to the
-/// result, and shards of k make it `Partial`. 16-bit products are summed in float. Throws `Error` if shapes do not fit.
+/// Returns the product of `a` [..., m, k] and `b` [..., k, n], with leading dimensions broadcast. `blas` is a `Cblas`
+/// or a `Cublas`. Shards of m, n and the batch pass to the result, and shards of k make it `Partial`. 16-bit products
+/// are summed in float. It does not communicate. Throws `Error` if the shapes do not fit.
 template <class Blas, AnyTensor A, AnyTensor B>
 [[nodiscard]] auto matmul(Blas&& blas, const A& a, const B& b) {
   if constexpr (detail::require_product<std::remove_cvref_t<Blas>, A, B>()) {
@@ -111,7 +112,8 @@ template <class Blas, AnyTensor A, AnyTensor B>
   }
 }
 
-/// The same into existing memory. It allocates nothing after its first call with one `blas`.
+/// The same into `target`, which must have the product's type, shape and placements, and overlap neither operand. It
+/// allocates nothing after its first call with one `blas`.
 template <class Blas, AnyTensor Target, AnyTensor A, AnyTensor B>
 auto matmul_into(Blas&& blas, Target&& target, const A& a, const B& b, MatmulOptions options = {}) {
   if constexpr (detail::require_product<std::remove_cvref_t<Blas>, A, B>() && detail::require_writable<Target>() &&

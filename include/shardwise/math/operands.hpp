@@ -51,7 +51,7 @@ inline ViewOptions ties_of(const ViewData& source, std::span<const PlacementInfo
   return options;
 }
 
-/// A sound view of a tie that this stage has no part in. Changing it in place changes nothing.
+/// Whether this is a sound view of a tensor that is tied between other stages. Writing to it is then a no-op.
 inline bool is_elsewhere(const ViewData& view) { return view.absent && view.problem.empty(); }
 
 /// A result's shape and grid, gathered from its operands. Extents of 1 broadcast.
@@ -124,7 +124,7 @@ inline Footprint footprint_of(const ViewData& view) {
   return share_bytes(footprint_of(a), footprint_of(b), scratch);
 }
 
-/// Gives a frame dense, uninitialised memory.
+/// Gives dense, uninitialised memory to a frame, which is a block's description that has no memory yet.
 [[gnu::noinline]] inline Storage allocate_for(ViewData& frame, Storage (*allocate)(std::size_t, CudaStream),
                                               CudaStream stream, bool on_cuda) {
   if (!frame.problem.empty()) fail({"the tensor ", label_of(frame), " ", frame.problem});

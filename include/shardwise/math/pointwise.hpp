@@ -8,7 +8,7 @@
 namespace shardwise {
 namespace detail {
 
-/// An operand may be the target's very elements, in step with it, but no others of them.
+/// An operand may be exactly the target, since each element is read before it is written. Any other overlap throws.
 [[gnu::noinline]] inline void require_no_overlap(const ViewData& target, const Operand& written, const ViewData& source,
                                                  const Operand& read) {
   bool in_step = written.data == read.data && written.size == read.size;
@@ -44,6 +44,7 @@ constexpr bool fits_target() {
 
 }  // namespace detail
 
+/// A view of writable memory, or a named tensor that is not const.
 template <class X>
 concept WritableTensor = AnyTensor<X> && !std::is_const_v<std::remove_pointer_t<decltype(std::declval<X&>().data())>> &&
                          (std::is_lvalue_reference_v<X> || !detail::is_owning<std::remove_cvref_t<X>>);
@@ -64,7 +65,8 @@ constexpr bool require_writable() {
 
 }  // namespace detail
 
-/// Runs an expression into a new dense tensor with elements of type `T`. Throws `Error` if shapes do not broadcast.
+/// Returns a new dense tensor with the values of `x`, as elements of type `T`, and with its placements. It does not
+/// communicate. Throws `Error` if the shapes in an expression do not broadcast.
 template <class T, TensorLike X>
 [[nodiscard]] auto cast(X&& x) {
   const auto expression = detail::as_expression(x);
@@ -81,13 +83,14 @@ template <class T, TensorLike X>
   }
 }
 
-/// The same in the expression's own type. Of a view, it makes a dense copy.
+/// The same in the expression's own element type. Given a view, it returns a dense copy.
 template <TensorLike X>
 [[nodiscard]] auto eval(X&& x) {
   return cast<typename detail::ExpressionOf<X>::element_type>(std::forward<X>(x));
 }
 
-/// Runs an expression into existing memory, converting to its type. It allocates nothing.
+/// Writes `value` to `target`, broadcast to its shape and converted to its type. It neither allocates nor communicates.
+/// Throws `Error` if the shapes do not fit, or if an operand overlaps the target without being it.
 template <class Target, PointwiseOperand Value>
 auto assign(Target&& target, Value&& value) {
   if constexpr (detail::require_writable<Target>() && detail::require_together<Target&, Value&>()) {
@@ -111,7 +114,7 @@ auto assign(Target&& target, Value&& value) {
   }
 }
 
-/// Sets this rank's elements to zero, whatever the placements.
+/// Sets this rank's elements of `target` to zero, whatever the placements. It does not communicate.
 template <class Target>
 auto zero(Target&& target) {
   if constexpr (detail::require_writable<Target>()) {
@@ -124,8 +127,8 @@ auto zero(Target&& target) {
   }
 }
 
-/// `function(a, b, ...)` for each element, taking and giving floats, or doubles if any operand is f64.
-/// It must be pure. On CUDA it must be a device function.
+/// Returns an expression that computes `function(a, b, ...)` for each element of the broadcast `operands`. The function
+/// takes and gives floats, or doubles if any operand is f64. It must be pure, and on CUDA a device function.
 template <class Function, PointwiseOperand... X>
 [[nodiscard]] auto map(Function function, X&&... operands) {
   return detail::make_expression(detail::op::User<Function>{function}, std::forward<X>(operands)...);
@@ -150,19 +153,22 @@ template <class Function, PointwiseOperand... X>
     return detail::make_expression(detail::op::Op{}, std::forward<X>(x)); \
   }
 
+/// Each returns an expression over its operands, which broadcast as in NumPy. Nothing runs until that is evaluated.
 SHARDWISE_BINARY(operator+, Add)
 SHARDWISE_BINARY(operator-, Subtract)
 SHARDWISE_BINARY(operator*, Multiply)
 SHARDWISE_BINARY(operator/, Divide)
-/// These two keep NaN.
+/// These two give NaN if either operand is NaN.
 SHARDWISE_BINARY(maximum, Maximum)
 SHARDWISE_BINARY(minimum, Minimum)
 
+/// `x += y` is `assign(x, x + y)`, and so on.
 SHARDWISE_IN_PLACE(operator+=, Add)
 SHARDWISE_IN_PLACE(operator-=, Subtract)
 SHARDWISE_IN_PLACE(operator*=, Multiply)
 SHARDWISE_IN_PLACE(operator/=, Divide)
 
+/// Each returns an expression that applies the function to each element.
 SHARDWISE_UNARY(operator-, Negate)
 SHARDWISE_UNARY(abs, Abs)
 SHARDWISE_UNARY(square, Square)
@@ -179,6 +185,7 @@ SHARDWISE_UNARY(gelu, Gelu)
 #undef SHARDWISE_IN_PLACE
 #undef SHARDWISE_UNARY
 
+/// Returns the expression `maximum(x, 0)`.
 template <TensorLike X>
 [[nodiscard]] auto relu(X&& x) {
   return maximum(std::forward<X>(x), 0);

@@ -11,6 +11,7 @@
 
 namespace shardwise {
 
+/// The tensor has a dimension `Dim`, counting from 0.
 template <class X, int Dim>
 concept HasDim = (Dim >= 0 && Dim < std::remove_cvref_t<X>::dims);
 
@@ -106,7 +107,7 @@ auto make_view(X&& x, Edit edit) {
       derive(data_of(x), L::placements, Dims, geometry));
 }
 
-// Types, because nvcc cannot pass on a `DimMap` as a template argument.
+// These maps are types, because nvcc cannot pass on a `DimMap` as a template argument.
 
 template <int A, int B>
 struct Swapping {
@@ -132,6 +133,7 @@ inline constexpr int dims_of = std::remove_cvref_t<X>::dims;
 
 }  // namespace detail
 
+/// Returns a view of `x` with the dimensions `A` and `B` swapped.
 template <int A, int B, AnyTensor X>
 [[nodiscard]] auto transpose(X&& x) {
   if constexpr (detail::require_dim<HasDim<X, A> && HasDim<X, B>>()) {
@@ -143,13 +145,13 @@ template <int A, int B, AnyTensor X>
   }
 }
 
-/// Swaps the last two dimensions.
+/// The same for the last two dimensions.
 template <AnyTensor X>
 [[nodiscard]] auto transpose(X&& x) {
   return transpose<detail::dims_of<X> - 2, detail::dims_of<X> - 1>(std::forward<X>(x));
 }
 
-/// Inserts a dimension of extent 1 before `Dim`.
+/// Returns a view of `x` with a new dimension of extent 1 before `Dim`.
 template <int Dim, AnyTensor X>
 [[nodiscard]] auto unsqueeze(X&& x) {
   if constexpr (detail::require_dim<Dim >= 0 && Dim <= detail::dims_of<X>>()) {
@@ -158,7 +160,7 @@ template <int Dim, AnyTensor X>
   }
 }
 
-/// Keeps [begin, end) of a dimension that is not sharded.
+/// Returns a view of the indices [begin, end) of dimension `Dim`, which must not be sharded.
 template <int Dim, AnyTensor X>
 [[nodiscard]] auto slice(X&& x, std::int64_t begin, std::int64_t end) {
   if constexpr (detail::require_dim<HasDim<X, Dim>>() && detail::require_whole<WholeAlong<X, Dim>>()) {
@@ -172,7 +174,8 @@ template <int Dim, AnyTensor X>
   }
 }
 
-/// Joins dimensions `First` to `Last`. Only the first may be sharded, and then evenly.
+/// Returns a view of `x` with the dimensions `First` to `Last` merged into one. It accepts a shard only on the first of
+/// them, and only if that divides evenly.
 template <int First, int Last, AnyTensor X>
 [[nodiscard]] auto flatten(X&& x) {
   if constexpr (!detail::require_dim<HasDim<X, First> && HasDim<X, Last> && First <= Last>()) {
@@ -196,13 +199,14 @@ template <int First, int Last, AnyTensor X>
   }
 }
 
-/// Joins all dimensions.
+/// The same for all dimensions.
 template <AnyTensor X>
 [[nodiscard]] auto flatten(X&& x) {
   return flatten<0, detail::dims_of<X> - 1>(std::forward<X>(x));
 }
 
-/// Splits a dimension into `outer` parts. Its shards pass to the parts, which they must divide evenly.
+/// Returns a view of `x` in which dimension `Dim`, of extent n, becomes two, of extents `outer` and n / outer. Its
+/// shards pass to the first of the two, which they must divide evenly.
 template <int Dim, AnyTensor X>
 [[nodiscard]] auto unflatten(X&& x, std::int64_t outer) {
   if constexpr (detail::require_dim<HasDim<X, Dim>>()) {

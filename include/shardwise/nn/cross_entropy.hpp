@@ -15,7 +15,7 @@ struct CrossEntropyOptions {
   std::optional<std::int64_t> ignore_index{};
 };
 
-/// One number for each row, sharded as the logits' rows are.
+/// What `cross_entropy` returns. Each tensor has one number for each row, and is sharded as the logits' rows are.
 template <class Rows>
 struct CrossEntropy {
   Rows loss;
@@ -34,8 +34,8 @@ struct CrossEntropy {
 
 namespace detail {
 
-/// Gives each row its target's logit where this rank holds that, and else zero. `counts` gets 0 for ignored rows,
-/// else 1.
+/// Writes each row's target logit to `picked`, or zero if another rank holds it. `counts` gets 0 for an ignored row and
+/// 1 for any other.
 template <class T, class Real>
 struct PickTargets {
   LocalMatrix<T> logits;
@@ -122,8 +122,9 @@ auto row_losses(const M& mesh, const X& logits, const std::int64_t* targets) {
 
 }  // namespace detail
 
-/// -log softmax(logits)[target] for each row of [rows, vocabulary] logits. `targets` are those of this rank's rows.
-/// Collective over the ranks of one stage. An index out of range is an `Error` on all of them.
+/// Returns the loss -log softmax(logits)[target] of each row, their mean, and what the backward call needs. `logits` is
+/// [rows, vocabulary], and `targets` has one index for each of this rank's rows. Collective over the ranks of one
+/// stage. Throws `Error` on all of them for bad input, such as an index out of range.
 template <AnyMesh M, AnyTensor X, TokenRange R>
 [[nodiscard]] auto cross_entropy(const M& mesh, const X& logits, const R& targets,
                                  const CrossEntropyOptions& options = {}) {
@@ -159,9 +160,10 @@ template <AnyMesh M, AnyTensor X, TokenRange R>
   }
 }
 
-/// The gradient of `scale` times the sum of the losses, in the logits' layout. It ignores the rows that
-/// `forward` did, so `options` need not be repeated. It does not communicate. It throws `Error` if the targets, the
-/// options or the logits' shape are not those of `forward`, or on the host, if a sample of the logits has changed.
+/// Returns the gradient of `scale` times the sum of the losses, in the logits' layout. `forward` is what
+/// `cross_entropy` returned for these `logits` and `targets`; its options still hold, so `options` may be left out. It
+/// does not communicate. Throws `Error` if the targets, the options or the logits' shape are not those of `forward`, or
+/// on the host, if a sample of the logits has changed.
 template <AnyTensor X, TokenRange R, class Rows>
 [[nodiscard]] auto cross_entropy_backward(const X& logits, const R& targets, const CrossEntropy<Rows>& forward,
                                           double scale, const CrossEntropyOptions& options = {}) {

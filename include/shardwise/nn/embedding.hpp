@@ -106,9 +106,9 @@ struct AddRows {
 
 }  // namespace detail
 
-/// Rows of a [vocabulary, width] table, as a [count, width] tensor. `P` place the `count` tokens, of which this rank
-/// passes its own. A sharded vocabulary gives a `Partial` result. No bulk data moves, but the call is collective over
-/// the ranks of one stage, so that an index out of range is an `Error` on all of them.
+/// Returns the rows of a [vocabulary, width] `table` for `count` tokens, as a [count, width] tensor. `P` are the
+/// placements of the tokens, and `tokens` holds this rank's. A sharded vocabulary gives a `Partial` result. Collective
+/// over the ranks of one stage, though no bulk data moves. Throws `Error` on all for an index out of range.
 template <class... P, AnyMesh M, AnyTensor X, TokenRange R>
 [[nodiscard]] auto embedding(const M& mesh, const X& table, const R& tokens, std::int64_t count) {
   using Rule = detail::Lookup<LayoutOn<M, 1, P...>, typename X::layout>;
@@ -136,8 +136,9 @@ template <class... P, AnyMesh M, AnyTensor X, TokenRange R>
   }
 }
 
-/// The table's gradient, in float (double for f64), from that of the looked-up rows. It is `Partial` along the axes
-/// that shard the tokens. It does not communicate, and throws `Error` for an index out of range.
+/// Returns the gradient of `table`, in float (double for f64), given `d_rows`, the gradient of the rows that `tokens`
+/// looked up. It is `Partial` along the axes that shard the tokens. It does not communicate. Throws `Error` for an
+/// index out of range.
 template <AnyTensor X, TokenRange R, AnyTensor D>
 [[nodiscard]] auto embedding_backward(const X& table, const R& tokens, const D& d_rows) {
   using Rule = detail::LookupGradient<typename X::layout, typename D::layout>;

@@ -23,7 +23,7 @@ inline constexpr bool is_grad_set = false;
 template <class M>
 inline constexpr bool is_grad_set<GradSet<M>> = true;
 
-/// A view whose element type, device and layout only run time knows. It picks its kernels itself.
+/// A view whose element type, device and layout are known only at run time. It picks its kernels itself.
 template <class G>
 concept RunTimeView = requires(const G& view, GradList& list) { enable_for(view, list); };
 
@@ -119,14 +119,15 @@ concept KernelsIncluded = std::is_same_v<Device, Cpu> || requires { PassesFor<De
 template <class G>
 concept Gradient = (!detail::any_is<G>(detail::unknown | detail::not_floating | detail::temporary_item));
 
-/// Writing to it changes the trainer's own elements.
+/// A gradient that is neither const nor a temporary copy, so that writing to it changes the trainer's own elements.
 template <class G>
 concept WritableGradient = Gradient<G> && (!detail::any_is<G>(detail::read_only | detail::temporary));
 
-/// Its norm needs no other rank.
+/// A gradient whose norm needs no other rank.
 template <class G>
 concept PlainGradient = (!detail::any_is<G>(detail::needs_mesh));
 
+/// It holds no `Partial` tensor.
 template <class G>
 concept Reduced = (!detail::any_is<G>(detail::partial_on_host | detail::partial_on_cuda));
 
@@ -163,7 +164,7 @@ constexpr bool require_reduced() {
   return (Reduced<G> && ...);
 }
 
-/// Partial gradients move as bulk data.
+/// Partial gradients are reduced between ranks, so the mesh needs a back end for their device.
 template <class M, class... G>
 constexpr void require_routes() {
   if constexpr (any_is<G...>(partial_on_host)) bulk_backend<M, Cpu>();
@@ -208,7 +209,7 @@ bool is_empty_container(const G& gradient) {
   return false;
 }
 
-/// Walks arguments into a list.
+/// Flattens a call's arguments, with their ranges and tuples, into a `GradList`.
 struct Collector {
   GradList& list;
   Position position{};

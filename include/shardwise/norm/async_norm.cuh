@@ -51,8 +51,8 @@ class AsyncNorm {
     gpu::ResultSlots result{};          // may have none
     Decision* decision = nullptr;       // null if the caller does not read it
     const LiveOptions* live = nullptr;  // null if the call's own options hold
-    Record* total = nullptr;            // if not null, it gets the folded record, and the caller judges the copies
-    std::uint64_t sends = 0;            // for the agreement
+    Record* total = nullptr;            // if not null, it gets the folded record, and the caller checks the copies
+    std::uint64_t sends = 0;            // the balance of a step's broadcasts, which the ranks compare
   };
 
   AsyncNorm(const NormCall& call, GradTable& table, MeshState* mesh, AsyncKernels kernels)

@@ -35,7 +35,7 @@ class AsyncResult {
 
   [[nodiscard]] gpu::ResultSlots slots() const { return {on_device_.get(), on_host_.get()}; }
 
-  /// Comes first in each call. `mesh` may be null.
+  /// Each call starts with this. `mesh` may be null.
   void begin(const char* operation, std::shared_ptr<MeshState> mesh, int gpu, cudaStream_t stream, bool capturing) {
     // There is nowhere to leave a status, so the other ranks cannot be told.
     if (gpu != gpu_) fail<MeshFailure>({"the result was made on GPU ", gpu_, ", but this rank works on GPU ", gpu});
@@ -52,7 +52,7 @@ class AsyncResult {
     if (!found.empty() && kept.empty()) kept = found;
   }
 
-  /// These two follow the kernel that writes the result, and the call's last kernel.
+  /// Call the first after the kernel that writes the result, and the second after the last kernel.
   void mark_decided() const { record_each_run(decided_, stream_, capturing_); }
   void mark_finished() const {
     if (capturing_) record_each_run(replayed_, stream_, true);
@@ -86,7 +86,7 @@ class AsyncResult {
     if (!on_host_->written) fail({operation_, " was captured in a graph, which has not been launched yet"});
   }
 
-  /// After a wait.
+  /// Valid only after a wait.
   [[nodiscard]] bool has_failed() const { return on_host_->first_fault != Fault::none; }
 
   /// After a wait. Throws the first error since the last time, with any `more` reasons that this rank knows.

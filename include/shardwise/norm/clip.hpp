@@ -30,9 +30,10 @@ auto clip(const M& mesh, const double& max_norm, const NormOptions& options, G&&
 
 }  // namespace detail
 
-/// Multiplies every copy of every gradient by min(1, max_norm / (norm + eps)), where norm is `grad_norm`'s.
-/// At scale 1, or if any element is not finite, nothing is written.
-/// Collective. Throws `Error` on all ranks for bad input or false replicas, before anything is written.
+/// Multiplies every copy of every gradient by min(1, max_norm / (norm + eps)), where norm is `grad_norm`'s, and returns
+/// a `BasicClipResult<Real>` with that norm and that scale. Each of `gradients` is a `WritableGradient`. At scale 1, or
+/// if any element is not finite, nothing is written.
+/// Collective over the mesh. Throws `Error` on all ranks for bad input or unequal replicas, before any write.
 template <class Real = float, class MeshAxes, class... B, class... G>
 auto clip_grad_norm(const Mesh<MeshAxes, B...>& mesh, const double& max_norm, NormOptions options, G&&... gradients) {
   return detail::clip<Real, detail::Use::write>(mesh, max_norm, options, std::forward<G>(gradients)...);
@@ -54,7 +55,7 @@ auto clip_grad_norm(const double& max_norm, G&&... gradients) {
   return detail::clip<Real, detail::Use::write>(nullptr, max_norm, {}, std::forward<G>(gradients)...);
 }
 
-/// `clip_grad_norm`'s result, with nothing written: for optimizers that take a scale.
+/// Returns what `clip_grad_norm` would, but writes nothing. It is for optimizers that take a scale. Collective.
 template <class Real = float, class MeshAxes, class... B, class... G>
 [[nodiscard]] auto clip_scale(const Mesh<MeshAxes, B...>& mesh, const double& max_norm, NormOptions options,
                               G&&... gradients) {

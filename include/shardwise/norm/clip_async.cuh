@@ -83,8 +83,8 @@ auto clip_async(const M& mesh, DeviceClipResult& out, const double& max_norm, co
 
 }  // namespace detail
 
-/// Enqueues `clip_grad_norm`, with the same bits. It never waits, and allocates only on first seeing a list.
-/// Collective. Errors suppress the write on all ranks, and are thrown by `out.get()`.
+/// Enqueues `clip_grad_norm`, with the same bits, and leaves its result in `out`. It never waits, and allocates only on
+/// first seeing a list. Collective. An error suppresses the write on all ranks, and is thrown by `out.get()`.
 template <class MeshAxes, class... B, class... G>
 auto clip_grad_norm_async(const Mesh<MeshAxes, B...>& mesh, DeviceClipResult& out, const double& max_norm,
                           NormOptions options, G&&... gradients) {

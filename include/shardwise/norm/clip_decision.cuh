@@ -65,14 +65,14 @@ struct DecideArguments {
   // The first launch folds the ranks' records, and clears this rank's exact sum.
   Record* records = nullptr;
   ExactSum* own_exact_sum = nullptr;
-  // The second settles a doubtful rounding from the ranks' exact sums, and writes the result, if it has slots.
+  // The second resolves a near tie from the ranks' exact sums, and writes the result, if it has slots.
   const ExactSum* exact_sums = nullptr;
   ResultSlots result{};
-  /// A step does so later, beside the norms of all its clip groups.
+  /// False for an optimizer's step, which checks them later, against the norms of all its clip groups.
   bool checks_copies = true;
 };
 
-/// With no host to look closer, the pooled sketch itself must exceed both tolerances.
+/// A kernel cannot compare copies tensor by tensor, so the sketch of all of them together must exceed both tolerances.
 __device__ inline bool pooled_copies_differ(const Measurement& all, Wide global_norm) {
   return sketch_exceeds(all.sketch, larger(two_norm(all.later_copies.squares) * Wide::of(own_tolerance),
                                            global_norm * Wide::of(global_tolerance)));

@@ -90,6 +90,7 @@ class Rounding {
   return (bits_of(value.mantissa) & fraction_bits) | bit_cast<std::uint64_t>(power_of_two(value.exponent));
 }
 
+/// The norm for a sum of p-th powers.
 [[gnu::noinline]] SHARDWISE_HD inline Wide root_of(const PowerSum& sum, Order order, double p) {
   if (sum.high == 0) return {};
   const Wide unit = Wide::of(sum.unit);
@@ -104,11 +105,12 @@ class Rounding {
 
 SHARDWISE_HD inline Wide two_norm(const PowerSum& squares) { return root_of(squares, Order::two, 2); }
 
-/// Copies are false when they differ by more than both of these shares: of their own norm, and of the global one.
+/// Copies count as unequal only if they differ by more than both of these fractions: of their own norm, and of the
+/// global one.
 inline constexpr double own_tolerance = 0.05;
 inline constexpr double global_tolerance = 0.001;
 
-/// Whether a difference of sketches is longer than `limit`. One that overflowed is.
+/// Whether a difference of sketches is longer than `limit`. A difference that overflowed counts as longer.
 [[gnu::noinline]] SHARDWISE_HD inline bool sketch_exceeds(const double* lanes, Wide limit) {
   Wide squares;
   for (int lane = 0; lane < sketch_lanes; ++lane) {
@@ -124,6 +126,7 @@ SHARDWISE_HD inline Wide suspicion_limit(const PowerSum& global_squares) {
   return two_norm(global_squares) * Wide::of(global_tolerance / 3);
 }
 
+/// A call's options, in the form that host and device code both take.
 struct NormTask {
   MeasureTask measure;
   std::uint64_t max_norm_bits = infinity_bits;  // as bits, since fast-math assumes that doubles are finite
@@ -154,7 +157,8 @@ SHARDWISE_HD inline double scale_for(Wide norm, const NormTask& task) {
   return bit_cast<double>(double_bits(Wide::of(Rounding(clip / Wide::of(task.loss_scale), 24).nearest())));
 }
 
-/// `exact` is null at first. Ranks with the same arguments decide the same.
+/// The clip's decision: whether the gradients are finite, their rounded norm, and the scale. `record` is folded over
+/// all ranks, so they all decide the same. `exact` is null unless an earlier decision asked for an exact sum.
 [[gnu::noinline]] SHARDWISE_HD inline Decision decide(const Record& record, const NormTask& task,
                                                       const ExactSum* exact) {
   const Measurement& all = record.measurement;

@@ -122,7 +122,7 @@ class CopyCheck {
     }
   }
 
-  /// Whether the elements must be compared. Copies of unequal length are judged here.
+  /// Whether the elements must be compared. Copies of unequal length are reported here, without that.
   SHARDWISE_COLD bool needs_elements(int index, const Summary& mine, const Summary& theirs, int parent) {
     const Wide own = two_norm(theirs.profile.squares);
     if (mine.count != theirs.count) {
@@ -214,7 +214,7 @@ class CopyCheck {
   Array<std::byte> chunks_;
 };
 
-/// Collective. Throws if copies differ by an amount that matters beside a global norm with these squares.
+/// Collective. Throws if copies differ by enough to matter. `global_squares` is the global 2-norm's sum of squares.
 inline void check_copies(const Job& context, const Record& record, const PowerSum& global_squares) {
   if (context.channel == nullptr || context.channel->size() == 1 || !context.call.options.check_replicas) return;
   if (record.agreement.has(Agreement::compare_each_tensor) || record.measurement.hash != 0 ||

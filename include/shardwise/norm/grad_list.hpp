@@ -14,6 +14,7 @@ struct Job;
 using PendingMeasurer = void (*)(const Job& context, std::span<const Keyed> entries, const MeasureTask& task,
                                  Measurement& into);
 
+/// The gradients as they were passed, before any check.
 struct GradList : TensorList {
   KernelSources kernels{};
   DeviceKernelTable device_kernels{};

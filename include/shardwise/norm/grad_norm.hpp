@@ -13,9 +13,10 @@ NormCall norm_call(const NormOptions& options) {
 
 }  // namespace detail
 
-/// The norm of all gradients on all ranks, each element counted once. For f32, bf16 and f16 and p = 1, 2 or `inf`,
-/// a float result is the true norm rounded once. It is NaN or infinite if any element is.
-/// Collective. Throws `Error` on all ranks for bad input or false replicas.
+/// Returns the norm of all `gradients` on all ranks as a `Real`, with each element counted once. Each argument is a
+/// `Gradient`, and `options.p` is the order. For f32, bf16 and f16 and p = 1, 2 or `inf`, a float result is the true
+/// norm rounded once. It is NaN or infinite if any element is.
+/// Collective over the mesh. Throws `Error` on all ranks for bad input or unequal replicas.
 template <class Real = float, class MeshAxes, class... B, class... G>
 [[nodiscard]] auto grad_norm(const Mesh<MeshAxes, B...>& mesh, NormOptions options, G&&... gradients) {
   if constexpr (detail::require_gradients<detail::Use::read, G...>() && detail::require_result_type<Real>()) {

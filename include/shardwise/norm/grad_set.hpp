@@ -15,7 +15,7 @@
 namespace shardwise {
 namespace detail {
 
-/// One `add`: its name, and for a callable, the way to find its buffer.
+/// What one `add` gave a set: a name and, if it was a callable, the way to find its buffer.
 struct SetItem {
   explicit SetItem(std::string_view item_name) : name(item_name) {}
   virtual ~SetItem() = default;
@@ -36,6 +36,7 @@ struct CallableItem final : SetItem {
   Finder finder;
 };
 
+/// A `GradSet` without its types. An optimizer keeps its gradients in these too.
 struct GradSetState {
   std::shared_ptr<MeshState> mesh;  // first, so that it outlives the table's device passes
   Grid grid;
@@ -90,8 +91,9 @@ struct GradSetState {
 
 }  // namespace detail
 
-/// It borrows the buffers that it is given, so they must stay where they are for as long as it is used.
-/// `GradSet<>` has no mesh, and takes plain tensors only.
+/// Named gradients that can be passed to any norm or clip, and are checked once instead of on each call. It borrows
+/// their buffers, which must stay where they are while it is used. `GradSet<>` has no mesh, and takes plain tensors
+/// only.
 template <class M = void>
 class GradSet {
  public:
@@ -107,7 +109,8 @@ class GradSet {
     state_->grid = grid_of(mesh);
   }
 
-  /// Adds any gradient argument. It does not communicate: bad input is reported on all ranks by the next call.
+  /// Adds any `WritableGradient` but a set. Errors and statistics call it `name`. It does not communicate: bad input is
+  /// reported on all ranks by the next call.
   template <class G>
     requires(!std::invocable<G&>)
   auto add(std::string_view name, G&& gradient) {

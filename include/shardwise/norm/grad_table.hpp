@@ -24,6 +24,7 @@ struct Pieces {
   [[nodiscard]] PieceList list() const { return {pieces.data(), strides.data(), pieces.size(), length}; }
 };
 
+/// A list of gradients that has been checked and split by device, ready for the passes that measure or change it.
 struct GradTable : CheckedList {
   GradList list;
   Pieces on_host;
@@ -47,7 +48,7 @@ struct GradTable : CheckedList {
 
   [[nodiscard]] bool uses_cuda() const { return !on_cuda.pieces.empty(); }
 
-  /// The mesh's, or without one, those that the first view was made under.
+  /// The mesh's cores. Without a mesh, they are those of the mesh that the first view was made on.
   [[nodiscard]] Cores cores_on(const MeshState* state) const {
     if (state != nullptr) return state->cores;
     return !list.entries.empty() && list.entries[0].view != nullptr ? list.entries[0].view->grid.cores : Cores{};

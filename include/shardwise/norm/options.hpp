@@ -7,7 +7,7 @@
 
 namespace shardwise {
 
-/// Usable under fast-math, unlike `std::numeric_limits<double>::infinity()`.
+/// Infinity, as an order or a limit. It works under fast-math, unlike `std::numeric_limits<double>::infinity()`.
 inline constexpr double inf = detail::bit_cast<double>(detail::infinity_bits);
 
 namespace detail {
@@ -47,9 +47,10 @@ struct NormOptions {
   GradStatsBase* statistics = nullptr;
 };
 
+/// What a clip returns, the same on all ranks. `Real` is float or double.
 template <class Real>
 struct BasicClipResult {
-  /// Before clipping, and without the loss scale.
+  /// The norm before clipping, with the loss scale divided out.
   Real norm = 0;
   /// What the gradients were, or are to be, multiplied by. 1 if they are not finite.
   double scale = 1;

@@ -10,7 +10,7 @@
 
 namespace shardwise {
 
-/// Its ranks can exchange records without the host.
+/// A mesh whose ranks can exchange records without the host, as an asynchronous call needs.
 template <class M>
 concept StaysOnDevice = Serves<M, Cuda> || std::is_same_v<typename M::host_backend, Solo>;
 
@@ -22,8 +22,8 @@ constexpr void require_device_route() {
                 "shardwise: an asynchronous call exchanges its record on the GPU; add sw::Nccl in make_mesh.");
 }
 
-/// Stages hold different tensors, and a set's contents are not in its type, so neither can prove that all ranks are on
-/// the CPU.
+/// Whether the record travels by the host's back end. All ranks must choose alike from their own types. Those prove
+/// that no rank has a CUDA gradient only if the mesh has no stages and no argument is a set or an `AnyView`.
 template <class M, class... G>
 inline constexpr bool record_takes_host =
     !Serves<M, Cuda> || (Serves<M, Cpu> && M::axes::stage_axis < 0 && !any_is<G...>(on_cuda | on_any_device));
@@ -52,7 +52,7 @@ inline void await_offloads(MeshState& state, const GradTable& table) {
 
 inline Channel& channel_for_sets(MeshState& state) { return state.staged ? *state.staged : *state.host; }
 
-/// Runs `body(Job)` on all ranks of a mesh.
+/// Lists and checks the gradients, and then runs `body(Job)` as one operation of the mesh.
 template <class M, class Body, class... G>
 auto run_on(const M& mesh, const NormCall& call, Body body, G&... gradients) {
   require_routes<M, G&...>();

@@ -15,6 +15,8 @@ struct LossScaler {
   int growth_interval = 2000;
   int finite_steps = 0;
 
+  /// Multiplies `scale` by `backoff` if `result` is not finite, and by `growth` after `growth_interval` finite results
+  /// in a row. It stays within [2^-24, 2^64].
   SHARDWISE_HD void update(const ClipResult& result) {
     if (result.finite && ++finite_steps < growth_interval) return;
     finite_steps = 0;

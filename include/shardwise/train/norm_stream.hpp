@@ -56,7 +56,8 @@ class NormStreamState final : public CustomPass {
     return whole_;
   }
 
-  /// The same for a step, whose optimizer has the gradients `own`.
+  /// The same for an optimizer's step. It adds a problem unless what was fed is exactly `own`, the optimizer's
+  /// gradients.
   GradTable& finish_for(const GradTable& own, int clip_groups, Problems& problems) {
     GradTable& fed = finish();
     fed.list.add_unverified_of(own.list);
@@ -110,7 +111,7 @@ class NormStreamState final : public CustomPass {
     return elements;
   }
 
-  /// Of the tensors on the host. Those on a GPU would take a wait.
+  /// A hash of a few elements of each tensor on the host. Reading those on a GPU would take a wait.
   static std::uint64_t samples_of(const GradTable& table) {
     const auto fetch = [](void* to, const void* from, int size, CudaStream /*stream*/) {
       copy_elements(static_cast<std::byte*>(to), 1, static_cast<const std::byte*>(from), 1, 1, size);
@@ -201,16 +202,19 @@ class NormStreamState final : public CustomPass {
 
 }  // namespace detail
 
+/// A norm that is summed while each bucket of gradients is still in the cache.
 /// Feed it each bucket of gradients as it becomes final, in the same order on ranks that share them. Then take the
 /// norm, the clip or an optimizer's step, which ends the round. The result has the bits of the ordinary call.
 /// A bucket must stay in place and unchanged until then, since a rounding tie or a suspect replica reads it again.
 template <class M>
 class NormStream {
  public:
+  /// `options` are those of the norm or clip that ends each round. It does not communicate.
   explicit NormStream(const M& mesh, const NormOptions& options = {})
       : state_(std::make_unique<detail::NormStreamState>(state_of(mesh), grid_of(mesh), options)) {}
 
-  /// A change of `p` or `check_replicas` within a round makes its end read all gradients again.
+  /// Returns the options, to be read or changed. If `p` or `check_replicas` changes within a round, the end of that
+  /// round reads all gradients again.
   NormOptions& options() { return state_->options; }
 
   /// Measures gradients now. It does not communicate, and on CUDA only enqueues. Bad input is reported at the round's

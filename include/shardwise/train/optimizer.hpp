@@ -24,24 +24,26 @@ using ViewOf = decltype(as_view(std::declval<X&>()));
 
 }  // namespace detail
 
-/// Each rank holds the same elements of both, on one device.
+/// Each rank holds the same elements of both tensors, on one device.
 template <class A, class B>
 concept PlacedAlike =
     std::is_same_v<typename detail::ViewOf<A>::device, typename detail::ViewOf<B>::device> &&
     (std::is_same_v<typename detail::ViewOf<A>::layout, typename detail::ViewOf<B>::layout> ||
      (detail::ViewOf<A>::layout::placements.empty() && detail::ViewOf<B>::layout::placements.empty()));
 
-/// It borrows its parameters and gradients, and owns their state, which lives on each parameter's device.
+/// An optimizer with the clip fused in; name it as `AdamW` or `Sgd`. It borrows its parameters and gradients, and owns
+/// their state, which lives on each parameter's device.
 template <class M, class Options>
 class Optimizer {
  public:
+  /// `options` are those of group 0. It does not communicate.
   explicit Optimizer(const M& mesh, const Options& options = {})
       : core_(std::make_shared<detail::CoreWithOptions<Options>>(state_of(mesh), grid_of(mesh), options)) {}
 
   Optimizer(Optimizer&&) noexcept = default;
   Optimizer& operator=(Optimizer&&) noexcept = default;
 
-  /// Returns the index of a new group, which has the first group's present options but for those that are named.
+  /// Adds a parameter group and returns its index. It has group 0's present options, apart from those in `changes`.
   int add_group(const GroupOptions<Options>& changes) { return add_group(changes.over(core_->groups[0])); }
 
   /// The same with a whole set of options.
@@ -51,7 +53,8 @@ class Optimizer {
     return static_cast<int>(core_->groups.size()) - 1;
   }
 
-  /// Change these between steps, as a schedule does with `lr`. Throws `Error` if there is no such group.
+  /// Returns a group's options, which may be changed between steps, as a schedule does with `lr`. Throws `Error` if
+  /// there is no such group.
   Options& group(int index = 0) {
     if (std::cmp_greater_equal(static_cast<unsigned>(index), core_->groups.size()))
       detail::fail({"the optimizer has no group ", index});
@@ -66,11 +69,12 @@ class Optimizer {
   void freeze(std::string_view name) { set(name, &detail::TrainedParameter::frozen, true); }
   void unfreeze(std::string_view name) { set(name, &detail::TrainedParameter::frozen, false); }
 
-  /// Its parameters are clipped by their own norm, at the cost of one more collective. All ranks add the same ones.
+  /// Adds a clip group and returns its index. Its parameters are clipped to `max_norm` by their own norm, at the cost
+  /// of one more collective in each step. All ranks must add the same clip groups.
   int add_clip_group(const double& max_norm) { return core_->add_clip_group(max_norm); }
 
-  /// A parameter may join at any step, and counts its own steps from then on. It does not communicate: bad input is
-  /// reported on all ranks by the next step.
+  /// Adds `parameter`, to be updated from `gradient`. `name` is its key in `state()`. A parameter may join at any step,
+  /// and counts its own steps from then on. It does not communicate: the next step reports bad input on all ranks.
   template <TensorOrBuffer P, TensorOrBuffer G>
   auto add(std::string_view name, P&& parameter, G&& gradient, ParamOptions options = {}) {
     refuse_empty_containers(name, parameter, gradient);
@@ -78,7 +82,7 @@ class Optimizer {
       detail::add_parameter(core_.get(), {name, options}, detail::as_view(parameter), detail::as_view(gradient));
   }
 
-  /// With a 16-bit copy of f32 master weights, which each step and each load rewrites.
+  /// The same for f32 `master` weights with a 16-bit `copy`, which each step and each load rewrites.
   template <TensorOrBuffer P, TensorOrBuffer G, TensorOrBuffer Copy>
   auto add(std::string_view name, P&& master, G&& gradient, Copy&& copy, ParamOptions options = {}) {
     constexpr bool narrows = dtype_of<typename detail::ViewOf<P>::element_type> == DType::f32 &&
@@ -92,16 +96,17 @@ class Optimizer {
     }
   }
 
-  /// Reads the gradients once for their norm, and then unscales, clips and updates in one pass. The gradients are
-  /// not scaled in memory. Collective. All ranks skip together, or throw `Error` together with nothing changed.
+  /// Takes one step, and returns the norm, the scale and whether the step was skipped. It reads the gradients once for
+  /// their norm, and then unscales, clips and updates in one pass; the gradients are not scaled in memory. Collective.
+  /// All ranks skip together, or throw `Error` together with nothing changed.
   StepResult step(const StepOptions& options = {}) { return core_->step(options, nullptr); }
 
-  /// The same, with the norm already streamed. The stream must have been fed exactly this optimizer's gradients.
+  /// The same, with the norm that `stream` has summed. It must have been fed exactly this optimizer's gradients.
   StepResult step(const StepOptions& options, NormStream<M>& stream) { return core_->step(options, &state_of(stream)); }
 
-  /// Enqueues `step`, with the same bits, for parameters that are all on the GPU. It never waits, allocates only the
-  /// first time, and can be captured in a CUDA graph. It publishes the options as they are now. Collective. An
-  /// error suppresses the step on all ranks, and is thrown by `out.get()`.
+  /// Enqueues `step`, with the same bits, for parameters that are all on the GPU, and leaves the result in `out`. It
+  /// never waits, allocates only the first time, and can be captured in a CUDA graph. It publishes the options as they
+  /// are now. Collective. An error suppresses the step on all ranks, and is thrown by `out.get()`.
   void step_async(DeviceStepResult& out, const StepOptions& options = {}) {
     on_device("step_async", [&](auto& steps) { steps.enqueue(out, options); });
   }
@@ -126,14 +131,16 @@ class Optimizer {
                   "sw::LossScaler{...}, and read optimizer.loss_scaler().");
   }
 
-  /// What `set_loss_scale` was given, as the steps since have left it. It waits for asynchronous ones.
+  /// Returns the scaler from `set_loss_scale`, as the steps since have left it. It waits for asynchronous steps. Throws
+  /// `Error` if there has been no such call.
   [[nodiscard]] LossScaler loss_scaler() const {
     require_loss_scale("loss_scaler");
     core_->pull();
     return core_->progress.scaler;
   }
 
-  /// That scale in device memory, for the kernel that scales the next loss. Call it after the last `add`.
+  /// Returns the address of that scale in device memory, for the kernel that scales the next loss. Call it after the
+  /// last `add`.
   [[nodiscard]] const float* device_loss_scale() {
     require_loss_scale("device_loss_scale");
     return on_device("device_loss_scale", [](auto& steps) { return steps.loss_scale(); });
@@ -195,11 +202,13 @@ class Optimizer {
   detail::Unmoved<std::shared_ptr<detail::CoreWithOptions<Options>>> core_;  // a `ShardedParams` watches it
 };
 
+/// The update rule of `torch.optim.AdamW`.
 template <class M>
 struct AdamW : Optimizer<M, AdamWOptions> {
   explicit AdamW(const M& mesh, const AdamWOptions& options = {}) : Optimizer<M, AdamWOptions>(mesh, options) {}
 };
 
+/// The update rule of `torch.optim.SGD`.
 template <class M>
 struct Sgd : Optimizer<M, SgdOptions> {
   explicit Sgd(const M& mesh, const SgdOptions& options = {}) : Optimizer<M, SgdOptions>(mesh, options) {}

@@ -64,7 +64,7 @@ class OptimizerCore {
   /// Whether `progress` has the loss scale, and not each step's options.
   bool owns_loss_scale = false;
   bool uses_all_cores = false;
-  /// What `add` found. It cannot throw, since only one rank might.
+  /// What was wrong with the parameters that were added. `add` cannot throw, since only one rank might.
   Problems problems;
   void (*order_streams)(CudaStream, CudaStream) = nullptr;
   std::shared_ptr<DeviceSteps> on_device;
@@ -141,7 +141,7 @@ class OptimizerCore {
       found.add({"after step_async, all steps need the same parameters, each having missed as many steps as before"});
   }
 
-  /// Comes before the part on the device is made, which keeps the batches as they then are.
+  /// Call it before the part on the device is made, since that part keeps the batches as they are then.
   void fix_list() {
     if (parameters.any_sits_out()) fail({"a parameter cannot sit out an asynchronous step; use step"});
     managed_.assume_all_used();
@@ -161,8 +161,8 @@ class OptimizerCore {
     check_one_loss_scale(options.norm, found);
   }
 
-  /// One clip group's norm. It refers to this object, and holds until the next such call. An asynchronous step
-  /// leaves out the progress, which its kernels compare.
+  /// Describes the call for one clip group's norm. The result refers to this object, and is valid until the next such
+  /// call. An asynchronous step leaves out the progress, since its kernels compare that.
   NormCall norm_call(int clip_group, const StepOptions& options, const NormOptions& norm, bool with_progress) {
     NormCall call = clip_call<Use::read>(clip_group == 0 ? options.max_norm : clip_groups[clip_group].max_norm, norm);
     call.operation = "step";
@@ -291,7 +291,7 @@ class OptimizerCore {
       const PowerSum& squares = records_[i].measurement.counted.squares;
       if (i == 0 || two_norm(largest_squares) < two_norm(squares)) largest_squares = squares;
     }
-    // Noise in a small clip group is judged beside the largest one.
+    // The tolerance for copies comes from the largest clip group's norm, or noise in a small group would fail the step.
     const NormCall call{.operation = "step", .options = norm};
     for (int i = 0; finite && i < count; ++i) {
       GradTable& table = fed != nullptr ? *fed : clip_groups[i].gradients->table;

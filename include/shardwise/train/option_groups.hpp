@@ -11,7 +11,7 @@
 
 namespace shardwise::detail {
 
-/// The core with its groups' options.
+/// An `OptimizerCore` with the options of its parameter groups.
 template <class Options>
 class CoreWithOptions final : public OptimizerCore {
  public:

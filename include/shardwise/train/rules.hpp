@@ -59,6 +59,7 @@ struct GroupOptions<AdamWOptions> {
   std::optional<bool> stochastic_rounding{};
   std::optional<std::uint64_t> rounding_seed{};
 
+  /// Returns `o` with the options that are set here replaced.
   [[nodiscard]] AdamWOptions over(const AdamWOptions& o) const {
     return {lr.value_or(o.lr),
             beta1.value_or(o.beta1),

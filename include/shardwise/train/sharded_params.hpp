@@ -25,7 +25,8 @@ struct Resident {
   using storage_device = Device;
 };
 
-/// They live on the host. If the mesh has a CUDA back end, they are pinned, and the GPU computes.
+/// Shards, gradients and optimizer state live on the host. If the mesh has a CUDA back end, they are pinned, and the
+/// GPU computes.
 struct Offloaded {
   using storage_device = Cpu;
 };
@@ -40,7 +41,7 @@ struct Parameter {
   View<T, Stored::dims, typename Stored::device, typename Stored::layout> working;
 };
 
-/// A tensor may be given to the set without moving it between devices.
+/// The tensor `X` is on the device where the set keeps its shards.
 template <class Set, class X>
 concept StoredBy = std::is_same_v<typename detail::ExpressionOf<X>::device, typename Set::storage_device>;
 
@@ -51,13 +52,15 @@ concept SplitAlong = (detail::LayoutSpec::of<typename X::layout>().on(X::layout:
                       detail::LayoutSpec::of<typename X::layout>().on(X::layout::axes::template index_of<Axis>).kind ==
                           detail::PlacementKind::shard);
 
-/// Shards each parameter's first dimension over `Axis`, inside its other shards. It owns the shards.
+/// Owns parameters whose first dimension is sharded over `Axis`, inside any other shards. `Policy` is
+/// `Resident<Device>` or `Offloaded`.
 template <class M, class Axis, class Policy>
 class ShardedParams {
  public:
   using storage_device = typename Policy::storage_device;
   using compute_device = std::conditional_t<std::is_same_v<Policy, Offloaded> && Serves<M, Cuda>, Cuda, storage_device>;
 
+  /// The type that `add` returns.
   template <class T, int Dims, class... P>
   using Handle = Parameter<T, ViewOn<M, detail::ComputeType<T>, Dims, storage_device, P..., Shard<0, Axis>>,
                            TensorOn<M, T, Dims, compute_device, P...>>;
@@ -81,7 +84,9 @@ class ShardedParams {
     if constexpr (copies) state_of(mesh_)->forget_offload_stream(download());
   }
 
-  /// A parameter of zeros, whose placements while it is gathered are `P`. It does not communicate.
+  /// Adds a parameter of zeros, and returns its handle. It is computed in `T`, has the whole shape `shape`, and has the
+  /// placements `P` while it is gathered. `options` are its groups in any attached optimizer. It does not communicate.
+  /// Throws `Error` if `name` is taken.
   template <class T, class... P, std::size_t Dims>
   Handle<T, Dims, P...> add(std::string_view name, const Shape<Dims>& shape, ParamOptions options = {}) {
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
@@ -143,8 +148,8 @@ class ShardedParams {
   /// Views of the master weights, by name.
   [[nodiscard]] const StateDict& state() const { return state_; }
 
-  /// The parameter on the computing device, whole along `Axis`. Collective. Under offload, its shard is copied on a
-  /// stream of its own, beside the previous parameter's all-gather. On CUDA the result is on the mesh's stream.
+  /// Returns the parameter on the computing device, whole along `Axis`. On CUDA it belongs to the mesh's stream.
+  /// Collective. Under offload, the shard is uploaded on a stream of its own, beside the previous all-gather.
   template <class T, class Stored, class Gathered>
   [[nodiscard]] Gathered gather(const Parameter<T, Stored, Gathered>& parameter) {
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
@@ -160,9 +165,9 @@ class ShardedParams {
     return whole;
   }
 
-  /// Reduce-scatters a gathered parameter's gradient, usually `Partial` along `Axis`, into `parameter.grad`, or adds
-  /// it to that. Collective. Under offload the copy to the host runs beside later work; norms and steps wait for
-  /// it.
+  /// Reduce-scatters `gradient`, usually `Partial` along `Axis`, into `parameter.grad`, or adds it to that if
+  /// `accumulate`. Collective. Under offload the copy to the host runs beside later work, and norms and steps wait for
+  /// it. Throws `Error` if the parameter belongs to another set.
   template <class T, class Stored, class Gathered, AnyTensor X>
   auto reduce_grad(const Parameter<T, Stored, Gathered>& parameter, const X& gradient, bool accumulate = false) {
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
@@ -191,7 +196,7 @@ class ShardedParams {
     detail::move_into(mesh_, piece.view(), gradient, accumulate);
     reduced = true;
     if constexpr (copies) {
-      // The earlier gradient comes up behind its own way down, and behind any clip of it.
+      // The earlier gradient may be uploaded only after its own download, and after any clip of it.
       if (accumulate) Compute::order(stream_, download());
       if (accumulate) piece += uploaded(parameter.grad, download());
       Compute::order(stream_, download());

@@ -14,7 +14,7 @@
 
 namespace shardwise {
 
-/// Of a whole tensor, over the ranks of its stage, before clipping and without the loss scale.
+/// The statistics of one whole tensor over the ranks of its stage, before clipping and without the loss scale.
 struct TensorStats {
   /// A `GradSet`'s name for it, a view's own, or its place among the arguments.
   std::string name;
@@ -22,7 +22,7 @@ struct TensorStats {
   double norm = 0;
   double max_magnitude = 0;
   std::int64_t zeros = 0;
-  /// Over all copies.
+  /// False if any copy has an element that is NaN or infinite.
   bool finite = true;
 };
 
@@ -31,9 +31,10 @@ struct TensorStats {
 /// there, and the ranks of a stage must end up with the same names. It takes one more collective.
 class GradStats final : public GradStatsBase {
  public:
+  /// The latest call's entries, in the order of its arguments.
   [[nodiscard]] std::span<const TensorStats> tensors() const { return tensors_; }
 
-  /// Throws `Error` if there is none of this name.
+  /// Returns the entry of this name. Throws `Error` if there is none.
   [[nodiscard]] const TensorStats& operator[](std::string_view name) const {
     const auto found =
         std::ranges::lower_bound(by_name_, name, {}, [this](int i) { return std::string_view(tensors_[i].name); });

@@ -49,7 +49,8 @@ namespace detail {
 template <class Options>
 class AsyncSteps final : public DeviceSteps {
  public:
-  /// Makes it on first use. From then on the optimizer takes no more parameters.
+  /// Returns the core's part on the device, and makes it on first use. From then on the optimizer takes no more
+  /// parameters.
   static AsyncSteps& of(CoreWithOptions<Options>& core) {
     if (!core.on_device) {
       core.fix_list();
@@ -190,7 +191,7 @@ class AsyncSteps final : public DeviceSteps {
     publish(false, new_scale);
   }
 
-  /// A rank must then send whatever else is wrong, since the others will wait for it.
+  /// If so, a rank must send even when its call is invalid, since the others will wait for it.
   [[nodiscard]] bool sends_copies(const StepOptions& options) const {
     return core_.grid.size > 1 && options.norm.check_replicas;
   }

@@ -78,7 +78,7 @@ struct PlanArguments {
   const Record* totals;  // one for each clip group; null on one rank
 };
 
-/// Noise in a small clip group is judged beside the largest one.
+/// The tolerance comes from the largest clip group's norm, or noise in a small group would fail the step.
 __device__ inline bool has_false_replicas(const Record* totals, int clip_groups) {
   Wide largest;
   for (int i = 0; i < clip_groups; ++i) largest = larger(largest, two_norm(totals[i].measurement.counted.squares));

@@ -12,7 +12,7 @@
 namespace shardwise {
 
 struct StepOptions {
-  /// For clip group 0. Infinity does not clip.
+  /// The limit for clip group 0. Infinity does not clip.
   double max_norm = inf;
   /// With a `NormStream`, an option may be set here or there. Two different values are an error.
   NormOptions norm{};
@@ -52,10 +52,11 @@ class ClipResults {
   std::size_t size_ = 0;
 };
 
+/// What a step returns. The norm and the scale are those of clip group 0.
 struct StepResult : ClipResult {
   /// No parameter and no optimizer state was changed.
   bool skipped = false;
-  /// Each clip group's result, the first being this one's own.
+  /// Each clip group's result, starting with group 0.
   ClipResults clip_groups;
   /// One of this rank's weights outgrew its type, and was stored as the largest finite value. Other ranks may differ.
   bool saturated = false;

@@ -11,7 +11,7 @@ namespace shardwise::detail {
 
 class WrittenMemory {
  public:
-  /// Those of the CUDA tensors, once `check` has run.
+  /// The streams of the CUDA tensors, once `check` has run.
   Array<CudaStream> streams;
 
   void add(const ViewData& view, int argument) {

@@ -1,7 +1,7 @@
 // The exact check that replicated tensors are equal on all ranks.
 #pragma once
 
-#include "run_call.hpp"
+#include "dispatch.hpp"
 
 namespace shardwise {
 

@@ -1,7 +1,7 @@
 // Clipping each element of the gradients by its value.
 #pragma once
 
-#include "run_call.hpp"
+#include "dispatch.hpp"
 
 namespace shardwise {
 namespace detail {

@@ -1,7 +1,7 @@
 // The global gradient norm.
 #pragma once
 
-#include "run_call.hpp"
+#include "dispatch.hpp"
 
 namespace shardwise {
 namespace detail {

@@ -1,7 +1,7 @@
 // Multiplying gradients by a scale that the caller already has.
 #pragma once
 
-#include "run_call.hpp"
+#include "dispatch.hpp"
 
 namespace shardwise {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "../norm/run_call.hpp"
+#include "../norm/dispatch.hpp"
 
 namespace shardwise::detail {
 

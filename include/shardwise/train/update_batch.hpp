@@ -27,7 +27,11 @@ class ParameterViews {
   }
   ParameterViews(const ParameterViews&) = delete;
 
-  ViewData& set(int index, const ViewData& view) { return *(pointers_[index] = &views_[index].emplace(view)); }
+  ViewData& set(int index, const ViewData& view) {
+    ViewData& kept = views_[index].emplace(view);
+    pointers_[index] = &kept;
+    return kept;
+  }
 
   /// In the order of `UpdateStreams`, and null for an array that is not used.
   [[nodiscard]] std::span<const ViewData* const> all() const { return pointers_; }
@@ -45,7 +49,7 @@ class ParameterViews {
   }
 
   std::optional<ViewData> views_[UpdateStreams::count];
-  ViewData* pointers_[UpdateStreams::count] = {};
+  const ViewData* pointers_[UpdateStreams::count] = {};
 };
 
 /// How one kind of parameter is updated on one device.

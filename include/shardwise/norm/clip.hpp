@@ -15,17 +15,9 @@ NormCall clip_call(const double& max_norm, const NormOptions& options) {
           .writes = U == Use::write};
 }
 
-/// `mesh` is a null pointer for this process alone.
 template <class Real, Use U, class M, class... G>
 auto clip(const M& mesh, const double& max_norm, const NormOptions& options, G&&... gradients) {
-  if constexpr (!require_gradients<U, G...>() || !require_result_type<Real>()) {
-    return BasicClipResult<Real>{};
-  } else if constexpr (AnyMesh<M>) {
-    return result_of<Real>(run_on(mesh, clip_call<U>(max_norm, options), take_norm, gradients...));
-  } else {
-    require_plain<G...>();
-    return result_of<Real>(run_alone(clip_call<U>(max_norm, options), take_norm, gradients...));
-  }
+  return run_norm<Real, U>(mesh, clip_call<U>(max_norm, options), std::forward<G>(gradients)...);
 }
 
 }  // namespace detail

@@ -28,19 +28,13 @@ template <class M, class... G>
 inline constexpr bool record_takes_host =
     !Serves<M, Cuda> || (Serves<M, Cpu> && M::axes::stage_axis < 0 && !any_is<G...>(on_cuda | on_any_device));
 
-/// The set's own table, if the arguments are one set that belongs to this mesh. `mesh` is null for any mesh.
-template <class... G>
-GradTable* table_of_lone_set(const MeshState* mesh, G&... gradients) {
-  if constexpr (sizeof...(G) == 1 && (is_grad_set<std::remove_const_t<G>> && ...)) {
-    GradSetState& set = (state_of(gradients), ...);
-    if (mesh == nullptr || set.mesh.get() == mesh) return &set.current();
-  }
-  return nullptr;
-}
-
+/// A set that is the only argument has a table of its own, unless it is on another mesh. Other lists go into `spare`.
 template <class... G>
 GradTable& table_of(GradTable& spare, const Grid* grid, MeshState* mesh, G&... gradients) {
-  if (GradTable* own = table_of_lone_set(mesh, gradients...)) return *own;
+  if constexpr (sizeof...(G) == 1 && (is_grad_set<std::remove_const_t<G>> && ...)) {
+    GradSetState& set = (state_of(gradients), ...);
+    if (mesh == nullptr || set.mesh.get() == mesh) return set.current();
+  }
   spare.build({grid, mesh}, [&](GradList& list) { Collector{list}.add_arguments(gradients...); });
   return spare;
 }
@@ -50,7 +44,10 @@ inline void await_offloads(MeshState& state, const GradTable& table) {
   if (!table.on_host.pieces.empty()) state.await_cuda();
 }
 
-inline Channel& channel_for_sets(MeshState& state) { return state.staged ? *state.staged : *state.host; }
+/// For a call whose types do not say which devices its gradients are on.
+inline Job context_for_set(const NormCall& call, GradTable& table, MeshState& mesh) {
+  return {.call = call, .table = table, .channel = mesh.staged ? mesh.staged.get() : mesh.host.get(), .mesh = &mesh};
+}
 
 /// Lists and checks the gradients, and then runs `body(Job)` as one operation of the mesh.
 template <class M, class Body, class... G>
@@ -72,6 +69,19 @@ auto run_alone(const NormCall& call, Body body, G&... gradients) {
   GradTable& table = table_of(spare, nullptr, nullptr, gradients...);
   const ProfilerRange range(table.device.get(), call.operation);
   return body(Job{.call = call, .table = table});
+}
+
+/// Where a norm or a clip leaves its types behind. `mesh` is a null pointer for this process alone.
+template <class Real, Use U, class M, class... G>
+auto run_norm(const M& mesh, const NormCall& call, G&&... gradients) {
+  if constexpr (!require_gradients<U, G...>() || !require_result_type<Real>()) {
+    return BasicClipResult<Real>{};
+  } else if constexpr (AnyMesh<M>) {
+    return result_of<Real>(run_on(mesh, call, take_norm, gradients...));
+  } else {
+    require_plain<G...>();
+    return result_of<Real>(run_alone(call, take_norm, gradients...));
+  }
 }
 
 }  // namespace detail

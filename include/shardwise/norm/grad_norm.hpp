@@ -19,12 +19,8 @@ NormCall norm_call(const NormOptions& options) {
 /// Collective over the mesh. Throws `Error` on all ranks for bad input or unequal replicas.
 template <class Real = float, class MeshAxes, class... B, class... G>
 [[nodiscard]] auto grad_norm(const Mesh<MeshAxes, B...>& mesh, NormOptions options, G&&... gradients) {
-  if constexpr (detail::require_gradients<detail::Use::read, G...>() && detail::require_result_type<Real>()) {
-    const auto decision = detail::run_on(mesh, detail::norm_call<Real>(options), detail::take_norm, gradients...);
-    return detail::result_of<Real>(decision).norm;
-  } else {
-    return Real{};
-  }
+  const detail::NormCall call = detail::norm_call<Real>(options);
+  return detail::run_norm<Real, detail::Use::read>(mesh, call, std::forward<G>(gradients)...).norm;
 }
 
 template <class Real = float, class MeshAxes, class... B, class... G>
@@ -35,13 +31,8 @@ template <class Real = float, class MeshAxes, class... B, class... G>
 /// The same for plain tensors in this process alone.
 template <class Real = float, class... G>
 [[nodiscard]] auto grad_norm(NormOptions options, G&&... gradients) {
-  if constexpr (detail::require_gradients<detail::Use::read, G...>() && detail::require_plain<G...>() &&
-                detail::require_result_type<Real>()) {
-    const auto decision = detail::run_alone(detail::norm_call<Real>(options), detail::take_norm, gradients...);
-    return detail::result_of<Real>(decision).norm;
-  } else {
-    return Real{};
-  }
+  const detail::NormCall call = detail::norm_call<Real>(options);
+  return detail::run_norm<Real, detail::Use::read>(nullptr, call, std::forward<G>(gradients)...).norm;
 }
 
 template <class Real = float, class... G>

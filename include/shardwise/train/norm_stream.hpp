@@ -247,8 +247,7 @@ class NormStream {
     detail::MeshState& mesh = *state_->mesh;
     call.norm_stream = &*state_;
     return mesh.run(call.operation, [&] {
-      return detail::result_of<float>(detail::take_norm(
-          {.call = call, .table = state_->finish(), .channel = &detail::channel_for_sets(mesh), .mesh = &mesh}));
+      return detail::result_of<float>(detail::take_norm(detail::context_for_set(call, state_->finish(), mesh)));
     });
   }
 

@@ -265,7 +265,6 @@ class OptimizerCore {
     bool skipped = false;
     const int count = static_cast<int>(clip_groups.size());
     records_.assign(count, {{.flags = replicas.flags()}, {}});
-    Channel* channel = &channel_for_sets(*mesh);
     GradTable* fed = nullptr;
     PowerSum largest_squares;
     for (int i = 0; i < count; ++i) {
@@ -278,13 +277,11 @@ class OptimizerCore {
       if (norm_stream != nullptr) table = fed = &norm_stream->finish_for(*table, count, step_problems_);
       const ProfilerRange range(table->device.get(), call.operation);
       await_offloads(*mesh, *table);
-      const Decision decision = take_norm({.call = call,
-                                           .table = *table,
-                                           .channel = channel,
-                                           .mesh = mesh.get(),
-                                           .more_problems = &step_problems_,
-                                           .shared = shared,
-                                           .step_record = &records_[i]});
+      Job context = context_for_set(call, *table, *mesh);
+      context.more_problems = &step_problems_;
+      context.shared = shared;
+      context.step_record = &records_[i];
+      const Decision decision = take_norm(context);
       results[i] = result_of<float>(decision);
       finite &= decision.finite;
       skipped |= skip_rule(options.skip_above, norm.p).applies(decision, norm.loss_scale);
@@ -295,8 +292,7 @@ class OptimizerCore {
     const NormCall call{.operation = "step", .options = norm};
     for (int i = 0; finite && i < count; ++i) {
       GradTable& table = fed != nullptr ? *fed : clip_groups[i].gradients->table;
-      check_copies({.call = call, .table = table, .channel = channel, .mesh = mesh.get()}, records_[i],
-                   largest_squares);
+      check_copies(context_for_set(call, table, *mesh), records_[i], largest_squares);
     }
     replicas.compare(records_[0].agreement);
     return {{results[0].norm, results[0].scale, finite}, skipped, ClipResults(results)};

@@ -37,8 +37,7 @@ class Replicas {
   static void compare(GradSetState& set) {
     if (set.grid.size == 1) return;
     const NormCall call{.operation = "step, which needs equal copies of each parameter and its state"};
-    compare_copies_exactly(
-        {.call = call, .table = set.current(), .channel = &channel_for_sets(*set.mesh), .mesh = set.mesh.get()});
+    compare_copies_exactly(context_for_set(call, set.current(), *set.mesh));
   }
 
   std::uint64_t flags_ = 0;

@@ -9,7 +9,7 @@
 
 #include "../comm/mesh.hpp"
 #include "../core/tensor.hpp"
-#include "grad_list.hpp"
+#include "grad_table.hpp"
 
 namespace shardwise {
 

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "arguments.hpp"
-#include "grad_table.hpp"
 
 namespace shardwise {
 namespace detail {

@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "add_parameter.hpp"
+#include "parameter_groups.hpp"
 
 namespace shardwise {
 

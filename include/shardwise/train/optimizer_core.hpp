@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "../norm/first_copy_broadcast.hpp"
-#include "device_steps.hpp"
 #include "loss_scaler.hpp"
 #include "managed_gradients.hpp"
 #include "norm_stream.hpp"
@@ -21,6 +20,22 @@
 #include "written_memory.hpp"
 
 namespace shardwise::detail {
+
+/// An optimizer's part on the device, which exists once it has stepped asynchronously. See step_async.cuh.
+class DeviceSteps {
+ public:
+  virtual ~DeviceSteps() = default;
+
+  /// Waits for the steps so far, and copies their progress to the host.
+  virtual void pull() = 0;
+  /// Enqueues a copy of the host's progress and options to the device.
+  virtual void push() = 0;
+  /// After a step has ended. Throws if options are unpublished, and else completes the result.
+  virtual void complete_result(StepResult& result) = 0;
+  /// Called when the host takes a result. Returns what was wrong with the published options. After a failure, the next
+  /// step hashes the copies of the parameters again.
+  virtual Problems on_result_taken(bool failed) = 0;
+};
 
 struct ClipGroup {
   std::unique_ptr<GradSetState> gradients;

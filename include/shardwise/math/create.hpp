@@ -24,27 +24,29 @@ auto make_zeros(const Topology<MeshAxes>& mesh, const Shape<Dims>& global, const
 
 }  // namespace detail
 
-/// Throws `Error` for an impossible shape or stage list.
+/// Returns this rank's block, on the host, of a tensor of zeros with the element type `T`, the placements `P` and the
+/// whole shape `global`. `options` may give it a name, or the stages of a tie. It does not communicate. Throws `Error`
+/// for an impossible shape or stage list, or if `options` has strides.
 template <class T, class... P, class MeshAxes, std::size_t Dims>
 [[nodiscard]] auto zeros(const Topology<MeshAxes>& mesh, const Shape<Dims>& global, const ViewOptions& options = {}) {
   return detail::make_zeros<T, Cpu, P...>(mesh, global, options, nullptr);
 }
 
-/// On the current GPU. The stream must outlive the tensor.
+/// The same on the current GPU. The tensor is zeroed, used and freed on `stream`, which must outlive it.
 template <class T, class... P, class MeshAxes, std::size_t Dims>
 [[nodiscard]] auto cuda_zeros(const Topology<MeshAxes>& mesh, const Shape<Dims>& global, CudaStream stream,
                               const ViewOptions& options = {}) {
   return detail::make_zeros<T, Cuda, P...>(mesh, global, options, stream);
 }
 
-/// Every element has one place in one whole tensor.
+/// A tensor that is neither `Partial` nor `Ragged`, so that each local element has one place in the whole tensor.
 template <class X>
 concept WhollyDefined = (!detail::has_kind<typename std::remove_cvref_t<X>::layout>(detail::PlacementKind::partial) &&
                          !detail::has_kind<typename std::remove_cvref_t<X>::layout>(detail::PlacementKind::ragged));
 
 namespace detail {
 
-/// The smallest `T` that is at least `bound`, or else the largest that is below it.
+/// Returns the smallest `T` that is at least `bound` if `upwards`, and otherwise the largest that is below it.
 template <class T>
 double nearest_beyond(const double& bound, bool upwards) {
   const auto value_of = [](BitsOf<T> bits) { return bit_cast<double>(widen_bits<T>(bits)); };
@@ -54,18 +56,6 @@ double nearest_beyond(const double& bound, bool upwards) {
   if (is_zero(nearest)) return upwards ? value_of(1) : -value_of(1);
   return value_of(static_cast<BitsOf<T>>(upwards != is_negative(nearest) ? bits + 1 : bits - 1));
 }
-
-/// A seed of any integer type. A floating-point one is refused, since it means that the caller left the seed out.
-struct Seed {
-  template <class T>
-    requires std::is_convertible_v<T, std::uint64_t>
-  Seed(const T& seed) : value(static_cast<std::uint64_t>(seed)) {
-    static_assert(!std::is_floating_point_v<T>,
-                  "shardwise: the seed is missing; pass an integer before the other numbers.");
-  }
-
-  std::uint64_t value;
-};
 
 template <class X>
 void fill_random(X&& target, std::uint64_t seed, const Random& random) {
@@ -85,22 +75,34 @@ void fill_random(X&& target, std::uint64_t seed, const Random& random) {
       space.operand[1].stride[dim] = stride;
       space.operand[1].origin += data.offset[dim] * stride;
     }
-    Local<typename Bare::device>::template map<ComputeType<typename Bare::element_type>,
-                                               Number<dtype_of<typename Bare::element_type>>>(
+    Local<typename Bare::device>::template map<ComputeType<typename Bare::element_type>, NumberOf<Bare>>(
         random, space, {data.grid.cores, data.memory.stream});
   }
 }
 
 }  // namespace detail
 
-/// Fills a tensor with values in [low, high). Each element depends only on the seed and its index, so any layout gives
-/// the same whole tensor. Throws `Error` if the element type has no value in that range.
+/// A seed of any integer type. A floating-point one is refused, since it means that the caller left the seed out.
+struct Seed {
+  template <class T>
+    requires std::is_convertible_v<T, std::uint64_t>
+  Seed(const T& seed) : value(static_cast<std::uint64_t>(seed)) {
+    static_assert(!std::is_floating_point_v<T>,
+                  "shardwise: the seed is missing; pass an integer before the other numbers.");
+  }
+
+  std::uint64_t value;
+};
+
+/// Fills `target` with uniform values in [low, high). Each element depends only on `seed` and its index, so any layout
+/// gives the same whole tensor. It does not communicate. Throws `Error` if no value of the type is in the range.
 template <class X>
-void fill_uniform(X&& target, detail::Seed seed, const double& low = 0, const double& high = 1) {
-  using T = detail::Number<dtype_of<typename std::remove_cvref_t<X>::element_type>>;
+void fill_uniform(X&& target, Seed seed, const double& low = 0, const double& high = 1) {
+  using T = detail::NumberOf<std::remove_cvref_t<X>>;
+  const double lowest = detail::nearest_beyond<T>(low, true);
+  const double highest = low == high ? lowest : detail::nearest_beyond<T>(high, false);
   const detail::Random random{
-      false, low, high - low, detail::nearest_beyond<T>(low, true),
-      low == high ? detail::nearest_beyond<T>(low, true) : detail::nearest_beyond<T>(high, false)};
+      .normal = false, .offset = low, .spread = high - low, .lowest = lowest, .highest = highest};
   if (!detail::is_finite(low) || !detail::is_finite(high) || !detail::is_finite(random.spread) || low > high ||
       !detail::is_finite(random.lowest) || random.lowest > random.highest) {
     detail::fail({"fill_uniform needs a finite range that holds an ", name_of(dtype_of<T>), " value, but got [", low,
@@ -111,11 +113,11 @@ void fill_uniform(X&& target, detail::Seed seed, const double& low = 0, const do
 
 /// The same with normal values. Throws `Error` unless both numbers are finite and the deviation is 0 or more.
 template <class X>
-void fill_normal(X&& target, detail::Seed seed, const double& mean = 0, const double& deviation = 1) {
+void fill_normal(X&& target, Seed seed, const double& mean = 0, const double& deviation = 1) {
   if (!detail::is_finite(mean) || !detail::is_finite(deviation) || detail::is_negative(deviation))
     detail::fail(
         {"fill_normal needs a finite mean and a finite deviation of 0 or more, but got ", mean, " and ", deviation});
-  detail::fill_random(std::forward<X>(target), seed.value, {true, mean, deviation});
+  detail::fill_random(std::forward<X>(target), seed.value, {.normal = true, .offset = mean, .spread = deviation});
 }
 
 }  // namespace shardwise

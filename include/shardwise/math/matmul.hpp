@@ -65,7 +65,7 @@ constexpr bool require_product() {
 }
 
 template <class A, class B>
-Outline outline_product(const A& a, const B& b) {
+Outline product_shape(const A& a, const B& b) {
   Outline outline;
   if (a.shape()[A::dims - 1] != b.shape()[B::dims - 2]) {
     fail({"matmul: the columns of ", label_of(data_of(a)), " should be as many as the rows of ", label_of(data_of(b))});
@@ -86,9 +86,7 @@ void multiply(Blas& blas, const Outline& outline, const ViewData& target, const 
   for (int dim = 0; dim < space.dims; ++dim) space.extent[dim] = frame.local.extent[dim];
   const ViewData* operands[] = {&data_of(a), &data_of(b)};
   in_stream_order<typename A::device>(operands, target.memory.stream, [&] {
-    Multiplication<Blas, Number<dtype_of<typename A::element_type>>>(blas, space, accumulate,
-                                                                     {target.grid.cores, target.memory.stream})
-        .run();
+    Multiplication<Blas, NumberOf<A>>(blas, space, accumulate, {target.grid.cores, target.memory.stream}).run();
   });
 }
 
@@ -98,13 +96,14 @@ using ProductTensor = Tensor<std::remove_const_t<typename A::element_type>, Prod
 
 }  // namespace detail
 
-/// a [..., m, k] times b [..., k, n], with leading dimensions broadcast. Shards of m, n and the batch pass to the
-/// result, and shards of k make it `Partial`. 16-bit products are summed in float. Throws `Error` if shapes do not fit.
+/// Returns the product of `a` [..., m, k] and `b` [..., k, n], with leading dimensions broadcast. `blas` is a `Cblas`
+/// or a `Cublas`. Shards of m, n and the batch pass to the result, and shards of k make it `Partial`. 16-bit products
+/// are summed in float. It does not communicate. Throws `Error` if the shapes do not fit.
 template <class Blas, AnyTensor A, AnyTensor B>
 [[nodiscard]] auto matmul(Blas&& blas, const A& a, const B& b) {
   if constexpr (detail::require_product<std::remove_cvref_t<Blas>, A, B>()) {
     using Result = detail::ProductTensor<A, B>;
-    const detail::Outline outline = detail::outline_product(a, b);
+    const detail::Outline outline = detail::product_shape(a, b);
     auto result = detail::allocate<Result>(
         outline.frame<typename Result::layout>(Result::dims, dtype_of<typename A::element_type>),
         outline.context().stream);
@@ -113,7 +112,8 @@ template <class Blas, AnyTensor A, AnyTensor B>
   }
 }
 
-/// The same into existing memory. It allocates nothing after its first call with one `blas`.
+/// The same into `target`, which must have the product's type, shape and placements, and overlap neither operand. It
+/// allocates nothing after its first call with one `blas`.
 template <class Blas, AnyTensor Target, AnyTensor A, AnyTensor B>
 auto matmul_into(Blas&& blas, Target&& target, const A& a, const B& b, MatmulOptions options = {}) {
   if constexpr (detail::require_product<std::remove_cvref_t<Blas>, A, B>() && detail::require_writable<Target>() &&
@@ -125,7 +125,7 @@ auto matmul_into(Blas&& blas, Target&& target, const A& a, const B& b, MatmulOpt
                       dtype_of<typename To::element_type> == dtype_of<typename A::element_type>,
                   "shardwise: the target's placements or type are not the product's; declare it as matmul's result, "
                   "and call sw::redistribute on that.");
-    detail::Outline outline = detail::outline_product(a, b);
+    detail::Outline outline = detail::product_shape(a, b);
     const detail::ViewData& to = data_of(target);
     const auto expected = outline.shape;
     for (int dim = 0; dim < To::dims; ++dim) {

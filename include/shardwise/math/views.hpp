@@ -11,6 +11,7 @@
 
 namespace shardwise {
 
+/// The tensor has a dimension `Dim`, counting from 0.
 template <class X, int Dim>
 concept HasDim = (Dim >= 0 && Dim < std::remove_cvref_t<X>::dims);
 
@@ -44,7 +45,7 @@ struct Geometry {
   std::array<std::int64_t, max_dims + 1> shape{};
   std::array<std::int64_t, max_dims + 1> stride{};
   std::int64_t start = 0;
-  const char* objection = nullptr;
+  const char* problem = nullptr;
 
   explicit Geometry(const ViewData& view) {
     for (int dim = 0; dim < view.local.dims; ++dim) {
@@ -76,7 +77,7 @@ struct Geometry {
                 ties_of(from, placements));
   view.name = from.name;
   if (!from.problem.empty()) view.refuse({"comes from ", label_of(from), ", which ", from.problem});
-  if (geometry.objection != nullptr) view.refuse({"cannot be made from ", label_of(from), ": ", geometry.objection});
+  if (geometry.problem != nullptr) view.refuse({"cannot be made from ", label_of(from), ": ", geometry.problem});
   const std::int64_t offset = view.count > 0 ? geometry.start * size_of(from.memory.type) : 0;
   view.adopt(from, static_cast<std::byte*>(from.memory.data) + offset, geometry.stride.data());
   return view;
@@ -106,7 +107,7 @@ auto make_view(X&& x, Edit edit) {
       derive(data_of(x), L::placements, Dims, geometry));
 }
 
-// Types, because nvcc cannot pass on a `DimMap` as a template argument.
+// These maps are types, because nvcc cannot pass on a `DimMap` as a template argument.
 
 template <int A, int B>
 struct Swapping {
@@ -132,6 +133,7 @@ inline constexpr int dims_of = std::remove_cvref_t<X>::dims;
 
 }  // namespace detail
 
+/// Returns a view of `x` with the dimensions `A` and `B` swapped.
 template <int A, int B, AnyTensor X>
 [[nodiscard]] auto transpose(X&& x) {
   if constexpr (detail::require_dim<HasDim<X, A> && HasDim<X, B>>()) {
@@ -143,13 +145,13 @@ template <int A, int B, AnyTensor X>
   }
 }
 
-/// Swaps the last two dimensions.
+/// The same for the last two dimensions.
 template <AnyTensor X>
 [[nodiscard]] auto transpose(X&& x) {
   return transpose<detail::dims_of<X> - 2, detail::dims_of<X> - 1>(std::forward<X>(x));
 }
 
-/// Inserts a dimension of extent 1 before `Dim`.
+/// Returns a view of `x` with a new dimension of extent 1 before `Dim`.
 template <int Dim, AnyTensor X>
 [[nodiscard]] auto unsqueeze(X&& x) {
   if constexpr (detail::require_dim<Dim >= 0 && Dim <= detail::dims_of<X>>()) {
@@ -158,21 +160,22 @@ template <int Dim, AnyTensor X>
   }
 }
 
-/// Keeps [begin, end) of a dimension that is not sharded.
+/// Returns a view of the indices [begin, end) of dimension `Dim`, which must not be sharded.
 template <int Dim, AnyTensor X>
 [[nodiscard]] auto slice(X&& x, std::int64_t begin, std::int64_t end) {
   if constexpr (detail::require_dim<HasDim<X, Dim>>() && detail::require_whole<WholeAlong<X, Dim>>()) {
     return detail::make_view<detail::dims_of<X>, detail::Shifting<0, 0>>(
         std::forward<X>(x), [=](detail::Geometry& to, const auto& /*from*/) {
           if (begin < 0 || begin > end || end > to.shape[Dim])
-            return static_cast<void>(to.objection = "the slice is out of range");
+            return static_cast<void>(to.problem = "the slice is out of range");
           to.shape[Dim] = end - begin;
           to.start = begin * to.stride[Dim];
         });
   }
 }
 
-/// Joins dimensions `First` to `Last`. Only the first may be sharded, and then evenly.
+/// Returns a view of `x` with the dimensions `First` to `Last` merged into one. It accepts a shard only on the first of
+/// them, and only if that divides evenly.
 template <int First, int Last, AnyTensor X>
 [[nodiscard]] auto flatten(X&& x) {
   if constexpr (!detail::require_dim<HasDim<X, First> && HasDim<X, Last> && First <= Last>()) {
@@ -183,10 +186,10 @@ template <int First, int Last, AnyTensor X>
     const auto join_last_two = [](detail::Geometry& to, const detail::ViewData& from) {
       const std::int64_t inner = to.shape[Last];
       if (inner > 1 && from.local.extent[Last - 1] > 1 && to.stride[Last - 1] != inner * to.stride[Last]) {
-        to.objection = "its strides do not allow that; make a dense copy with sw::eval";
+        to.problem = "its strides do not allow that; make a dense copy with sw::eval";
       }
       if (!detail::cuts_alike(from, Last - 1, to.shape[Last - 1], inner))
-        to.objection = "the first dimension is sharded unevenly";
+        to.problem = "the first dimension is sharded unevenly";
       to.shape[Last - 1] *= inner;
       if (inner != 1) to.stride[Last - 1] = to.stride[Last];
       to.erase(Last);
@@ -196,13 +199,14 @@ template <int First, int Last, AnyTensor X>
   }
 }
 
-/// Joins all dimensions.
+/// The same for all dimensions.
 template <AnyTensor X>
 [[nodiscard]] auto flatten(X&& x) {
   return flatten<0, detail::dims_of<X> - 1>(std::forward<X>(x));
 }
 
-/// Splits a dimension into `outer` parts. Its shards pass to the parts, which they must divide evenly.
+/// Returns a view of `x` in which dimension `Dim`, of extent n, becomes two, of extents `outer` and n / outer. Its
+/// shards pass to the first of the two, which they must divide evenly.
 template <int Dim, AnyTensor X>
 [[nodiscard]] auto unflatten(X&& x, std::int64_t outer) {
   if constexpr (detail::require_dim<HasDim<X, Dim>>()) {
@@ -210,7 +214,7 @@ template <int Dim, AnyTensor X>
       const bool divides = outer > 0 && to.shape[Dim] % outer == 0;
       const std::int64_t inner = divides ? to.shape[Dim] / outer : 0;
       if (!divides || !detail::cuts_alike(from, Dim, outer, inner))
-        to.objection = "the parts do not divide the dimension and its shards evenly";
+        to.problem = "the parts do not divide the dimension and its shards evenly";
       to.shape[Dim] = inner;
       to.insert(Dim, divides ? outer : 0, inner * to.stride[Dim]);
     };

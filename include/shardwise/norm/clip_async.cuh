@@ -5,9 +5,9 @@
 #include <type_traits>
 #include <utility>
 
+#include "async_norm.cuh"
+#include "async_result.cuh"
 #include "clip.hpp"
-#include "protocol_async.cuh"
-#include "result_async.cuh"
 
 namespace shardwise {
 
@@ -33,14 +33,14 @@ class DeviceClipResult : public detail::DeviceResult {
  private:
   ClipResult take(detail::Awaited awaited) {
     state_->wait(awaited);
-    return detail::result_of<float>(state_->checked().verdict.decision);
+    return detail::result_of<float>(state_->checked().decision);
   }
 };
 
 namespace detail {
 
 /// `mesh` may be null.
-inline void enqueue_clip(const Call& call, GradTable& table, const std::shared_ptr<MeshState>& mesh,
+inline void enqueue_clip(const NormCall& call, GradTable& table, const std::shared_ptr<MeshState>& mesh,
                          AsyncKernels kernels, AsyncResult& result) {
   AsyncNorm norm(call, table, mesh.get(), kernels);
   const ProfilerRange range(&norm.passes(), call.operation);
@@ -49,7 +49,7 @@ inline void enqueue_clip(const Call& call, GradTable& table, const std::shared_p
   result.begin(call.operation, mesh, norm.passes().gpu(), streams.work(), capturing);
   streams.join(capturing);
   Problems problems;
-  norm.enqueue_decision({streams.work(), capturing, result.slots()}, problems);
+  norm.enqueue_decision({.stream = streams.work(), .capturing = capturing, .result = result.slots()}, problems);
   result.note(problems);
   result.mark_decided();
   norm.enqueue_scaling();
@@ -63,7 +63,7 @@ auto clip_async(const M& mesh, DeviceClipResult& out, const double& max_norm, co
                 G&&... gradients) {
   if constexpr (require_gradients<U, G...>() && require_borrowed<!any_is<G...>(temporary)>() &&
                 require_reduced<G...>()) {
-    Call call = clip_call<U>(max_norm, options);
+    NormCall call = clip_call<U>(max_norm, options);
     call.operation = U == Use::write ? "clip_grad_norm_async" : "clip_scale_async";
     call.takes_partials = false;
     AsyncResult& result = state_of(out);
@@ -83,8 +83,8 @@ auto clip_async(const M& mesh, DeviceClipResult& out, const double& max_norm, co
 
 }  // namespace detail
 
-/// Enqueues `clip_grad_norm`, with the same bits. It never waits, and allocates only on first seeing a list.
-/// CollectiveCall. Errors suppress the write on all ranks, and are thrown by `out.get()`.
+/// Enqueues `clip_grad_norm`, with the same bits, and leaves its result in `out`. It never waits, and allocates only on
+/// first seeing a list. Collective. An error suppresses the write on all ranks, and is thrown by `out.get()`.
 template <class MeshAxes, class... B, class... G>
 auto clip_grad_norm_async(const Mesh<MeshAxes, B...>& mesh, DeviceClipResult& out, const double& max_norm,
                           NormOptions options, G&&... gradients) {

@@ -62,7 +62,7 @@ class Rounding {
   /// Whether the true value might lie on the other side of the midpoint. Plain sums err by under
   /// `max_plain_additions` units in the last place, and the steps after them by a few more. A GPU's sums of floats err
   /// by under 2^-39, which is at most 2^14 more.
-  [[nodiscard]] SHARDWISE_HD bool in_doubt(bool has_float_sums) const {
+  [[nodiscard]] SHARDWISE_HD bool is_near_midpoint(bool has_float_sums) const {
     const int bound = max_plain_additions + 16 + (has_float_sums ? 1 << 14 : 0);
     return past_midpoint_ >= -bound && past_midpoint_ <= bound;
   }
@@ -70,7 +70,7 @@ class Rounding {
   [[nodiscard]] SHARDWISE_HD Dyadic midpoint() const { return {2 * down_.significand + 1, down_.exponent - 1}; }
 
   /// Takes the sign of the true value minus the midpoint.
-  SHARDWISE_HD void settle(int side) { past_midpoint_ = side; }
+  SHARDWISE_HD void set_side(int side) { past_midpoint_ = side; }
 
   [[nodiscard]] SHARDWISE_HD Dyadic nearest() const {
     const bool up = past_midpoint_ > 0 || (past_midpoint_ == 0 && down_.significand % 2 == 1);
@@ -90,6 +90,7 @@ class Rounding {
   return (bits_of(value.mantissa) & fraction_bits) | bit_cast<std::uint64_t>(power_of_two(value.exponent));
 }
 
+/// The norm for a sum of p-th powers.
 [[gnu::noinline]] SHARDWISE_HD inline Wide root_of(const PowerSum& sum, Order order, double p) {
   if (sum.high == 0) return {};
   const Wide unit = Wide::of(sum.unit);
@@ -104,11 +105,12 @@ class Rounding {
 
 SHARDWISE_HD inline Wide two_norm(const PowerSum& squares) { return root_of(squares, Order::two, 2); }
 
-/// Copies are false when they differ by more than both of these shares: of their own norm, and of the global one.
+/// Copies count as unequal only if they differ by more than both of these fractions: of their own norm, and of the
+/// global one.
 inline constexpr double own_tolerance = 0.05;
 inline constexpr double global_tolerance = 0.001;
 
-/// Whether a difference of sketches is longer than `limit`. One that overflowed is.
+/// Whether a difference of sketches is longer than `limit`. A difference that overflowed counts as longer.
 [[gnu::noinline]] SHARDWISE_HD inline bool sketch_exceeds(const double* lanes, Wide limit) {
   Wide squares;
   for (int lane = 0; lane < sketch_lanes; ++lane) {
@@ -124,6 +126,7 @@ SHARDWISE_HD inline Wide suspicion_limit(const PowerSum& global_squares) {
   return two_norm(global_squares) * Wide::of(global_tolerance / 3);
 }
 
+/// A call's options, in the form that host and device code both take.
 struct NormTask {
   MeasureTask measure;
   std::uint64_t max_norm_bits = infinity_bits;  // as bits, since fast-math assumes that doubles are finite
@@ -141,6 +144,9 @@ struct Decision {
   bool needs_exact_sum = false;
   /// Some rank has elements that are not f64.
   bool has_narrow_elements = false;
+  /// Only a decision on the device has these: why the call failed, and on which rank. The host throws instead.
+  Fault fault = Fault::none;
+  int culprit = 0;
 };
 
 /// PyTorch's formula, with the loss scale folded in and the result rounded to 24 bits.
@@ -151,7 +157,8 @@ SHARDWISE_HD inline double scale_for(Wide norm, const NormTask& task) {
   return bit_cast<double>(double_bits(Wide::of(Rounding(clip / Wide::of(task.loss_scale), 24).nearest())));
 }
 
-/// `exact` is null at first. Ranks with the same arguments decide the same.
+/// The clip's decision: whether the gradients are finite, their rounded norm, and the scale. `record` is folded over
+/// all ranks, so they all decide the same. `exact` is null unless an earlier decision asked for an exact sum.
 [[gnu::noinline]] SHARDWISE_HD inline Decision decide(const Record& record, const NormTask& task,
                                                       const ExactSum* exact) {
   const Measurement& all = record.measurement;
@@ -172,7 +179,7 @@ SHARDWISE_HD inline double scale_for(Wide norm, const NormTask& task) {
   const bool promised_exact =
       task.rounds_to_float && order != Order::other && !record.agreement.has(Agreement::counts_f64);
   for (Rounding& rounding : roundings) {
-    if (!promised_exact || !rounding.in_doubt(record.agreement.has(Agreement::has_float_sums))) continue;
+    if (!promised_exact || !rounding.is_near_midpoint(record.agreement.has(Agreement::has_float_sums))) continue;
     ExactSum known = exact != nullptr ? *exact : ExactSum{};
     if (order == Order::infinity) {
       known.add(peak);
@@ -180,7 +187,7 @@ SHARDWISE_HD inline double scale_for(Wide norm, const NormTask& task) {
       decision.needs_exact_sum = true;
       continue;
     }
-    rounding.settle(
+    rounding.set_side(
         known.compare_with_power(rounding.midpoint(), Dyadic::of(task.loss_scale), order == Order::two ? 2 : 1));
   }
   decision.float_norm_bits = FloatFormat::narrow(double_bits(Wide::of(roundings[1].nearest())));

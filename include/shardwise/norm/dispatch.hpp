@@ -1,4 +1,4 @@
-// Picks the back end for a call's record from its types, and gives the call its table.
+// From a call's typed arguments to the table and the channel that its untyped steps use.
 #pragma once
 
 #include <memory>
@@ -10,7 +10,7 @@
 
 namespace shardwise {
 
-/// Its ranks can exchange records without the host.
+/// A mesh whose ranks can exchange records without the host, as an asynchronous call needs.
 template <class M>
 concept StaysOnDevice = Serves<M, Cuda> || std::is_same_v<typename M::host_backend, Solo>;
 
@@ -22,25 +22,19 @@ constexpr void require_device_route() {
                 "shardwise: an asynchronous call exchanges its record on the GPU; add sw::Nccl in make_mesh.");
 }
 
-/// Stages hold different tensors, and a set's contents are not in its type, so neither can prove that all ranks are on
-/// the CPU.
+/// Whether the record travels by the host's back end. All ranks must choose alike from their own types. Those prove
+/// that no rank has a CUDA gradient only if the mesh has no stages and no argument is a set or an `AnyView`.
 template <class M, class... G>
 inline constexpr bool record_takes_host =
     !Serves<M, Cuda> || (Serves<M, Cpu> && M::axes::stage_axis < 0 && !any_is<G...>(on_cuda | on_any_device));
 
-/// The set's own table, if the arguments are one set that belongs to this mesh. `mesh` is null for any mesh.
-template <class... G>
-GradTable* table_of_lone_set(const MeshState* mesh, G&... gradients) {
-  if constexpr (sizeof...(G) == 1 && (is_grad_set<std::remove_const_t<G>> && ...)) {
-    SetState& set = (state_of(gradients), ...);
-    if (mesh == nullptr || set.mesh.get() == mesh) return &set.current();
-  }
-  return nullptr;
-}
-
+/// A set that is the only argument has a table of its own, unless it is on another mesh. Other lists go into `spare`.
 template <class... G>
 GradTable& table_of(GradTable& spare, const Grid* grid, MeshState* mesh, G&... gradients) {
-  if (GradTable* own = table_of_lone_set(mesh, gradients...)) return *own;
+  if constexpr (sizeof...(G) == 1 && (is_grad_set<std::remove_const_t<G>> && ...)) {
+    GradSetState& set = (state_of(gradients), ...);
+    if (mesh == nullptr || set.mesh.get() == mesh) return set.current();
+  }
   spare.build({grid, mesh}, [&](GradList& list) { Collector{list}.add_arguments(gradients...); });
   return spare;
 }
@@ -50,27 +44,44 @@ inline void await_offloads(MeshState& state, const GradTable& table) {
   if (!table.on_host.pieces.empty()) state.await_cuda();
 }
 
-inline Channel& channel_for_sets(MeshState& state) { return state.staged ? *state.staged : *state.host; }
+/// For a call whose types do not say which devices its gradients are on.
+inline Job context_for_set(const NormCall& call, GradTable& table, MeshState& mesh) {
+  return {.call = call, .table = table, .channel = mesh.staged ? mesh.staged.get() : mesh.host.get(), .mesh = &mesh};
+}
 
-/// Runs `protocol(Job)` on all ranks of a mesh.
-template <class M, class Protocol, class... G>
-auto run_on(const M& mesh, const Call& call, Protocol protocol, G&... gradients) {
+/// Lists and checks the gradients, and then runs `body(Job)` as one operation of the mesh.
+template <class M, class Body, class... G>
+auto run_on(const M& mesh, const NormCall& call, Body body, G&... gradients) {
   require_routes<M, G&...>();
   MeshState& state = *state_of(mesh);
   return state.run(call.operation, [&] {
     GradTable& table = table_of(state.scratch.get<GradTable>(), &grid_of(mesh), &state, gradients...);
     const ProfilerRange range(table.device.get(), call.operation);
     await_offloads(state, table);
-    return protocol(Job{call, table, record_takes_host<M, G&...> ? state.host.get() : state.staged.get(), &state});
+    Channel* channel = record_takes_host<M, G&...> ? state.host.get() : state.staged.get();
+    return body(Job{.call = call, .table = table, .channel = channel, .mesh = &state});
   });
 }
 
-template <class Protocol, class... G>
-auto run_alone(const Call& call, Protocol protocol, G&... gradients) {
+template <class Body, class... G>
+auto run_alone(const NormCall& call, Body body, G&... gradients) {
   GradTable spare;
   GradTable& table = table_of(spare, nullptr, nullptr, gradients...);
   const ProfilerRange range(table.device.get(), call.operation);
-  return protocol(Job{call, table, nullptr});
+  return body(Job{.call = call, .table = table});
+}
+
+/// Where a norm or a clip leaves its types behind. `mesh` is a null pointer for this process alone.
+template <class Real, Use U, class M, class... G>
+auto run_norm(const M& mesh, const NormCall& call, G&&... gradients) {
+  if constexpr (!require_gradients<U, G...>() || !require_result_type<Real>()) {
+    return BasicClipResult<Real>{};
+  } else if constexpr (AnyMesh<M>) {
+    return result_of<Real>(run_on(mesh, call, take_norm, gradients...));
+  } else {
+    require_plain<G...>();
+    return result_of<Real>(run_alone(call, take_norm, gradients...));
+  }
 }
 
 }  // namespace detail

@@ -1,4 +1,4 @@
-// The global gradient norm, and the exact check of replicas.
+// The global gradient norm.
 #pragma once
 
 #include "dispatch.hpp"
@@ -6,28 +6,21 @@
 namespace shardwise {
 namespace detail {
 
-/// Keeps the overloads that take no mesh away from calls that have one.
-template <class... G>
-concept NoMesh = (!(AnyMesh<G> || ...));
-
 template <class Real>
-Call norm_call(const NormOptions& options) {
+NormCall norm_call(const NormOptions& options) {
   return {.operation = "grad_norm", .options = options, .rounds_to_float = std::is_same_v<Real, float>};
 }
 
 }  // namespace detail
 
-/// The norm of all gradients on all ranks, each element counted once. For f32, bf16 and f16 and p = 1, 2 or `inf`,
-/// a float result is the true norm rounded once. It is NaN or infinite if any element is.
-/// CollectiveCall. Throws `Error` on all ranks for bad input or false replicas.
+/// Returns the norm of all `gradients` on all ranks as a `Real`, with each element counted once. Each argument is a
+/// `Gradient`, and `options.p` is the order. For f32, bf16 and f16 and p = 1, 2 or `inf`, a float result is the true
+/// norm rounded once. It is NaN or infinite if any element is.
+/// Collective over the mesh. Throws `Error` on all ranks for bad input or unequal replicas.
 template <class Real = float, class MeshAxes, class... B, class... G>
 [[nodiscard]] auto grad_norm(const Mesh<MeshAxes, B...>& mesh, NormOptions options, G&&... gradients) {
-  if constexpr (detail::require_gradients<detail::Use::read, G...>() && detail::require_result_type<Real>()) {
-    const auto decision = detail::run_on(mesh, detail::norm_call<Real>(options), detail::take_norm, gradients...);
-    return detail::result_of<Real>(decision).norm;
-  } else {
-    return Real{};
-  }
+  const detail::NormCall call = detail::norm_call<Real>(options);
+  return detail::run_norm<Real, detail::Use::read>(mesh, call, std::forward<G>(gradients)...).norm;
 }
 
 template <class Real = float, class MeshAxes, class... B, class... G>
@@ -38,31 +31,14 @@ template <class Real = float, class MeshAxes, class... B, class... G>
 /// The same for plain tensors in this process alone.
 template <class Real = float, class... G>
 [[nodiscard]] auto grad_norm(NormOptions options, G&&... gradients) {
-  if constexpr (detail::require_gradients<detail::Use::read, G...>() && detail::require_plain<G...>() &&
-                detail::require_result_type<Real>()) {
-    const auto decision = detail::run_alone(detail::norm_call<Real>(options), detail::take_norm, gradients...);
-    return detail::result_of<Real>(decision).norm;
-  } else {
-    return Real{};
-  }
+  const detail::NormCall call = detail::norm_call<Real>(options);
+  return detail::run_norm<Real, detail::Use::read>(nullptr, call, std::forward<G>(gradients)...).norm;
 }
 
 template <class Real = float, class... G>
-  requires detail::NoMesh<G...>
+  requires(!(AnyMesh<G> || ...))
 [[nodiscard]] auto grad_norm(G&&... gradients) {
   return grad_norm<Real>(NormOptions{}, std::forward<G>(gradients)...);
-}
-
-/// Compares all copies of each replicated or tied tensor bit by bit, which moves the tensors between ranks.
-/// CollectiveCall. Throws `Error` on all ranks, naming the tensors and ranks that differ.
-template <class MeshAxes, class... B, class... G>
-auto check_replicas(const Mesh<MeshAxes, B...>& mesh, G&&... gradients) {
-  using M = Mesh<MeshAxes, B...>;
-  if constexpr (detail::any_is<G...>(detail::on_host)) detail::bulk_backend<M, Cpu>();
-  if constexpr (detail::any_is<G...>(detail::on_cuda)) detail::bulk_backend<M, Cuda>();
-  if constexpr (detail::require_gradients<detail::Use::read, G...>()) {
-    detail::run_on(mesh, {.operation = "check_replicas"}, detail::compare_copies_exactly, gradients...);
-  }
 }
 
 }  // namespace shardwise

@@ -106,7 +106,7 @@ template <int Dim, TensorLike X>
 }
 
 template <int Dim, class A, class B>
-  requires detail::OperandPair<A, B>
+  requires OperandPair<A, B>
 [[nodiscard]] auto dot(A&& a, B&& b) {
   return sum<Dim>(a * b);
 }

@@ -229,11 +229,11 @@ template <AnyMesh M, detail::Reducible X>
 
 /// The p-norm of one tensor, as exact as `grad_norm`, but within a stage.
 template <class Real = void, AnyMesh M, class X>
-  requires(AnyTensor<X> || detail::PlainBuffer<X>)
+  requires(AnyTensor<X> || PlainBuffer<X>)
 [[nodiscard]] auto norm(const M& mesh, X&& x, const double& p = 2) {
   using Result = detail::NumberFor<Real, X&>;
   detail::require_routes<M, X&>();
-  detail::Call call = detail::norm_call<Result>({.p = p});
+  detail::NormCall call = detail::norm_call<Result>({.p = p});
   call.operation = "norm";
   return detail::collectively(mesh, call.operation, [&](detail::CollectiveCall& ranks) {
     detail::GradTable& table = ranks.state.scratch.get<detail::GradTable>();

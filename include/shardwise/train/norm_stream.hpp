@@ -12,9 +12,9 @@
 namespace shardwise {
 namespace detail {
 
-class StreamState final : public Observer {
+class NormStreamState final : public CustomPass {
  public:
-  StreamState(std::shared_ptr<MeshState> state, const Grid& grid, const NormOptions& chosen)
+  NormStreamState(std::shared_ptr<MeshState> state, const Grid& grid, const NormOptions& chosen)
       : mesh(std::move(state)), options(chosen), grid_(grid) {}
 
   std::shared_ptr<MeshState> mesh;
@@ -56,7 +56,8 @@ class StreamState final : public Observer {
     return whole_;
   }
 
-  /// The same for a step, whose optimizer has the gradients `own`.
+  /// The same for an optimizer's step. It adds a problem unless what was fed is exactly `own`, the optimizer's
+  /// gradients.
   GradTable& finish_for(const GradTable& own, int clip_groups, Problems& problems) {
     GradTable& fed = finish();
     fed.list.add_unverified_of(own.list);
@@ -69,14 +70,14 @@ class StreamState final : public Observer {
     return fed;
   }
 
-  Measurement measure(const Job& job, const MeasureTask& task) override {
+  Measurement measure(const Job& context, const MeasureTask& task) override {
     const Measurement total = streamed();
     // Elements that were fed twice must count once, the options may have changed since a bucket was fed, and a step
     // needs hashes of replicas where other calls need sketches. Then the pass is made after all.
-    const bool usable = elements_of(job.table) == elements_ && !mixed_tasks_ && task.p == task_.p &&
+    const bool usable = elements_of(context.table) == elements_ && !mixed_tasks_ && task.p == task_.p &&
                         (!task.sketch || (task_.sketch && task_.hashes == task.hashes));
     steps_end_rounds_ = task.hashes;
-    return usable ? total : job.table.measure(task);
+    return usable ? total : context.table.measure(task);
   }
 
  private:
@@ -110,7 +111,7 @@ class StreamState final : public Observer {
     return elements;
   }
 
-  /// Of the tensors on the host. Those on a GPU would take a wait.
+  /// A hash of a few elements of each tensor on the host. Reading those on a GPU would take a wait.
   static std::uint64_t samples_of(const GradTable& table) {
     const auto fetch = [](void* to, const void* from, int size, CudaStream /*stream*/) {
       copy_elements(static_cast<std::byte*>(to), 1, static_cast<const std::byte*>(from), 1, 1, size);
@@ -166,7 +167,7 @@ class StreamState final : public Observer {
   }
 
   void measure_bucket(const NormOptions& chosen) {
-    const Call call{.operation = "", .options = chosen, .hashes_copies = steps_end_rounds_};
+    const NormCall call{.operation = "", .options = chosen, .hashes_copies = steps_end_rounds_};
     if (!bucket_.problems.empty() && problems_.empty()) problems_ = bucket_.problems;
     if (problems_.empty()) call.check(problems_);
     if (!problems_.empty()) return;
@@ -201,16 +202,19 @@ class StreamState final : public Observer {
 
 }  // namespace detail
 
+/// A norm that is summed while each bucket of gradients is still in the cache.
 /// Feed it each bucket of gradients as it becomes final, in the same order on ranks that share them. Then take the
 /// norm, the clip or an optimizer's step, which ends the round. The result has the bits of the ordinary call.
 /// A bucket must stay in place and unchanged until then, since a rounding tie or a suspect replica reads it again.
 template <class M>
 class NormStream {
  public:
+  /// `options` are those of the norm or clip that ends each round. It does not communicate.
   explicit NormStream(const M& mesh, const NormOptions& options = {})
-      : state_(std::make_unique<detail::StreamState>(state_of(mesh), grid_of(mesh), options)) {}
+      : state_(std::make_unique<detail::NormStreamState>(state_of(mesh), grid_of(mesh), options)) {}
 
-  /// A change of `p` or `check_replicas` within a round makes its end read all gradients again.
+  /// Returns the options, to be read or changed. If `p` or `check_replicas` changes within a round, the end of that
+  /// round reads all gradients again.
   NormOptions& options() { return state_->options; }
 
   /// Measures gradients now. It does not communicate, and on CUDA only enqueues. Bad input is reported at the round's
@@ -236,19 +240,18 @@ class NormStream {
     return finish(detail::clip_call<detail::Use::write>(max_norm, options()));
   }
 
-  friend detail::StreamState& state_of(NormStream& stream) { return *stream.state_; }
+  friend detail::NormStreamState& state_of(NormStream& stream) { return *stream.state_; }
 
  private:
-  ClipResult finish(detail::Call call) {
+  ClipResult finish(detail::NormCall call) {
     detail::MeshState& mesh = *state_->mesh;
-    call.stream = &*state_;
+    call.norm_stream = &*state_;
     return mesh.run(call.operation, [&] {
-      return detail::result_of<float>(
-          detail::take_norm({call, state_->finish(), &detail::channel_for_sets(mesh), &mesh}));
+      return detail::result_of<float>(detail::take_norm(detail::context_for_set(call, state_->finish(), mesh)));
     });
   }
 
-  detail::Unmoved<std::unique_ptr<detail::StreamState>> state_;
+  detail::Unmoved<std::unique_ptr<detail::NormStreamState>> state_;
 };
 
 }  // namespace shardwise

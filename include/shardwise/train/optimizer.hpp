@@ -1,26 +1,15 @@
 // AdamW and SGD with the clip fused in.
 #pragma once
 
-#include <algorithm>
 #include <concepts>
-#include <cstddef>
 #include <memory>
-#include <optional>
-#include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
 
-#include "option_groups.hpp"
+#include "parameter_groups.hpp"
 
 namespace shardwise {
-
-struct ParamOptions {
-  /// From `add_group`; 0 has the constructor's options.
-  int group = 0;
-  /// From `add_clip_group`; 0 is clipped to the step's `max_norm`.
-  int clip_group = 0;
-};
 
 /// Defined where nvcc compiles train.hpp.
 class DeviceStepResult;
@@ -33,29 +22,28 @@ class AsyncSteps;
 template <class X>
 using ViewOf = decltype(as_view(std::declval<X&>()));
 
-template <class X>
-concept OneTensor = AnyTensor<X> || PlainBuffer<X>;
-
 }  // namespace detail
 
-/// Each rank holds the same elements of both, on one device.
+/// Each rank holds the same elements of both tensors, on one device.
 template <class A, class B>
 concept PlacedAlike =
     std::is_same_v<typename detail::ViewOf<A>::device, typename detail::ViewOf<B>::device> &&
     (std::is_same_v<typename detail::ViewOf<A>::layout, typename detail::ViewOf<B>::layout> ||
      (detail::ViewOf<A>::layout::placements.empty() && detail::ViewOf<B>::layout::placements.empty()));
 
-/// It borrows its parameters and gradients, and owns their state, which lives on each parameter's device.
+/// An optimizer with the clip fused in; name it as `AdamW` or `Sgd`. It borrows its parameters and gradients, and owns
+/// their state, which lives on each parameter's device.
 template <class M, class Options>
 class Optimizer {
  public:
+  /// `options` are those of group 0. It does not communicate.
   explicit Optimizer(const M& mesh, const Options& options = {})
-      : core_(std::make_shared<detail::CoreWith<Options>>(state_of(mesh), grid_of(mesh), options)) {}
+      : core_(std::make_shared<detail::CoreWithOptions<Options>>(state_of(mesh), grid_of(mesh), options)) {}
 
   Optimizer(Optimizer&&) noexcept = default;
   Optimizer& operator=(Optimizer&&) noexcept = default;
 
-  /// Returns the index of a new group, which has the first group's present options but for those that are named.
+  /// Adds a parameter group and returns its index. It has group 0's present options, apart from those in `changes`.
   int add_group(const GroupOptions<Options>& changes) { return add_group(changes.over(core_->groups[0])); }
 
   /// The same with a whole set of options.
@@ -65,7 +53,8 @@ class Optimizer {
     return static_cast<int>(core_->groups.size()) - 1;
   }
 
-  /// Change these between steps, as a schedule does with `lr`. Throws `Error` if there is no such group.
+  /// Returns a group's options, which may be changed between steps, as a schedule does with `lr`. Throws `Error` if
+  /// there is no such group.
   Options& group(int index = 0) {
     if (std::cmp_greater_equal(static_cast<unsigned>(index), core_->groups.size()))
       detail::fail({"the optimizer has no group ", index});
@@ -80,19 +69,21 @@ class Optimizer {
   void freeze(std::string_view name) { set(name, &detail::TrainedParameter::frozen, true); }
   void unfreeze(std::string_view name) { set(name, &detail::TrainedParameter::frozen, false); }
 
-  /// Its parameters are clipped by their own norm, at the cost of one more collective. All ranks add the same ones.
+  /// Adds a clip group and returns its index. Its parameters are clipped to `max_norm` by their own norm, at the cost
+  /// of one more collective in each step. All ranks must add the same clip groups.
   int add_clip_group(const double& max_norm) { return core_->add_clip_group(max_norm); }
 
-  /// A parameter may join at any step, and counts its own steps from then on. It does not communicate: bad input is
-  /// reported on all ranks by the next step.
-  template <detail::OneTensor P, detail::OneTensor G>
+  /// Adds `parameter`, to be updated from `gradient`. `name` is its key in `state()`. A parameter may join at any step,
+  /// and counts its own steps from then on. It does not communicate: the next step reports bad input on all ranks.
+  template <TensorOrBuffer P, TensorOrBuffer G>
   auto add(std::string_view name, P&& parameter, G&& gradient, ParamOptions options = {}) {
     refuse_empty_containers(name, parameter, gradient);
-    if constexpr (accepts<P, G>()) enrol(name, detail::as_view(parameter), detail::as_view(gradient), nullptr, options);
+    if constexpr (accepts<P, G>())
+      detail::add_parameter(core_.get(), {name, options}, detail::as_view(parameter), detail::as_view(gradient));
   }
 
-  /// With a 16-bit copy of f32 master weights, which each step and each load rewrites.
-  template <detail::OneTensor P, detail::OneTensor G, detail::OneTensor Copy>
+  /// The same for f32 `master` weights with a 16-bit `copy`, which each step and each load rewrites.
+  template <TensorOrBuffer P, TensorOrBuffer G, TensorOrBuffer Copy>
   auto add(std::string_view name, P&& master, G&& gradient, Copy&& copy, ParamOptions options = {}) {
     constexpr bool narrows = dtype_of<typename detail::ViewOf<P>::element_type> == DType::f32 &&
                              sizeof(typename detail::ViewOf<Copy>::element_type) == 2;
@@ -100,20 +91,22 @@ class Optimizer {
                   "shardwise: a copy is a 16-bit one of f32 master weights; pass the master first and the copy last.");
     refuse_empty_containers(name, master, gradient, copy);
     if constexpr (narrows && accepts<P, G>() && accepts<P, Copy>()) {
-      enrol(name, detail::as_view(master), detail::as_view(gradient), detail::as_view(copy), options);
+      detail::add_parameter(core_.get(), {name, options}, detail::as_view(master), detail::as_view(gradient),
+                            detail::as_view(copy));
     }
   }
 
-  /// Reads the gradients once for their norm, and then unscales, clips and updates in one pass. The gradients are
-  /// not scaled in memory. CollectiveCall. All ranks skip together, or throw `Error` together with nothing changed.
+  /// Takes one step, and returns the norm, the scale and whether the step was skipped. It reads the gradients once for
+  /// their norm, and then unscales, clips and updates in one pass; the gradients are not scaled in memory. Collective.
+  /// All ranks skip together, or throw `Error` together with nothing changed.
   StepResult step(const StepOptions& options = {}) { return core_->step(options, nullptr); }
 
-  /// The same, with the norm already streamed. The stream must have been fed exactly this optimizer's gradients.
+  /// The same, with the norm that `stream` has summed. It must have been fed exactly this optimizer's gradients.
   StepResult step(const StepOptions& options, NormStream<M>& stream) { return core_->step(options, &state_of(stream)); }
 
-  /// Enqueues `step`, with the same bits, for parameters that are all on the GPU. It never waits, allocates only the
-  /// first time, and can be captured in a CUDA graph. It publishes the options as they are now. CollectiveCall. An
-  /// error suppresses the step on all ranks, and is thrown by `out.get()`.
+  /// Enqueues `step`, with the same bits, for parameters that are all on the GPU, and leaves the result in `out`. It
+  /// never waits, allocates only the first time, and can be captured in a CUDA graph. It publishes the options as they
+  /// are now. Collective. An error suppresses the step on all ranks, and is thrown by `out.get()`.
   void step_async(DeviceStepResult& out, const StepOptions& options = {}) {
     on_device("step_async", [&](auto& steps) { steps.enqueue(out, options); });
   }
@@ -138,14 +131,16 @@ class Optimizer {
                   "sw::LossScaler{...}, and read optimizer.loss_scaler().");
   }
 
-  /// What `set_loss_scale` was given, as the steps since have left it. It waits for asynchronous ones.
+  /// Returns the scaler from `set_loss_scale`, as the steps since have left it. It waits for asynchronous steps. Throws
+  /// `Error` if there has been no such call.
   [[nodiscard]] LossScaler loss_scaler() const {
     require_loss_scale("loss_scaler");
     core_->pull();
     return core_->progress.scaler;
   }
 
-  /// That scale in device memory, for the kernel that scales the next loss. Call it after the last `add`.
+  /// Returns the address of that scale in device memory, for the kernel that scales the next loss. Call it after the
+  /// last `add`.
   [[nodiscard]] const float* device_loss_scale() {
     require_loss_scale("device_loss_scale");
     return on_device("device_loss_scale", [](auto& steps) { return steps.loss_scale(); });
@@ -161,10 +156,6 @@ class Optimizer {
  private:
   template <class, class, class>
   friend class ShardedParams;
-
-  using Allocate = detail::Storage (*)(std::size_t, CudaStream);
-
-  explicit Optimizer(std::shared_ptr<detail::CoreWith<Options>> core) : core_(std::move(core)) {}
 
   void set(std::string_view name, bool detail::TrainedParameter::* reason, bool value) {
     core_->require_no_device_part("a parameter cannot sit out, or be frozen or unfrozen,");
@@ -193,97 +184,6 @@ class Optimizer {
     return false;
   }
 
-  template <class P, class G, class Copy>
-  void enrol(std::string_view name, const P& parameter, const G& gradient, const Copy& copy, ParamOptions options,
-             Allocate allocate = nullptr, const std::shared_ptr<detail::ManagedGradient>& managed = nullptr) {
-    using detail::UpdateRule;
-    try {
-      core_->require_no_device_part("it was added");
-      if (std::is_null_pointer_v<Copy> && data_of(parameter).copy_is_stale != nullptr)
-        detail::fail(
-            {"its 16-bit copy in a ShardedParams would go stale; call params.attach(optimizer), or pass .working too"});
-      if (std::cmp_greater_equal(static_cast<unsigned>(options.group), core_->groups.size()))
-        detail::fail({"there is no group ", options.group});
-      if (std::cmp_greater_equal(static_cast<unsigned>(options.clip_group), core_->clip_groups.size()))
-        detail::fail({"there is no clip group ", options.clip_group});
-      if constexpr (std::is_same_v<Options, AdamWOptions>) {
-        enrol_as<UpdateRule::adamw>(name, parameter, gradient, copy, options, allocate, managed);
-      } else if (core_->groups[options.group].momentum != 0) {
-        enrol_as<UpdateRule::sgd_with_momentum>(name, parameter, gradient, copy, options, allocate, managed);
-      } else {
-        if (std::ranges::count(core_->stateless_groups, options.group) == 0)
-          core_->stateless_groups.push_back(options.group);
-        enrol_as<UpdateRule::sgd>(name, parameter, gradient, copy, options, allocate, managed);
-      }
-    } catch (const std::exception& error) {
-      core_->problems.add({"the parameter \"", name, "\": ", detail::reason_of(error)});
-    }
-  }
-
-  template <class X>
-  static auto number_of() {
-    if constexpr (std::is_null_pointer_v<X>) {
-      return std::type_identity<void>{};
-    } else {
-      return std::type_identity<detail::Number<dtype_of<typename X::element_type>>>{};
-    }
-  }
-
-  template <detail::UpdateRule Rule, class P, class G, class Copy>
-  void enrol_as(std::string_view name, const P& parameter, const G& gradient, const Copy& copy, ParamOptions options,
-                Allocate allocate, const std::shared_ptr<detail::ManagedGradient>& managed) {
-    using Device = typename P::device;
-    using Kind =
-        detail::UpdateKind<Rule, typename decltype(number_of<P>())::type, typename decltype(number_of<G>())::type,
-                           typename decltype(number_of<Copy>())::type>;
-    std::optional<detail::ViewData> views[detail::UpdateStreams::count] = {data_of(parameter), data_of(gradient)};
-    const auto note_load = [core = std::weak_ptr(core_.get())] {
-      if (const auto alive = core.lock()) alive->replicas.note_load();
-    };
-    std::function<void()> after_load = note_load;
-    if constexpr (!std::is_null_pointer_v<Copy>) views[detail::UpdateStreams::copy] = data_of(copy);
-    const detail::ViewData* streams[detail::UpdateStreams::count] = {};
-    for (int s = 0; s < detail::UpdatePiece::may_be_strided; ++s) {
-      auto& given = views[s];
-      if (given)
-        streams[s] = &detail::match(*given, data_of(parameter),
-                                    detail::text({name, s == 1   ? ".grad"
-                                                        : s == 2 ? ".copy"
-                                                                 : ""}));
-    }
-    if constexpr (!std::is_null_pointer_v<Copy>) {
-      static_assert(Copy::dims == P::dims,
-                    "shardwise: a copy has its master's dimensions; make both views with one shape.");
-      after_load = [=] {
-        note_load();
-        assign(copy, parameter);
-      };
-    }
-    core_->state.add(name, parameter, after_load);
-    core_->replicas.parameters.add(name, parameter);
-    for (int i = 0; i < Kind::states; ++i) {
-      detail::ViewData& state = views[detail::UpdateStreams::first + i].emplace(data_of(parameter));
-      state.make_dense();
-      state.retype(dtype_of<typename Kind::State>);
-      core_->storage.push_back(detail::allocate_for(state,
-                                                    allocate != nullptr ? allocate : detail::Local<Device>::allocate,
-                                                    state.memory.stream, state.memory.on_cuda));
-      detail::Local<Device>::zero(state.memory.data, state.count * sizeof(typename Kind::State), state.memory.stream);
-      const std::string state_name =
-          detail::text({name, Kind::states == 1 ? ".momentum_buffer" : (i == 0 ? ".exp_avg" : ".exp_avg_sq")});
-      const View<typename Kind::State, P::dims, Device, typename P::layout> view(state);
-      core_->state.add(state_name, view, note_load);
-      core_->replicas.state.add(state_name, view);
-      streams[detail::UpdateStreams::first + i] = &state;
-    }
-    if constexpr (std::is_same_v<Device, Cuda>) core_->order_streams = detail::Local<Device>::order;
-    core_->clip_groups[options.clip_group].gradients->add(name, gradient);
-    core_->add(name, streams,
-               {options.group, options.clip_group, detail::UpdateKernels::of<Device, Kind>(), streams[0]->memory.stream,
-                managed != nullptr},
-               managed);
-  }
-
   void require_loss_scale(const char* operation) const {
     if (!core_->owns_loss_scale)
       detail::fail({operation, ": the optimizer has no loss scale; call set_loss_scale first"});
@@ -299,14 +199,16 @@ class Optimizer {
     return core_->mesh->run(operation, [&] { return use(detail::AsyncSteps<Options>::of(*core_)); });
   }
 
-  detail::Unmoved<std::shared_ptr<detail::CoreWith<Options>>> core_;  // a `ShardedParams` watches it
+  detail::Unmoved<std::shared_ptr<detail::CoreWithOptions<Options>>> core_;  // a `ShardedParams` watches it
 };
 
+/// The update rule of `torch.optim.AdamW`.
 template <class M>
 struct AdamW : Optimizer<M, AdamWOptions> {
   explicit AdamW(const M& mesh, const AdamWOptions& options = {}) : Optimizer<M, AdamWOptions>(mesh, options) {}
 };
 
+/// The update rule of `torch.optim.SGD`.
 template <class M>
 struct Sgd : Optimizer<M, SgdOptions> {
   explicit Sgd(const M& mesh, const SgdOptions& options = {}) : Optimizer<M, SgdOptions>(mesh, options) {}

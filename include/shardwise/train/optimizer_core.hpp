@@ -9,8 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "../norm/first_copy.hpp"
-#include "device_steps.hpp"
+#include "../norm/first_copy_broadcast.hpp"
 #include "loss_scaler.hpp"
 #include "managed_gradients.hpp"
 #include "norm_stream.hpp"
@@ -22,17 +21,33 @@
 
 namespace shardwise::detail {
 
+/// An optimizer's part on the device, which exists once it has stepped asynchronously. See step_async.cuh.
+class DeviceSteps {
+ public:
+  virtual ~DeviceSteps() = default;
+
+  /// Waits for the steps so far, and copies their progress to the host.
+  virtual void pull() = 0;
+  /// Enqueues a copy of the host's progress and options to the device.
+  virtual void push() = 0;
+  /// After a step has ended. Throws if options are unpublished, and else completes the result.
+  virtual void complete_result(StepResult& result) = 0;
+  /// Called when the host takes a result. Returns what was wrong with the published options. After a failure, the next
+  /// step hashes the copies of the parameters again.
+  virtual Problems on_result_taken(bool failed) = 0;
+};
+
 struct ClipGroup {
-  std::unique_ptr<SetState> gradients;
+  std::unique_ptr<GradSetState> gradients;
   double max_norm = 0;
-  FirstCopies first_copies{};
+  FirstCopyBroadcast broadcast{};
 };
 
 class OptimizerCore {
  public:
   OptimizerCore(std::shared_ptr<MeshState> mesh_state, const Grid& ranks) : mesh(std::move(mesh_state)), grid(ranks) {
     add_clip_group(0);
-    for (SetState* set : {&replicas.parameters, &replicas.state}) attach(*set);
+    for (GradSetState* set : {&replicas.parameters, &replicas.state}) attach(*set);
     // A parameter that is left out of a load keeps its own count, though the optimizer's changes.
     const auto bring_up_to_date = [this] {
       pull();
@@ -64,7 +79,7 @@ class OptimizerCore {
   /// Whether `progress` has the loss scale, and not each step's options.
   bool owns_loss_scale = false;
   bool uses_all_cores = false;
-  /// What `add` found. It cannot throw, since only one rank might.
+  /// What was wrong with the parameters that were added. `add` cannot throw, since only one rank might.
   Problems problems;
   void (*order_streams)(CudaStream, CudaStream) = nullptr;
   std::shared_ptr<DeviceSteps> on_device;
@@ -75,7 +90,7 @@ class OptimizerCore {
   [[nodiscard]] virtual UpdateSettings settings_of(int group, double step) const = 0;
 
   int add_clip_group(const double& max_norm) {
-    attach(*clip_groups.emplace_back(ClipGroup{std::make_unique<SetState>(), max_norm}).gradients);
+    attach(*clip_groups.emplace_back(ClipGroup{std::make_unique<GradSetState>(), max_norm}).gradients);
     results.resize(clip_groups.size());
     return static_cast<int>(clip_groups.size()) - 1;
   }
@@ -97,8 +112,8 @@ class OptimizerCore {
       if (parameters.changed()) push();  // so that a replay fails
     };
     if (!views[0]->absent) add_count(text({name, ".step"}), parameter.steps, bring_up_to_date, take_count, "step");
-    for (int s = 0; s < UpdatePiece::may_be_strided; ++s) {
-      if (views[s] != nullptr) written.add(*views[s], s);
+    for (int i = 0; i < UpdatePiece::may_be_strided; ++i) {
+      if (views[i] != nullptr) written.add(*views[i], i);
     }
     replicas.note_new_parameter();
   }
@@ -141,7 +156,7 @@ class OptimizerCore {
       found.add({"after step_async, all steps need the same parameters, each having missed as many steps as before"});
   }
 
-  /// Comes before the part on the device is made, which keeps the batches as they then are.
+  /// Call it before the part on the device is made, since that part keeps the batches as they are then.
   void fix_list() {
     if (parameters.any_sits_out()) fail({"a parameter cannot sit out an asynchronous step; use step"});
     managed_.assume_all_used();
@@ -161,10 +176,10 @@ class OptimizerCore {
     check_one_loss_scale(options.norm, found);
   }
 
-  /// One clip group's norm. It refers to this object, and holds until the next such call. An asynchronous step
-  /// leaves out the progress, which its kernels compare.
-  Call norm_call(int clip_group, const StepOptions& options, const NormOptions& norm, bool with_progress) {
-    Call call = clip_call<Use::read>(clip_group == 0 ? options.max_norm : clip_groups[clip_group].max_norm, norm);
+  /// Describes the call for one clip group's norm. The result refers to this object, and is valid until the next such
+  /// call. An asynchronous step leaves out the progress, since its kernels compare that.
+  NormCall norm_call(int clip_group, const StepOptions& options, const NormOptions& norm, bool with_progress) {
+    NormCall call = clip_call<Use::read>(clip_group == 0 ? options.max_norm : clip_groups[clip_group].max_norm, norm);
     call.operation = "step";
     agreed_.clear();
     agreed_.push_back({"skip_above", options.skip_above});
@@ -196,7 +211,7 @@ class OptimizerCore {
     return shared_;
   }
 
-  StepResult step(const StepOptions& options, StreamState* stream) {
+  StepResult step(const StepOptions& options, NormStreamState* norm_stream) {
     return mesh->run("step", [&] {
       const IeeeMode ieee;
       pull();
@@ -206,9 +221,9 @@ class OptimizerCore {
       check_tensors(step_problems_);
       check_groups(step_problems_);
       check_scaler(step_problems_, progress.scaler);
-      StepResult result = measure(options, stream);
+      StepResult result = measure(options, norm_stream);
       for (int i = 0; !result.skipped && i < records_.size(); ++i)
-        clip_groups[i].first_copies.pass_if_unequal(*mesh, clip_groups[i].gradients->table, records_[i]);
+        clip_groups[i].broadcast.run_if_unequal(*mesh, clip_groups[i].gradients->table, records_[i]);
       update(options, result.skipped);
       result.saturated = parameters.take_saturated();
       managed_.end_step();
@@ -224,7 +239,7 @@ class OptimizerCore {
     return uses_all_cores && mesh->cores.chosen == 0 ? Cores{mesh->cores.share, mesh->cores.share} : mesh->cores;
   }
 
-  void attach(SetState& set) const {
+  void attach(GradSetState& set) const {
     set.mesh = mesh;
     set.grid = grid;
   }
@@ -256,9 +271,10 @@ class OptimizerCore {
       found.add({"the optimizer has a loss scale from set_loss_scale, so leave loss_scale out of the options"});
   }
 
-  StepResult measure(const StepOptions& options, StreamState* stream) {
-    NormOptions norm = stream != nullptr ? merged_options(options.norm, stream->options, step_problems_) : options.norm;
-    if (stream != nullptr) check_one_loss_scale(stream->options, step_problems_);
+  StepResult measure(const StepOptions& options, NormStreamState* norm_stream) {
+    NormOptions norm =
+        norm_stream != nullptr ? merged_options(options.norm, norm_stream->options, step_problems_) : options.norm;
+    if (norm_stream != nullptr) check_one_loss_scale(norm_stream->options, step_problems_);
     if (owns_loss_scale) norm.loss_scale = progress.scaler.scale;
     bool finite = true;
     bool skipped = false;
@@ -267,28 +283,31 @@ class OptimizerCore {
     GradTable* fed = nullptr;
     PowerSum largest_squares;
     for (int i = 0; i < count; ++i) {
-      Call call = norm_call(i, options, norm, true);
+      NormCall call = norm_call(i, options, norm, true);
       call.hashes_copies = true;
       const std::span<const SharedValue> shared = shared_options(i);
       GradTable* table = &clip_groups[i].gradients->current();
       table->host.prepare(table->on_host.list(), cores());
-      call.stream = stream;
-      if (stream != nullptr) table = fed = &stream->finish_for(*table, count, step_problems_);
+      call.norm_stream = norm_stream;
+      if (norm_stream != nullptr) table = fed = &norm_stream->finish_for(*table, count, step_problems_);
       const ProfilerRange range(table->device.get(), call.operation);
       await_offloads(*mesh, *table);
-      const Decision decision =
-          take_norm({call, *table, &channel_for_sets(*mesh), mesh.get(), &step_problems_, shared, &records_[i]});
+      Job context = context_for_set(call, *table, *mesh);
+      context.more_problems = &step_problems_;
+      context.shared = shared;
+      context.step_record = &records_[i];
+      const Decision decision = take_norm(context);
       results[i] = result_of<float>(decision);
       finite &= decision.finite;
       skipped |= skip_rule(options.skip_above, norm.p).applies(decision, norm.loss_scale);
       const PowerSum& squares = records_[i].measurement.counted.squares;
       if (i == 0 || two_norm(largest_squares) < two_norm(squares)) largest_squares = squares;
     }
-    // Noise in a small clip group is judged beside the largest one.
-    const Call call{.operation = "step", .options = norm};
+    // The tolerance for copies comes from the largest clip group's norm, or noise in a small group would fail the step.
+    const NormCall call{.operation = "step", .options = norm};
     for (int i = 0; finite && i < count; ++i) {
       GradTable& table = fed != nullptr ? *fed : clip_groups[i].gradients->table;
-      check_copies({call, table, &channel_for_sets(*mesh), mesh.get()}, records_[i], largest_squares);
+      check_copies(context_for_set(call, table, *mesh), records_[i], largest_squares);
     }
     replicas.compare(records_[0].agreement);
     return {{results[0].norm, results[0].scale, finite}, skipped, ClipResults(results)};

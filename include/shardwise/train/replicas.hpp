@@ -10,8 +10,8 @@ namespace shardwise::detail {
 /// Steps keep equal copies equal, so they are compared only after they have been set from outside.
 class Replicas {
  public:
-  SetState parameters;
-  SetState state;
+  GradSetState parameters;
+  GradSetState state;
   /// Asynchronous steps compare hashes, which they take anew when this is set.
   bool device_must_hash = false;
 
@@ -21,7 +21,7 @@ class Replicas {
   /// For the record, so that all ranks compare if any has a reason to.
   [[nodiscard]] std::uint64_t flags() const { return flags_; }
 
-  /// CollectiveCall. Throws on all ranks if copies differ.
+  /// Collective. Throws on all ranks if copies differ.
   void compare(const Agreement& of_all_ranks) {
     if (of_all_ranks.has(Agreement::has_new_parameters)) compare(parameters);
     if (of_all_ranks.has(Agreement::has_loaded_state)) compare(state);
@@ -34,10 +34,10 @@ class Replicas {
     device_must_hash = true;
   }
 
-  static void compare(SetState& set) {
+  static void compare(GradSetState& set) {
     if (set.grid.size == 1) return;
-    const Call call{.operation = "step, which needs equal copies of each parameter and its state"};
-    compare_copies_exactly({call, set.current(), &channel_for_sets(*set.mesh), set.mesh.get()});
+    const NormCall call{.operation = "step, which needs equal copies of each parameter and its state"};
+    compare_copies_exactly(context_for_set(call, set.current(), *set.mesh));
   }
 
   std::uint64_t flags_ = 0;

@@ -21,29 +21,15 @@ namespace shardwise {
 
 /// Shards, gradients and optimizer state live on the device that computes.
 template <class Device>
-struct Resident {};
-
-/// They live on the host. If the mesh has a CUDA back end, they are pinned, and the GPU computes.
-struct Offloaded {};
-
-namespace detail {
-
-template <class M, class Policy>
-struct Homes;
-
-template <class M, class Device>
-struct Homes<M, Resident<Device>> {
-  using storage = Device;
-  using compute = Device;
+struct Resident {
+  using storage_device = Device;
 };
 
-template <class M>
-struct Homes<M, Offloaded> {
-  using storage = Cpu;
-  using compute = std::conditional_t<Serves<M, Cuda>, Cuda, Cpu>;
+/// Shards, gradients and optimizer state live on the host. If the mesh has a CUDA back end, they are pinned, and the
+/// GPU computes.
+struct Offloaded {
+  using storage_device = Cpu;
 };
-
-}  // namespace detail
 
 /// Names one parameter of a `ShardedParams`. `T` is the type that it is computed in.
 template <class T, class Stored, class Gathered>
@@ -55,7 +41,7 @@ struct Parameter {
   View<T, Stored::dims, typename Stored::device, typename Stored::layout> working;
 };
 
-/// A tensor may be given to the set without moving it between devices.
+/// The tensor `X` is on the device where the set keeps its shards.
 template <class Set, class X>
 concept StoredBy = std::is_same_v<typename detail::ExpressionOf<X>::device, typename Set::storage_device>;
 
@@ -66,13 +52,15 @@ concept SplitAlong = (detail::LayoutSpec::of<typename X::layout>().on(X::layout:
                       detail::LayoutSpec::of<typename X::layout>().on(X::layout::axes::template index_of<Axis>).kind ==
                           detail::PlacementKind::shard);
 
-/// Shards each parameter's first dimension over `Axis`, inside its other shards. It owns the shards.
+/// Owns parameters whose first dimension is sharded over `Axis`, inside any other shards. `Policy` is
+/// `Resident<Device>` or `Offloaded`.
 template <class M, class Axis, class Policy>
 class ShardedParams {
  public:
-  using storage_device = typename detail::Homes<M, Policy>::storage;
-  using compute_device = typename detail::Homes<M, Policy>::compute;
+  using storage_device = typename Policy::storage_device;
+  using compute_device = std::conditional_t<std::is_same_v<Policy, Offloaded> && Serves<M, Cuda>, Cuda, storage_device>;
 
+  /// The type that `add` returns.
   template <class T, int Dims, class... P>
   using Handle = Parameter<T, ViewOn<M, detail::ComputeType<T>, Dims, storage_device, P..., Shard<0, Axis>>,
                            TensorOn<M, T, Dims, compute_device, P...>>;
@@ -95,12 +83,14 @@ class ShardedParams {
     if constexpr (copies) state_of(mesh_)->forget_offload_stream(download());
   }
 
-  /// A parameter of zeros, whose placements while it is gathered are `P`. It does not communicate.
+  /// Adds a parameter of zeros, and returns its handle. It is computed in `T`, has the whole shape `shape`, and has the
+  /// placements `P` while it is gathered. `options` are its groups in any attached optimizer. It does not communicate.
+  /// Throws `Error` if `name` is taken.
   template <class T, class... P, std::size_t Dims>
   Handle<T, Dims, P...> add(std::string_view name, const Shape<Dims>& shape, ParamOptions options = {}) {
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
     using Result = Handle<T, Dims, P...>;
-    if (members_.contains(name)) detail::fail({"the set already has a parameter named \"", name, "\""});
+    if (owned_.contains(name)) detail::fail({"the set already has a parameter named \"", name, "\""});
     const auto value =
         make<decltype(Result::value)>(name, shape, sizeof(T) == 2 ? &stale_copies_.emplace_back(false) : nullptr);
     const auto grad = make<decltype(Result::value)>(name, shape);
@@ -108,14 +98,18 @@ class ShardedParams {
     const Result handle{value, grad, sizeof(T) == 2 ? make<Working>(name, shape) : Working(data_of(value))};
     const auto managed = std::make_shared<detail::ManagedGradient>(
         detail::ManagedGradient{false, [grad] { return is_zero(grad); }, [grad] { zero(grad); }});
-    const auto enrolment = [=, name = std::string(name)](auto core) {
-      if (!core) return;
-      Optimizer<M, typename decltype(core->groups)::value_type> optimizer(std::move(core));
-      enrol(optimizer, name, handle, options, managed);
+    const auto add_to_optimizer = [=, name = std::string(name)](const auto& core) {
+      const detail::NewParameter added{name, options, allocator(), managed};
+      if constexpr (sizeof(T) == 2) {
+        detail::add_parameter(core, added, handle.value, handle.grad, handle.working);
+      } else {
+        detail::add_parameter(core, added, handle.value, handle.grad);
+      }
     };
-    const Member& member = *order_.emplace_back(
-        &members_.emplace(name, Member{{enrolment, enrolment}, managed, grad.data()}).first->second);
-    std::apply([&](const auto&... attached) { (give(member, attached), ...); }, optimizers_);
+    const OwnedParameter& owned = *order_.emplace_back(
+        &owned_.emplace(name, OwnedParameter{{add_to_optimizer, add_to_optimizer}, managed, grad.data()})
+             .first->second);
+    std::apply([&](const auto&... attached) { (add_to_each(owned, attached), ...); }, optimizers_);
     state_.add(name, value, [this, handle] { rewrite_copy(handle); });
     return handle;
   }
@@ -145,7 +139,7 @@ class ShardedParams {
   template <class Options>
   void attach(Optimizer<M, Options>& optimizer) const {
     const Attached<Options> one{optimizer.core_.get()};
-    for (const Member* member : order_) give(*member, one);
+    for (const OwnedParameter* owned : order_) add_to_each(*owned, one);
     std::get<Attached<Options>>(optimizers_).push_back(one[0]);
     if constexpr (std::is_same_v<Policy, Offloaded>) optimizer.use_all_cores();
   }
@@ -153,8 +147,8 @@ class ShardedParams {
   /// Views of the master weights, by name.
   [[nodiscard]] const StateDict& state() const { return state_; }
 
-  /// The parameter on the computing device, whole along `Axis`. CollectiveCall. Under offload, its shard is copied on a
-  /// stream of its own, beside the previous parameter's all-gather. On CUDA the result is on the mesh's stream.
+  /// Returns the parameter on the computing device, whole along `Axis`. On CUDA it belongs to the mesh's stream.
+  /// Collective. Under offload, the shard is uploaded on a stream of its own, beside the previous all-gather.
   template <class T, class Stored, class Gathered>
   [[nodiscard]] Gathered gather(const Parameter<T, Stored, Gathered>& parameter) {
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
@@ -170,9 +164,9 @@ class ShardedParams {
     return whole;
   }
 
-  /// Reduce-scatters a gathered parameter's gradient, usually `Partial` along `Axis`, into `parameter.grad`, or adds
-  /// it to that. CollectiveCall. Under offload the copy to the host runs beside later work; norms and steps wait for
-  /// it.
+  /// Reduce-scatters `gradient`, usually `Partial` along `Axis`, into `parameter.grad`, or adds it to that if
+  /// `accumulate`. Collective. Under offload the copy to the host runs beside later work, and norms and steps wait for
+  /// it. Throws `Error` if the parameter belongs to another set.
   template <class T, class Stored, class Gathered, AnyTensor X>
   auto reduce_grad(const Parameter<T, Stored, Gathered>& parameter, const X& gradient, bool accumulate = false) {
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
@@ -185,10 +179,10 @@ class ShardedParams {
         "rank's own gradient as sw::view<sw::Partial<axis>>(mesh, ...).");
     static_assert(X::dims == Stored::dims,
                   "shardwise: a gradient has its parameter's dimensions; make its view with that shape.");
-    const auto member = members_.find(data_of(parameter.grad).name);
-    if (member == members_.end() || member->second.gradient != parameter.grad.data())
+    const auto owned = owned_.find(data_of(parameter.grad).name);
+    if (owned == owned_.end() || owned->second.gradient != parameter.grad.data())
       detail::fail({"reduce_grad: ", detail::label_of(data_of(parameter.grad)), " belongs to another set"});
-    bool& reduced = member->second.managed->reduced;
+    bool& reduced = owned->second.managed->reduced;
     if constexpr (!copies) {
       if (!accumulate) {
         detail::move_into(mesh_, parameter.grad, gradient, false);
@@ -201,7 +195,7 @@ class ShardedParams {
     detail::move_into(mesh_, piece.view(), gradient, accumulate);
     reduced = true;
     if constexpr (copies) {
-      // The earlier gradient comes up behind its own way down, and behind any clip of it.
+      // The earlier gradient may be uploaded only after its own download, and after any clip of it.
       if (accumulate) Compute::order(stream_, download());
       if (accumulate) piece += uploaded(parameter.grad, download());
       Compute::order(stream_, download());
@@ -216,19 +210,22 @@ class ShardedParams {
   static constexpr bool copies = !std::is_same_v<storage_device, compute_device>;
   using Compute = detail::Local<compute_device>;
   template <class Options>
-  using Enrolment = std::function<void(std::shared_ptr<detail::CoreWith<Options>>)>;
+  using AddToOptimizer = std::function<void(const std::shared_ptr<detail::CoreWithOptions<Options>>&)>;
   template <class Options>
-  using Attached = std::vector<std::weak_ptr<detail::CoreWith<Options>>>;
+  using Attached = std::vector<std::weak_ptr<detail::CoreWithOptions<Options>>>;
 
-  struct Member {
-    std::tuple<Enrolment<AdamWOptions>, Enrolment<SgdOptions>> enrolments;
+  struct OwnedParameter {
+    std::tuple<AddToOptimizer<AdamWOptions>, AddToOptimizer<SgdOptions>> add_to;
     std::shared_ptr<detail::ManagedGradient> managed;
     const void* gradient;
   };
 
   template <class Options>
-  static void give(const Member& member, const std::vector<std::weak_ptr<detail::CoreWith<Options>>>& optimizers) {
-    for (const auto& optimizer : optimizers) std::get<Enrolment<Options>>(member.enrolments)(optimizer.lock());
+  static void add_to_each(const OwnedParameter& owned,
+                          const std::vector<std::weak_ptr<detail::CoreWithOptions<Options>>>& optimizers) {
+    for (const auto& optimizer : optimizers) {
+      if (const auto core = optimizer.lock()) std::get<AddToOptimizer<Options>>(owned.add_to)(core);
+    }
   }
 
   template <class Stored>
@@ -250,17 +247,6 @@ class ShardedParams {
       return Compute::allocate_pinned;
     } else {
       return Compute::allocate;
-    }
-  }
-
-  template <class Options, class T, class Stored, class Gathered>
-  static void enrol(Optimizer<M, Options>& optimizer, std::string_view name,
-                    const Parameter<T, Stored, Gathered>& parameter, ParamOptions options,
-                    const std::shared_ptr<detail::ManagedGradient>& managed) {
-    if constexpr (sizeof(T) == 2) {
-      optimizer.enrol(name, parameter.value, parameter.grad, parameter.working, options, allocator(), managed);
-    } else {
-      optimizer.enrol(name, parameter.value, parameter.grad, nullptr, options, allocator(), managed);
     }
   }
 
@@ -315,8 +301,8 @@ class ShardedParams {
   detail::Storage download_;
   std::deque<bool> stale_copies_;
   std::vector<detail::Storage> storage_;
-  std::map<std::string, Member, std::less<>> members_;
-  std::vector<const Member*> order_;
+  std::map<std::string, OwnedParameter, std::less<>> owned_;
+  std::vector<const OwnedParameter*> order_;
   mutable std::tuple<Attached<AdamWOptions>, Attached<SgdOptions>> optimizers_;
   StateDict state_;
 };

@@ -14,7 +14,7 @@
 
 namespace shardwise {
 
-/// Of a whole tensor, over the ranks of its stage, before clipping and without the loss scale.
+/// The statistics of one whole tensor over the ranks of its stage, before clipping and without the loss scale.
 struct TensorStats {
   /// A `GradSet`'s name for it, a view's own, or its place among the arguments.
   std::string name;
@@ -22,18 +22,19 @@ struct TensorStats {
   double norm = 0;
   double max_magnitude = 0;
   std::int64_t zeros = 0;
-  /// Over all copies.
+  /// False if any copy has an element that is NaN or infinite.
   bool finite = true;
 };
 
 /// Pass its address as `NormOptions::statistics`. There is one entry for each argument, or each `add` to a set, so a
 /// list that is passed or added as one gives a group's statistics. Entries with no tensors on a rank are left out
 /// there, and the ranks of a stage must end up with the same names. It takes one more collective.
-class GradStats final : public detail::Observer {
+class GradStats final : public GradStatsBase {
  public:
+  /// The latest call's entries, in the order of its arguments.
   [[nodiscard]] std::span<const TensorStats> tensors() const { return tensors_; }
 
-  /// Throws `Error` if there is none of this name.
+  /// Returns the entry of this name. Throws `Error` if there is none.
   [[nodiscard]] const TensorStats& operator[](std::string_view name) const {
     const auto found =
         std::ranges::lower_bound(by_name_, name, {}, [this](int i) { return std::string_view(tensors_[i].name); });
@@ -50,8 +51,8 @@ class GradStats final : public detail::Observer {
     Census of_first;
   };
 
-  detail::Measurement measure(const detail::Job& job, const detail::MeasureTask& plain) override {
-    detail::GradTable& table = job.table;
+  detail::Measurement measure(const detail::Job& context, const detail::MeasureTask& plain) override {
+    detail::GradTable& table = context.table;
     detail::MeasureTask task = plain;
     task.census = true;
     on_host_.assign(table.on_host.pieces.size() + 1, {});
@@ -82,13 +83,13 @@ class GradStats final : public detail::Observer {
     return total;
   }
 
-  void conclude(const detail::Job& job) override {
-    const std::uint64_t names = group_pieces(job.table);
-    if (job.channel != nullptr) {
-      require_same_names(job, names);
-      fold_groups(job.mesh->stage ? *job.mesh->stage : *job.channel);
+  void after_agreement(const detail::Job& context) override {
+    const std::uint64_t names = group_pieces(context.table);
+    if (context.channel != nullptr) {
+      require_same_names(context, names);
+      fold_groups(context.mesh->stage ? *context.mesh->stage : *context.channel);
     }
-    const auto loss_scale = detail::Wide::of(job.call.options.loss_scale);
+    const auto loss_scale = detail::Wide::of(context.call.options.loss_scale);
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
       const Census& census = groups_[i];
       TensorStats& stats = tensors_[i];
@@ -142,19 +143,20 @@ class GradStats final : public detail::Observer {
   }
 
   /// Every stage hears of a mismatch in any, so that none goes on to write.
-  void require_same_names(const detail::Job& job, std::uint64_t names) const {
+  void require_same_names(const detail::Job& context, std::uint64_t names) const {
     struct Check {
       std::uint64_t names;
       std::uint64_t differ;
     } check{names, 0};
-    fold(job.mesh->stage ? job.mesh->stage.get() : job.channel, check,
+    fold(context.mesh->stage ? context.mesh->stage.get() : context.channel, check,
          [](Check& all, const Check& next) { all.differ |= next.differ | (all.names ^ next.names); });
-    if (job.mesh->stage) fold(job.channel, check, [](Check& all, const Check& next) { all.differ |= next.differ; });
+    if (context.mesh->stage)
+      fold(context.channel, check, [](Check& all, const Check& next) { all.differ |= next.differ; });
     if (check.differ == 0) return;
     detail::fail_together(
-        *job.channel,
+        *context.channel,
         detail::text(
-            {job.call.operation,
+            {context.call.operation,
              ": statistics need the same names on all ranks of a stage; list a tensor that a rank lacks as empty:"}),
         detail::text({"has ", tensors_.size(), " names"}));
   }

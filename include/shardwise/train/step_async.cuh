@@ -34,9 +34,9 @@ class DeviceStepResult : public detail::DeviceResult {
     state_->wait(awaited);
     const auto steps = steps_.lock();
     const detail::gpu::ResultOnHost& found =
-        state_->checked(steps ? steps->note_outcome(state_->has_failed()) : detail::Problems{});
-    StepResult result{detail::result_of<float>(found.verdict.decision), found.skipped, {}};
-    if (steps) steps->conclude(result);
+        state_->checked(steps ? steps->on_result_taken(state_->has_failed()) : detail::Problems{});
+    StepResult result{detail::result_of<float>(found.decision), found.skipped, {}};
+    if (steps) steps->complete_result(result);
     return result;
   }
 
@@ -49,8 +49,9 @@ namespace detail {
 template <class Options>
 class AsyncSteps final : public DeviceSteps {
  public:
-  /// Makes it on first use. From then on the optimizer takes no more parameters.
-  static AsyncSteps& of(CoreWith<Options>& core) {
+  /// Returns the core's part on the device, and makes it on first use. From then on the optimizer takes no more
+  /// parameters.
+  static AsyncSteps& of(CoreWithOptions<Options>& core) {
     if (!core.on_device) {
       core.fix_list();
       core.on_device = std::make_shared<AsyncSteps>(core);
@@ -58,7 +59,7 @@ class AsyncSteps final : public DeviceSteps {
     return static_cast<AsyncSteps&>(*core.on_device);
   }
 
-  explicit AsyncSteps(CoreWith<Options>& core)
+  explicit AsyncSteps(CoreWithOptions<Options>& core)
       : core_(core),
         group_count_(static_cast<int>(core.groups.size())),
         clip_groups_(static_cast<int>(core.clip_groups.size())),
@@ -66,13 +67,15 @@ class AsyncSteps final : public DeviceSteps {
         streams_(core.mesh->cuda.get()) {
     for (int i = 0; i < batch_count_; ++i) {
       const UpdateBatch& batch = core.parameters.batches[i];
-      staged_plans_.get()[i] = {batch.key.group,        batch.key.clip_group,
-                                batch.key.missed_steps, batch.key.clears_gradients,
-                                batch.key.is_idle,      {}};
+      staged_plans_.get()[i] = {.group = batch.key.group,
+                                .clip_group = batch.key.clip_group,
+                                .missed_steps = batch.key.missed_steps,
+                                .clears_gradients = batch.key.clears_gradients,
+                                .is_idle = batch.key.is_idle};
       has_host_parameters_ |= batch.on_host() && batch.bytes() > 0;
     }
     streams_.set(core.written.streams);
-    for (ClipGroup& group : core.clip_groups) group.first_copies.list(group.gradients->current());
+    for (ClipGroup& group : core.clip_groups) group.broadcast.plan(group.gradients->current());
     *progress_for_host_ = core.progress;
     outside_graphs([&](cudaStream_t stream) {
       SHARDWISE_CUDA(cudaMemsetAsync, &state_->copies, 0, sizeof(Record), stream);
@@ -104,14 +107,23 @@ class AsyncSteps final : public DeviceSteps {
       SHARDWISE_CUDA(cudaStreamWaitEvent, stream, published_.get(), capturing ? cudaEventWaitExternal : 0);
     for (int i = 0; i < clip_groups_; ++i) enqueue_norm(i, options, {stream, capturing}, problems, result);
     gpu::launch(gpu::plan_kernel<Options>,
-                {state_.get(), progress_for_host_.get(), groups_.get(), verdicts_.get(), decisions_.get(), clip_groups_,
-                 plans_.get(), batch_count_, core_.skip_rule(options.skip_above, options.norm.p), options.zero_grads,
-                 result.slots(), core_.grid.size > 1 ? totals_.get() : nullptr},
+                {.state = state_.get(),
+                 .copy_for_host = progress_for_host_.get(),
+                 .groups = groups_.get(),
+                 .decisions = decisions_.get(),
+                 .decisions_for_host = decisions_for_host_.get(),
+                 .clip_groups = clip_groups_,
+                 .batches = plans_.get(),
+                 .batch_count = batch_count_,
+                 .skip_rule = core_.skip_rule(options.skip_above, options.norm.p),
+                 .zeroes_gradients = options.zero_grads,
+                 .result = result.slots(),
+                 .totals = core_.grid.size > 1 ? totals_.get() : nullptr},
                 1, stream);
     result.mark_decided();
     for (int i = 0; sends_copies(options) && i < clip_groups_; ++i) {
       ClipGroup& group = core_.clip_groups[i];
-      group.first_copies.pass_on_device(*core_.mesh->cuda, *group.gradients->table.device, out.device_skipped(),
+      group.broadcast.enqueue_on_device(*core_.mesh->cuda, *group.gradients->table.device, out.device_skipped(),
                                         problems.empty());
     }
     for (int i = 0; i < batch_count_; ++i) core_.parameters.batches[i].enqueue(&plans_.get()[i].settings, stream);
@@ -142,18 +154,18 @@ class AsyncSteps final : public DeviceSteps {
     core_.progress = *progress_for_host_;
   }
 
-  void conclude(StepResult& result) override {
+  void complete_result(StepResult& result) override {
     if (const int group = first_unpublished_group(); group >= 0) {
       fail({"step_async: the options of group ", group,
             " were changed but not published, so replays still use the old "
             "ones; call publish_options() after each change"});
     }
-    for (int i = 0; i < clip_groups_; ++i) core_.results[i] = result_of<float>(decisions_.get()[i]);
+    for (int i = 0; i < clip_groups_; ++i) core_.results[i] = result_of<float>(decisions_for_host_.get()[i]);
     result.clip_groups = ClipResults(std::span(core_.results).first(clip_groups_));
     result.saturated = core_.parameters.take_saturated();
   }
 
-  Problems note_outcome(bool failed) override {
+  Problems on_result_taken(bool failed) override {
     core_.replicas.device_must_hash |= failed;  // the trainer may mend them
     return options_are_invalid_ ? option_problems_ : std::exchange(option_problems_, {});
   }
@@ -179,7 +191,7 @@ class AsyncSteps final : public DeviceSteps {
     publish(false, new_scale);
   }
 
-  /// A rank must then send whatever else is wrong, since the others will wait for it.
+  /// If so, a rank must send even when its call is invalid, since the others will wait for it.
   [[nodiscard]] bool sends_copies(const StepOptions& options) const {
     return core_.grid.size > 1 && options.norm.check_replicas;
   }
@@ -191,7 +203,7 @@ class AsyncSteps final : public DeviceSteps {
     core_.replicas.device_must_hash = false;
     outside_graphs([&](cudaStream_t stream) {
       SHARDWISE_CUDA(cudaMemsetAsync, &state_->copies, 0, sizeof(Record), stream);
-      for (SetState* set : {&core_.replicas.parameters, &core_.replicas.state}) {
+      for (GradSetState* set : {&core_.replicas.parameters, &core_.replicas.state}) {
         GradTable& table = set->current();
         if (!table.problems.empty() || !table.has_copies || !table.uses_cuda()) continue;
         gpu::Passes& passes = passes_of(table, core_.mesh->cuda.get());
@@ -215,26 +227,23 @@ class AsyncSteps final : public DeviceSteps {
     Problems problems;
     core_.check_groups(problems);
     core_.check_list_is_fixed(problems);
-    Call{.operation = "", .options = {.loss_scale = published_loss_scale_}}.check(problems);
+    NormCall{.operation = "", .options = {.loss_scale = published_loss_scale_}}.check(problems);
     check_scaler(problems, core_.progress.scaler);
     options_are_invalid_ = !problems.empty();
     if (options_are_invalid_) option_problems_ = problems;
-    gpu::PublishArguments<Options> job{state_.get(),
-                                       progress_for_host_.get(),
-                                       core_.progress,
-                                       sets_progress,
-                                       sets_loss_scale,
-                                       options_are_invalid_,
-                                       nullptr,
-                                       0,
-                                       {}};
-    for (int i = 0; i < clip_groups_; ++i) job.lists += balance_of(core_.shared_options(i));
+    gpu::PublishArguments<Options> args{.state = state_.get(),
+                                        .copy_for_host = progress_for_host_.get(),
+                                        .progress = core_.progress,
+                                        .sets_progress = sets_progress,
+                                        .sets_loss_scale = sets_loss_scale,
+                                        .invalid = options_are_invalid_};
+    for (int i = 0; i < clip_groups_; ++i) args.lists += balance_of(core_.shared_options(i));
     outside_graphs([&](cudaStream_t stream) {
-      for (int first = 0; first < group_count_; first += job.most_groups) {
-        job.groups = groups_.get() + first;
-        job.group_count = smaller(job.most_groups, group_count_ - first);
-        std::copy_n(published_groups_.begin() + first, job.group_count, job.values);
-        gpu::launch(gpu::publish_kernel<Options>, job, 1, stream);
+      for (int first = 0; first < group_count_; first += args.most_groups) {
+        args.groups = groups_.get() + first;
+        args.group_count = smaller(args.most_groups, group_count_ - first);
+        std::copy_n(published_groups_.begin() + first, args.group_count, args.values);
+        gpu::launch(gpu::publish_kernel<Options>, args, 1, stream);
       }
     });
   }
@@ -254,14 +263,14 @@ class AsyncSteps final : public DeviceSteps {
 
   void enqueue_norm(int clip_group, const StepOptions& options, AsyncNorm::Target target, Problems problems,
                     AsyncResult& result) {
-    Call call = core_.norm_call(clip_group, options, options.norm, false);
+    NormCall call = core_.norm_call(clip_group, options, options.norm, false);
     call.operation = "step_async";
     call.options.loss_scale = 1;  // the live one replaces it
-    target.verdict = verdicts_.get() + clip_group;
+    target.decision = decisions_.get() + clip_group;
     target.total = totals_.get() + clip_group;
     target.live = &state_->live;
     for (int i = 0; sends_copies(options) && i < clip_groups_; ++i)
-      target.sends += core_.clip_groups[i].first_copies.balance();
+      target.sends += core_.clip_groups[i].broadcast.balance();
     AsyncNorm norm(call, core_.clip_groups[clip_group].gradients->current(), core_.mesh.get(),
                    AsyncKernels::of<Options>());
     const ProfilerRange range(&norm.passes(), call.operation);
@@ -270,7 +279,7 @@ class AsyncSteps final : public DeviceSteps {
     result.note(problems);
   }
 
-  CoreWith<Options>& core_;
+  CoreWithOptions<Options>& core_;
   int gpu_ = current_gpu();
   int group_count_;
   int clip_groups_;
@@ -283,12 +292,12 @@ class AsyncSteps final : public DeviceSteps {
   unsigned long long latest_capture_ = 0;
   DeviceMemory<gpu::StepState> state_ = allocate_on_gpu<gpu::StepState>();
   DeviceMemory<Options> groups_ = allocate_on_gpu<Options>(group_count_);
-  DeviceMemory<gpu::Verdict> verdicts_ = allocate_on_gpu<gpu::Verdict>(clip_groups_);
+  DeviceMemory<Decision> decisions_ = allocate_on_gpu<Decision>(clip_groups_);
   DeviceMemory<Record> totals_ = allocate_on_gpu<Record>(clip_groups_);
   DeviceMemory<gpu::BatchPlan> plans_ = allocate_on_gpu<gpu::BatchPlan>(batch_count_ + 1);
   PinnedMemory<gpu::BatchPlan> staged_plans_ = allocate_pinned<gpu::BatchPlan>(batch_count_ + 1);
   PinnedMemory<StepProgress> progress_for_host_ = allocate_pinned<StepProgress>();
-  PinnedMemory<Decision> decisions_ = allocate_pinned<Decision>(clip_groups_);
+  PinnedMemory<Decision> decisions_for_host_ = allocate_pinned<Decision>(clip_groups_);
   OwnedStream side_ = make_stream();
   Event published_ = make_event();
   bool published_on_side_ = false;

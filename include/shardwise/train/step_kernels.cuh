@@ -23,7 +23,7 @@ struct StepState {
   }
 };
 
-/// The values run_moves as a kernel's arguments, so the host may change its own again at once.
+/// The values travel as a kernel's arguments, so the host may change its own again at once.
 template <class Options>
 struct PublishArguments {
   static constexpr int most_groups = 32;
@@ -34,22 +34,22 @@ struct PublishArguments {
   bool sets_progress;
   bool sets_loss_scale;  // from `progress`, whose other members may be out of date
   bool invalid;
-  Options* groups;
-  int group_count;
-  Options values[most_groups];
+  Options* groups = nullptr;
+  int group_count = 0;
+  Options values[most_groups]{};
   std::uint64_t lists = 0;
 };
 
 template <class Options>
-__global__ void publish_kernel(const __grid_constant__ PublishArguments<Options> job) {
-  if (thread_number() < job.group_count) job.groups[thread_number()] = job.values[thread_number()];
+__global__ void publish_kernel(const __grid_constant__ PublishArguments<Options> args) {
+  if (thread_number() < args.group_count) args.groups[thread_number()] = args.values[thread_number()];
   if (thread_number() != 0) return;
-  if (job.sets_progress) job.state->progress = job.progress;
-  if (job.sets_loss_scale) job.state->progress.scaler.scale = job.progress.scaler.scale;
-  job.state->live.lists = job.lists;
-  job.state->live.copies = &job.state->copies;
-  job.state->live.invalid = job.invalid;
-  job.state->derive(job.copy_for_host);
+  if (args.sets_progress) args.state->progress = args.progress;
+  if (args.sets_loss_scale) args.state->progress.scaler.scale = args.progress.scaler.scale;
+  args.state->live.lists = args.lists;
+  args.state->live.copies = &args.state->copies;
+  args.state->live.invalid = args.invalid;
+  args.state->derive(args.copy_for_host);
 }
 
 /// One batch of parameters' place among the groups, and its settings for this step.
@@ -59,7 +59,7 @@ struct BatchPlan {
   double missed_steps;
   bool clears_gradients;
   bool is_idle;
-  UpdateSettings settings;
+  UpdateSettings settings{};
 };
 
 template <class Options>
@@ -67,7 +67,7 @@ struct PlanArguments {
   StepState* state;
   StepProgress* copy_for_host;
   const Options* groups;
-  const Verdict* verdicts;  // one for each clip group
+  const Decision* decisions;  // one for each clip group
   Decision* decisions_for_host;
   int clip_groups;
   BatchPlan* batches;
@@ -78,47 +78,48 @@ struct PlanArguments {
   const Record* totals;  // one for each clip group; null on one rank
 };
 
-/// Noise in a small clip group is judged beside the largest one.
+/// The tolerance comes from the largest clip group's norm, or noise in a small group would fail the step.
 __device__ inline bool has_false_replicas(const Record* totals, int clip_groups) {
   Wide largest;
   for (int i = 0; i < clip_groups; ++i) largest = larger(largest, two_norm(totals[i].measurement.counted.squares));
   bool any = false;
-  for (int i = 0; i < clip_groups; ++i) any |= pool_is_false(totals[i].measurement, largest);
+  for (int i = 0; i < clip_groups; ++i) any |= pooled_copies_differ(totals[i].measurement, largest);
   return any;
 }
 
 /// One block decides whether the step is taken, and writes the settings of its updates.
 template <class Options>
-__global__ void __launch_bounds__(block_threads) plan_kernel(const __grid_constant__ PlanArguments<Options> job) {
-  Verdict verdict = job.verdicts[0];
+__global__ void __launch_bounds__(block_threads) plan_kernel(const __grid_constant__ PlanArguments<Options> args) {
+  Decision decision = args.decisions[0];
   bool skipped = false;
 #pragma unroll 1
-  for (int i = 0; i < job.clip_groups; ++i) {
-    const Verdict& next = job.verdicts[i];
-    if (verdict.fault == Fault::none && next.fault != Fault::none) verdict = next;
-    verdict.decision.finite &= next.decision.finite;
-    skipped |= job.skip_rule.applies(next.decision, job.state->live.loss_scale);
-    if (thread_number() == 0) job.decisions_for_host[i] = next.decision;
+  for (int i = 0; i < args.clip_groups; ++i) {
+    const Decision& next = args.decisions[i];
+    if (decision.fault == Fault::none && next.fault != Fault::none) decision = next;
+    decision.finite &= next.finite;
+    skipped |= args.skip_rule.applies(next, args.state->live.loss_scale);
+    if (thread_number() == 0) args.decisions_for_host[i] = next;
   }
-  if (verdict.decision.finite && job.totals != nullptr && has_false_replicas(job.totals, job.clip_groups)) {
-    verdict = {{.finite = false}, Fault::false_replicas};
+  if (decision.finite && args.totals != nullptr && has_false_replicas(args.totals, args.clip_groups)) {
+    decision = {.finite = false, .fault = Fault::false_replicas};
     skipped = true;
   }
-  const bool failed = verdict.fault != Fault::none;
+  const bool failed = decision.fault != Fault::none;
 #pragma unroll 1
-  for (int i = thread_number(); i < job.batch_count; i += block_threads) {
-    BatchPlan& batch = job.batches[i];
-    UpdateSettings settings = settings_for(job.groups[batch.group], job.state->progress.steps - batch.missed_steps + 1);
-    settings.set_scale(job.verdicts[batch.clip_group].decision.scale);
-    settings.zeroes_gradients = (job.zeroes_gradients || batch.clears_gradients) && !failed;
+  for (int i = thread_number(); i < args.batch_count; i += block_threads) {
+    BatchPlan& batch = args.batches[i];
+    UpdateSettings settings =
+        settings_for(args.groups[batch.group], args.state->progress.steps - batch.missed_steps + 1);
+    settings.set_scale(args.decisions[batch.clip_group].scale);
+    settings.zeroes_gradients = (args.zeroes_gradients || batch.clears_gradients) && !failed;
     settings.skips = skipped || batch.is_idle;
     batch.settings = settings;
   }
   __syncthreads();  // the count of steps is about to change
   if (thread_number() != 0) return;
-  if (!failed) job.state->progress.advance(verdict.decision.finite, skipped);
-  job.state->derive(job.copy_for_host);
-  job.result.write(verdict, skipped);
+  if (!failed) args.state->progress.advance(decision.finite, skipped);
+  args.state->derive(args.copy_for_host);
+  args.result.write(decision, skipped);
 }
 
 }  // namespace shardwise::detail::gpu

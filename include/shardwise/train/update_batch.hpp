@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 
@@ -13,17 +15,42 @@
 
 namespace shardwise::detail {
 
-/// Checks that a view has the parameter's elements, and names it. Plain tensors may also be flat.
-inline ViewData& match(ViewData& view, const ViewData& parameter, std::string name) {
-  view.name = std::move(name);
-  if (const char* defect = view.defect()) fail({label_of(view), " ", defect});
-  const bool flat =
-      view.placements.empty() && (view.local.dims == 1 || parameter.local.dims == 1) && view.count == parameter.count;
-  const bool same = view.shape == parameter.shape && view.offset == parameter.offset && view.count == parameter.count &&
-                    view.stages == parameter.stages;
-  if (!flat && !same) fail({label_of(view), " should have the shape and block of ", label_of(parameter)});
-  return view;
-}
+/// Views of the arrays that one parameter's update touches: the parameter, its gradient, its copy and its state.
+class ParameterViews {
+ public:
+  /// Throws unless all have the parameter's elements. `copy` is null if there is no 16-bit copy.
+  ParameterViews(std::string_view name, const ViewData& parameter, const ViewData& gradient,
+                 const ViewData* copy = nullptr) {
+    name_and_check(set(UpdateStreams::param, parameter), text({name}), parameter);
+    name_and_check(set(UpdateStreams::grad, gradient), text({name, ".grad"}), parameter);
+    if (copy != nullptr) name_and_check(set(UpdateStreams::copy, *copy), text({name, ".copy"}), parameter);
+  }
+  ParameterViews(const ParameterViews&) = delete;
+
+  ViewData& set(int index, const ViewData& view) {
+    ViewData& kept = views_[index].emplace(view);
+    pointers_[index] = &kept;
+    return kept;
+  }
+
+  /// In the order of `UpdateStreams`, and null for an array that is not used.
+  [[nodiscard]] std::span<const ViewData* const> all() const { return pointers_; }
+
+ private:
+  /// Of two plain tensors, one may be flat.
+  static void name_and_check(ViewData& view, std::string name, const ViewData& parameter) {
+    view.name = std::move(name);
+    if (const char* defect = view.defect()) fail({label_of(view), " ", defect});
+    const bool flat =
+        view.placements.empty() && (view.local.dims == 1 || parameter.local.dims == 1) && view.count == parameter.count;
+    const bool same = view.shape == parameter.shape && view.offset == parameter.offset &&
+                      view.count == parameter.count && view.stages == parameter.stages;
+    if (!flat && !same) fail({label_of(view), " should have the shape and block of ", label_of(parameter)});
+  }
+
+  std::optional<ViewData> views_[UpdateStreams::count];
+  const ViewData* pointers_[UpdateStreams::count] = {};
+};
 
 /// How one kind of parameter is updated on one device.
 struct UpdateKernels {
@@ -35,7 +62,7 @@ struct UpdateKernels {
   void (*enqueue_copy)(void*, const void*, std::size_t, CudaStream) = nullptr;
   void (*wait)(CudaStream) = nullptr;
   bool has_f16 = false;
-  int sizes[UpdateStreams::count] = {};  // 0 for a stream that is not used
+  int sizes[UpdateStreams::count] = {};  // 0 for an array that is not used
 
   template <class Device, class Kind>
   static UpdateKernels of() {
@@ -61,19 +88,19 @@ struct UpdateKernels {
   bool operator==(const UpdateKernels&) const = default;
 };
 
-/// One parameter's streams, before it has a place in a batch.
+/// One parameter's arrays, before it has a place in a batch.
 struct ParameterPiece {
   UpdatePiece piece;
   Strides strides[UpdatePiece::stride_count];
 
-  /// One view for each stream, null where it is not used.
+  /// One view for each array, null where it is not used.
   ParameterPiece(std::span<const ViewData* const> views, std::uint64_t rounding_key) {
     const ViewData& parameter = *views[0];
     piece.count = parameter.count;
-    for (std::size_t s = 0; s < views.size(); ++s) {
-      if (views[s] == nullptr) continue;
-      piece.streams.at[s] = views[s]->memory.data;
-      if (s < UpdatePiece::may_be_strided && views[s]->strided) set(static_cast<int>(s), views[s]->local.merged());
+    for (std::size_t i = 0; i < views.size(); ++i) {
+      if (views[i] == nullptr) continue;
+      piece.streams.at[i] = views[i]->memory.data;
+      if (i < UpdatePiece::may_be_strided && views[i]->strided) set(static_cast<int>(i), views[i]->local.merged());
     }
     Strides in_whole = parameter.local;
     std::int64_t stride = 1;
@@ -150,9 +177,12 @@ class UpdateBatch {
   void enqueue(const UpdateSettings* live, CudaStream stream) const {
     if (!resident_) return;
     const auto* pieces = static_cast<const UpdatePiece*>(resident_.get());
-    key.kernels.on_cuda(
-        {pieces, reinterpret_cast<const Strides*>(pieces + pieces_.size()), pieces_.size(), tiles_, flag_for_gpu()},
-        settings, live, blocks_, stream);
+    key.kernels.on_cuda({.pieces = pieces,
+                         .strides = reinterpret_cast<const Strides*>(pieces + pieces_.size()),
+                         .count = pieces_.size(),
+                         .tiles = tiles_,
+                         .saturated = flag_for_gpu()},
+                        settings, live, blocks_, stream);
   }
 
   /// Whether any element has saturated since the last call, in the updates that have finished.
@@ -192,8 +222,8 @@ class UpdateBatch {
 
   [[nodiscard]] bool* flag_for_gpu() const { return static_cast<bool*>(staged_.get()) + list_bytes(); }
 
-  void run_kernel(const UpdateStreams& streams, std::int64_t count) const {
-    if (key.kernels.on_host(settings, streams, count)) __atomic_store_n(&saturated_on_host_, true, __ATOMIC_RELAXED);
+  void run_kernel(const UpdateStreams& arrays, std::int64_t count) const {
+    if (key.kernels.on_host(settings, arrays, count)) __atomic_store_n(&saturated_on_host_, true, __ATOMIC_RELAXED);
   }
 
   SHARDWISE_COLD void zero_gradient(const UpdatePiece& piece, std::int64_t begin, std::int64_t end) const {
@@ -213,10 +243,10 @@ class UpdateBatch {
     counter -= begin;
     if (piece.strides[0] < 0 && piece.strides[1] < 0 && piece.strides[2] < 0) {
       const std::int64_t whole_steps = (end - begin) & -step;
-      UpdateStreams streams{.counter = static_cast<std::uint32_t>(counter + begin)};
-      for (int s = 0; s < UpdateStreams::count; ++s)
-        streams.at[s] = static_cast<std::byte*>(piece.streams.at[s]) + begin * key.kernels.sizes[s];
-      run_kernel(streams, whole_steps);
+      UpdateStreams arrays{.counter = static_cast<std::uint32_t>(counter + begin)};
+      for (int i = 0; i < UpdateStreams::count; ++i)
+        arrays.at[i] = static_cast<std::byte*>(piece.streams.at[i]) + begin * key.kernels.sizes[i];
+      run_kernel(arrays, whole_steps);
       begin += whole_steps;
     }
     for (; begin < end; begin += UpdatePiece::tile)
@@ -228,26 +258,26 @@ class UpdateBatch {
                                       std::int64_t step, std::int64_t counter) const {
     alignas(64) std::byte buffers[UpdateStreams::count][UpdatePiece::tile * sizeof(double)];
     const std::int64_t padded = ceil_div(count, step) * step;
-    UpdateStreams streams{.counter = static_cast<std::uint32_t>(counter)};
-    const auto move = [&](Direction direction, int s) {
-      const bool strided = s < UpdatePiece::may_be_strided && piece.strides[s] >= 0;
-      std::byte* dense = static_cast<std::byte*>(piece.streams.at[s]) + (strided ? 0 : first * key.kernels.sizes[s]);
+    UpdateStreams arrays{.counter = static_cast<std::uint32_t>(counter)};
+    const auto move = [&](Direction direction, int i) {
+      const bool strided = i < UpdatePiece::may_be_strided && piece.strides[i] >= 0;
+      std::byte* dense = static_cast<std::byte*>(piece.streams.at[i]) + (strided ? 0 : first * key.kernels.sizes[i]);
       if (strided)
-        return transfer(direction, piece.streams.at[s], strides_[piece.strides[s]], key.kernels.sizes[s], first, count,
-                        buffers[s]);
+        return transfer(direction, piece.streams.at[i], strides_[piece.strides[i]], key.kernels.sizes[i], first, count,
+                        buffers[i]);
       const bool packs = direction == Direction::pack;
-      std::memcpy(packs ? buffers[s] : dense, packs ? dense : buffers[s], count * key.kernels.sizes[s]);
+      std::memcpy(packs ? buffers[i] : dense, packs ? dense : buffers[i], count * key.kernels.sizes[i]);
     };
-    for (int s = 0; s < UpdateStreams::count; ++s) {
-      if (key.kernels.sizes[s] == 0) continue;
-      move(Direction::pack, s);
-      std::memset(buffers[s] + count * key.kernels.sizes[s], 0, (padded - count) * key.kernels.sizes[s]);
-      streams.at[s] = buffers[s];
+    for (int i = 0; i < UpdateStreams::count; ++i) {
+      if (key.kernels.sizes[i] == 0) continue;
+      move(Direction::pack, i);
+      std::memset(buffers[i] + count * key.kernels.sizes[i], 0, (padded - count) * key.kernels.sizes[i]);
+      arrays.at[i] = buffers[i];
     }
-    run_kernel(streams, padded);
-    for (int s = 0; s < UpdateStreams::count; ++s) {
-      if (key.kernels.sizes[s] != 0 && (s != UpdateStreams::grad || settings.zeroes_gradients))
-        move(Direction::unpack, s);
+    run_kernel(arrays, padded);
+    for (int i = 0; i < UpdateStreams::count; ++i) {
+      if (key.kernels.sizes[i] != 0 && (i != UpdateStreams::grad || settings.zeroes_gradients))
+        move(Direction::unpack, i);
     }
   }
 

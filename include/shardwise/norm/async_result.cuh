@@ -6,17 +6,17 @@
 #include <utility>
 
 #include "clip_decision.cuh"
-#include "table.hpp"
+#include "grad_table.hpp"
 
 namespace shardwise {
 namespace detail {
 
-SHARDWISE_COLD inline std::string explain(const gpu::Verdict& verdict) {
-  if (verdict.fault == Fault::bad_input) return text({"rank ", verdict.culprit, " had bad input"});
-  if (verdict.fault == Fault::calls_differ) {
-    return text({"rank ", verdict.culprit, " made another call, or passed other options, than rank 0"});
+SHARDWISE_COLD inline std::string explain(Fault fault, int culprit) {
+  if (fault == Fault::bad_input) return text({"rank ", culprit, " had bad input"});
+  if (fault == Fault::calls_differ) {
+    return text({"rank ", culprit, " made another call, or passed other options, than rank 0"});
   }
-  return text({verdict.fault == Fault::lists_differ
+  return text({fault == Fault::lists_differ
                    ? "ranks that share tensors listed different ones, gave them different options, or hold unequal "
                      "copies of a parameter or its state"
                    : "replicated tensors differ between ranks",
@@ -35,7 +35,7 @@ class AsyncResult {
 
   [[nodiscard]] gpu::ResultSlots slots() const { return {on_device_.get(), on_host_.get()}; }
 
-  /// Comes first in each call. `mesh` may be null.
+  /// Each call starts with this. `mesh` may be null.
   void begin(const char* operation, std::shared_ptr<MeshState> mesh, int gpu, cudaStream_t stream, bool capturing) {
     // There is nowhere to leave a status, so the other ranks cannot be told.
     if (gpu != gpu_) fail<MeshFailure>({"the result was made on GPU ", gpu_, ", but this rank works on GPU ", gpu});
@@ -52,7 +52,7 @@ class AsyncResult {
     if (!found.empty() && kept.empty()) kept = found;
   }
 
-  /// These two follow the kernel that writes the result, and the call's last kernel.
+  /// Call the first after the kernel that writes the result, and the second after the last kernel.
   void mark_decided() const { record_each_run(decided_, stream_, capturing_); }
   void mark_finished() const {
     if (capturing_) record_each_run(replayed_, stream_, true);
@@ -86,15 +86,16 @@ class AsyncResult {
     if (!on_host_->written) fail({operation_, " was captured in a graph, which has not been launched yet"});
   }
 
-  /// After a wait.
-  [[nodiscard]] bool has_failed() const { return on_host_->verdict.fault != Fault::none; }
+  /// Valid only after a wait.
+  [[nodiscard]] bool has_failed() const { return on_host_->first_fault != Fault::none; }
 
   /// After a wait. Throws the first error since the last time, with any `more` reasons that this rank knows.
   const gpu::ResultOnHost& checked(const Problems& more = {}) {
-    const gpu::Verdict verdict = on_host_->verdict;
-    if (verdict.fault == Fault::none) return *on_host_;
-    on_host_->verdict.fault = Fault::none;
-    std::string message = text({operation_, ": nothing was changed, since ", explain(verdict)});
+    const Fault fault = on_host_->first_fault;
+    const int culprit = on_host_->first_culprit;
+    if (fault == Fault::none) return *on_host_;
+    on_host_->first_fault = Fault::none;
+    std::string message = text({operation_, ": nothing was changed, since ", explain(fault, culprit)});
     append_indented(message, "here: ", std::exchange(problems_, {}).lines() + more.lines());
     append_indented(message, "here, in a graph: ", problems_of_graph_.lines());
     throw Error(message);

@@ -44,6 +44,10 @@ static_assert(sw::Serves<Piped, sw::Cpu> && !sw::Serves<Piped, sw::Cuda>);
 static_assert(std::same_as<sw::norm_backend_t<Piped, sw::CudaSpan<float>>, sw::Threads>);
 
 static_assert(sw::bf16{1.5F}.bits == 0x3fc0 && sw::f16{1.5F}.bits == 0x3e00 && static_cast<float>(sw::f16{-2}) == -2);
+static_assert(sw::size_of(sw::DType::f32) == 4 && sw::size_of(sw::DType::f16) == 2 && sw::size_of(sw::DType::f64) == 8);
+static_assert(sw::name_of(sw::dtype_of<sw::bf16>) == std::string_view("bf16") && sw::detail::dtype_count == 4);
+static_assert(sw::bf16::format::underflow == 0x1p-134 && sw::bf16::format::overflow == 0x1.ffp127);
+static_assert(sw::f16::format::underflow == 0x1p-25 && sw::f16::format::overflow == 65520);
 
 }  // namespace
 

@@ -1,19 +1,18 @@
-// The four element types, and conversions between them in integer arithmetic, which no floating-point mode affects.
+// The table of element types, and their conversions in integer arithmetic, which no floating-point mode affects.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
+#include <string_view>
 #include <type_traits>
 
 #include "bits.hpp"
 
 namespace shardwise {
 
+/// An element type as a value. Checkpoints may store it, so a new one goes last, with a row in the table below.
 enum class DType : std::uint8_t { f32, bf16, f16, f64 };
 
 namespace detail {
-
-inline constexpr int dtype_count = 4;
 
 /// Internal types that are part of public ones live here, where there are no functions. Argument-dependent lookup on a
 /// view or an expression would otherwise find all of `detail`, and might prefer it to the user's own functions.
@@ -27,6 +26,9 @@ struct Format {
   static constexpr std::uint32_t sign = std::uint32_t{1} << (ExponentBits + FractionBits);
   static constexpr std::uint32_t implicit_one = std::uint32_t{1} << FractionBits;
   static constexpr std::uint32_t infinity = sign - implicit_one;
+  /// Magnitudes up to the first of these round to zero, and those from the second on round to infinity.
+  static constexpr double underflow = power_of_two(-bias - FractionBits);
+  static constexpr double overflow = power_of_two(bias + 1) - power_of_two(bias - FractionBits - 1);
 
   /// The bits of the equal double.
   SHARDWISE_HD static constexpr std::uint64_t widen(std::uint32_t bits) {
@@ -83,8 +85,19 @@ struct Float16 {
 
 using exposed::Float16, exposed::FloatFormat, exposed::Format;
 
+struct DoubleFormat {
+  static constexpr double underflow = 0;
+  static constexpr double overflow = bit_cast<double>(infinity_bits);
+  SHARDWISE_HD static constexpr std::uint64_t widen(std::uint64_t bits) { return bits; }
+  SHARDWISE_HD static constexpr std::uint64_t narrow(std::uint64_t bits) { return bits; }
+};
+
+template <DType Type>
+struct ElementRow {};
+
 }  // namespace detail
 
+/// The 16-bit element types. They are made from any number, convert to `float`, and keep their encoding in `bits`.
 using bf16 = detail::Float16<detail::Format<8, 7>>;
 using f16 = detail::Float16<detail::Format<5, 10>>;
 
@@ -93,81 +106,99 @@ using f16 = detail::Float16<detail::Format<5, 10>>;
 template <class T>
 struct element_traits {};
 
-template <>
-struct element_traits<float> {
-  static constexpr DType dtype = DType::f32;
-};
-template <>
-struct element_traits<bf16> {
-  static constexpr DType dtype = DType::bf16;
-};
-template <>
-struct element_traits<f16> {
-  static constexpr DType dtype = DType::f16;
-};
-template <>
-struct element_traits<double> {
-  static constexpr DType dtype = DType::f64;
-};
+#define SHARDWISE_ELEMENT(Enumerator, CppType, BinaryFormat) \
+  template <>                                                \
+  struct element_traits<CppType> {                           \
+    static constexpr DType dtype = DType::Enumerator;        \
+  };                                                         \
+  template <>                                                \
+  struct detail::ElementRow<DType::Enumerator> {             \
+    using number = CppType;                                  \
+    using format = BinaryFormat;                             \
+    static constexpr const char* name = #Enumerator;         \
+  };
 
+// The table. After a row is added, the compiler reports each conversion that a kernel or an adapter lacks for it.
+SHARDWISE_ELEMENT(f32, float, FloatFormat)
+SHARDWISE_ELEMENT(bf16, bf16, bf16::format)
+SHARDWISE_ELEMENT(f16, f16, f16::format)
+SHARDWISE_ELEMENT(f64, double, DoubleFormat)
+#undef SHARDWISE_ELEMENT
+
+/// The `DType` of a C++ type that has `element_traits`.
 template <class T>
 inline constexpr DType dtype_of = element_traits<std::remove_cv_t<T>>::dtype;
 
-SHARDWISE_HD constexpr int size_of(DType type) {
-  if (type == DType::f64) return 8;
-  return type == DType::f32 ? 4 : 2;
-}
-
-constexpr const char* name_of(DType type) {
-  constexpr const char* names[] = {"f32", "bf16", "f16", "f64"};
-  return names[static_cast<int>(type)];
-}
-
-template <class T>
-concept Element = (size_of(element_traits<std::remove_cv_t<T>>::dtype) == sizeof(T));
-
 namespace detail {
 
-/// The library's own type for a format, and the unsigned integer of its size.
+/// The library's own C++ type for a `DType`.
 template <DType Type>
-using Number = std::conditional_t<
-    Type == DType::f32, float,
-    std::conditional_t<Type == DType::f64, double, std::conditional_t<Type == DType::bf16, bf16, f16>>>;
+using Number = typename ElementRow<Type>::number;
 
 template <class T>
-using BitsOf =
-    std::conditional_t<sizeof(T) == 8, std::uint64_t, std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint16_t>>;
+using FormatOf = typename ElementRow<dtype_of<T>>::format;
+
+template <DType Type>
+constexpr int first_without_row() {
+  if constexpr (requires { typename Number<Type>; }) {
+    return first_without_row<static_cast<DType>(static_cast<int>(Type) + 1)>();
+  } else {
+    // Compilers spell an enumerator here as `DType::name`, and any other value as a number.
+    static_assert(std::string_view(__PRETTY_FUNCTION__).find("DType::") == std::string_view::npos,
+                  "shardwise: a DType has no row in the table of element types; add one in core/element.hpp.");
+    return static_cast<int>(Type);
+  }
+}
+
+inline constexpr int dtype_count = first_without_row<DType{}>();
+
+/// Returns `function(T{})` for the library's `T` of this type.
+#if defined(__NVCC__)
+#pragma nv_exec_check_disable  // host code may pass a function that only the host can call
+#endif
+template <int Row = 0, class Function>
+SHARDWISE_HD constexpr auto with_number(DType type, Function function) {
+  if constexpr (Row + 1 < dtype_count) {
+    if (static_cast<int>(type) != Row) return with_number<Row + 1>(type, function);
+  }
+  return function(Number<static_cast<DType>(Row)>{});
+}
+
+template <int Size>
+struct UnsignedOfSize {
+  static_assert(Size == 2 || Size == 4 || Size == 8, "shardwise: add this element size here and in copy_elements.");
+  using type =
+      std::conditional_t<Size == 8, std::uint64_t, std::conditional_t<Size == 4, std::uint32_t, std::uint16_t>>;
+};
 
 template <class T>
-using FormatOf = typename std::conditional_t<sizeof(T) == 2, T, Float16<FloatFormat>>::format;
+using BitsOf = typename UnsignedOfSize<sizeof(T)>::type;
 
-/// Converts between the bits of a `T` and the bits of a double.
+/// These two convert between the bits of a `T` and the bits of a double.
 template <class T>
 SHARDWISE_HD constexpr std::uint64_t widen_bits(BitsOf<T> bits) {
-  if constexpr (sizeof(T) == 8) {
-    return bits;
-  } else {
-    return FormatOf<T>::widen(bits);
-  }
+  return FormatOf<T>::widen(bits);
 }
 
 template <class T>
 SHARDWISE_HD constexpr BitsOf<T> narrow_bits(std::uint64_t bits) {
-  if constexpr (sizeof(T) == 8) {
-    return bits;
-  } else {
-    return static_cast<BitsOf<T>>(FormatOf<T>::narrow(bits));
-  }
-}
-
-/// Calls `function(T{})` for the `T` that has this format.
-template <class Function>
-SHARDWISE_HD constexpr auto with_number(DType type, Function function) {
-  if (type == DType::f32) return function(float{});
-  if (type == DType::bf16) return function(bf16{});
-  if (type == DType::f16) return function(f16{});
-  return function(double{});
+  return static_cast<BitsOf<T>>(FormatOf<T>::narrow(bits));
 }
 
 }  // namespace detail
+
+/// Returns the size of one element in bytes.
+SHARDWISE_HD constexpr int size_of(DType type) {
+  return detail::with_number(type, [](auto number) { return static_cast<int>(sizeof number); });
+}
+
+/// Returns the enumerator's name, such as "bf16".
+constexpr const char* name_of(DType type) {
+  return detail::with_number(type, [](auto number) { return detail::ElementRow<dtype_of<decltype(number)>>::name; });
+}
+
+/// A type that tensors can hold: one that has `element_traits`, and the size of the format that they name.
+template <class T>
+concept Element = (size_of(element_traits<std::remove_cv_t<T>>::dtype) == sizeof(T));
+
 }  // namespace shardwise

@@ -107,12 +107,13 @@ inline ViewData describe_any(const Grid& grid, std::span<const std::string_view>
   if (shape.empty()) shape = found.has_extents ? found.extents : std::span(&length, 1);
   std::string problem = found.problem;
   if (shape.size() > max_dims) problem = text({"has ", shape.size(), " dimensions, but the most is ", max_dims});
-  if (buffer.dtype > DType::f64) problem = "has no known element type";
+  const bool has_known_type = static_cast<int>(buffer.dtype) < dtype_count;
+  if (!has_known_type) problem = "has no known element type";
   const auto placements = std::make_shared<std::vector<PlacementInfo>>();
   if (problem.empty())
     *placements = resolve(layout.placements, axes, grid.stage_axis, static_cast<int>(shape.size()), problem);
   if (options.stages.empty() && problem.empty()) options.stages = layout.stages;
-  const DType type = smaller(buffer.dtype, DType::f64);
+  const DType type = has_known_type ? buffer.dtype : DType::f64;
   ViewData view(grid, *placements, shape.first(smaller<std::size_t>(shape.size(), max_dims)), type, options);
   view.placements_owner = placements;
   if (!problem.empty()) {
@@ -131,12 +132,9 @@ inline ViewData describe_any(const Grid& grid, std::span<const std::string_view>
 
 template <class Device>
 auto enabler_for(DType type, bool pending) {
-  using Enable = void (*)(GradList&);
-  constexpr Enable table[][2] = {{enable<float, Device, false>, enable<float, Device, true>},
-                                 {enable<bf16, Device, false>, enable<bf16, Device, true>},
-                                 {enable<f16, Device, false>, enable<f16, Device, true>},
-                                 {enable<double, Device, false>, enable<double, Device, true>}};
-  return table[static_cast<int>(type)][pending ? 1 : 0];
+  return with_number(type, [pending](auto number) {
+    return pending ? &enable<decltype(number), Device, true> : &enable<decltype(number), Device, false>;
+  });
 }
 
 /// `Widest` is `Cuda` if the memory may be there.

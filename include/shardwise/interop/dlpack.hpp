@@ -16,6 +16,8 @@ template <class DlTensor>
 Described describe_dlpack(const DlTensor& tensor, CudaStream stream, ViewOptions& options) {
   constexpr int cpu = 1, cuda = 2, cuda_host = 3, cuda_managed = 13;
   constexpr int ieee_float = 2, brain_float = 4;
+  constexpr int codes[] = {ieee_float, brain_float, ieee_float, ieee_float};
+  static_assert(std::size(codes) == dtype_count, "shardwise: give each DType its DLPack type code here.");
   if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr))
     return {.buffer = {}, .problem = "has no DLPack shape"};
   Described found{.buffer = {}, .extents = {tensor.shape, static_cast<std::size_t>(tensor.ndim)}, .has_extents = true};
@@ -25,16 +27,15 @@ Described describe_dlpack(const DlTensor& tensor, CudaStream stream, ViewOptions
   if (device != cpu && device != cuda && device != cuda_host && device != cuda_managed) {
     found.problem = text({"is on DLPack device type ", device, ", which is neither the host nor CUDA"});
   }
-  if (tensor.dtype.lanes != 1 ||
-      !(code == ieee_float ? bits == 16 || bits == 32 || bits == 64 : code == brain_float && bits == 16)) {
+  int type = 0;
+  while (type < dtype_count && (codes[type] != code || 8 * size_of(static_cast<DType>(type)) != bits)) ++type;
+  if (tensor.dtype.lanes != 1 || type == dtype_count) {
     found.problem = text({"has DLPack type code ", code, " with ", bits, " bits and ", tensor.dtype.lanes,
                           " lanes, not f32, bf16, f16 or f64"});
   }
   if (tensor.strides != nullptr) options.strides.assign(tensor.strides, tensor.strides + tensor.ndim);
-  const DType narrow = code == brain_float ? DType::bf16 : DType::f16;
   found.buffer = {tensor.data != nullptr ? static_cast<std::byte*>(tensor.data) + tensor.byte_offset : nullptr,
-                  reach_of(found.extents, options.strides),
-                  bits == 16 ? narrow : (bits == 32 ? DType::f32 : DType::f64),
+                  reach_of(found.extents, options.strides), static_cast<DType>(type % dtype_count),
                   device == cuda || device == cuda_managed, stream};
   return found;
 }

@@ -25,6 +25,7 @@ inline Described describe_torch(const at::Tensor& parameter, CudaStream stream, 
                   .extents = {model.sizes().data(), model.sizes().size()},
                   .has_extents = true};
   constexpr at::ScalarType types[] = {at::kFloat, at::kBFloat16, at::kHalf, at::kDouble};
+  static_assert(std::size(types) == dtype_count, "shardwise: give each DType its ATen scalar type here.");
   int type = 0;
   while (type < dtype_count && types[type] != model.scalar_type()) ++type;
   found.buffer.dtype = static_cast<DType>(type % dtype_count);

@@ -152,16 +152,16 @@ auto extreme(const M& mesh, const char* operation, X&& x) {
 
 // An expression of 16-bit elements is computed in float, but its value is what `eval` would round that to.
 
-template <class X>
+template <class X, class T = Number<dtype_of<typename ExpressionOf<X&>::element_type>>>
 auto mark_zeros(X& x) {
-  constexpr double half_of_smallest[] = {0, 0x1p-134, 0x1p-25, 0};
-  return combine(op::IsZero{half_of_smallest[static_cast<int>(dtype_of<typename ExpressionOf<X&>::element_type>)]}, x);
+  constexpr double limit = std::is_same_v<T, ComputeType<T>> ? 0 : FormatOf<T>::underflow;
+  return combine(op::IsZero{limit}, x);
 }
 
-template <class X>
+template <class X, class T = Number<dtype_of<typename ExpressionOf<X&>::element_type>>>
 auto mark_non_finite(X& x) {
-  constexpr double overflows[] = {inf, 0x1.ffp127, 65520, inf};
-  return combine(op::IsNonFinite{overflows[static_cast<int>(dtype_of<typename ExpressionOf<X&>::element_type>)]}, x);
+  constexpr double limit = std::is_same_v<T, ComputeType<T>> ? inf : FormatOf<T>::overflow;
+  return combine(op::IsNonFinite{limit}, x);
 }
 
 template <class X>

@@ -25,6 +25,8 @@ SHARDWISE_HD float to_float(BitsOf<T> bits) {
     return f16::from_bits(bits);
 #endif
   } else {
+    static_assert(std::is_same_v<T, bf16> || std::is_same_v<T, float>,
+                  "shardwise: add this element type's conversion here.");
     return bit_cast<float>(static_cast<std::uint32_t>(bits) << (32 - 8 * sizeof(T)));
   }
 }
@@ -39,6 +41,7 @@ SHARDWISE_HD BitsOf<T> from_float(float value) {
     if constexpr (std::is_same_v<T, f16>) {
       asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     } else {
+      static_assert(std::is_same_v<T, bf16>, "shardwise: add this element type's conversion here.");
       asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     }
     return bits;
@@ -72,6 +75,7 @@ SHARDWISE_HD BitsOf<T> from_double(double value) {
     asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(value));
     return bits;
   } else {
+    static_assert(std::is_same_v<T, bf16>, "shardwise: add this element type's conversion here.");
 #if __CUDA_ARCH__ >= 900
     std::uint16_t bits;
     asm("cvt.rn.bf16.f64 %0, %1;" : "=h"(bits) : "d"(value));

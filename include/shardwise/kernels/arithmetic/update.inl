@@ -27,6 +27,7 @@ template <class T>
     return size_bits(x) >= FloatTraits<Floats>::infinity ? x
                                                          : as<Floats>(as<Uints>(rounded) | (as<Uints>(x) & 0x80000000));
   } else {
+    static_assert(std::is_same_v<T, bf16>, "shardwise: add this element type's stochastic rounding here.");
     const auto rounded = as<Floats>((as<Uints>(x) + noise) & 0xffff0000);
     // A GPU's NaN has all its lower bits set, so adding to it would carry into the sign. A CPU's has none set.
     if constexpr (sizeof(Floats) == sizeof(float)) return size_bits(x) >= FloatTraits<Floats>::infinity ? x : rounded;
@@ -116,9 +117,10 @@ struct Updater {
     if constexpr (sizeof(typename Kind::Param) == 2) {
       if (!rounds_stochastically) return values;
       values.param = rounded_at_random<typename Kind::Param>(values.param, noise >> 16);
-      if constexpr (sizeof(typename Kind::State) == 2) {
-        if constexpr (Kind::states > 0) values.first = rounded_at_random<bf16>(values.first, noise & 0xffff);
-        if constexpr (Kind::states > 1) values.second = rounded_at_random<bf16>(values.second, (noise >> 8) & 0xffff);
+      using State = typename Kind::State;
+      if constexpr (sizeof(State) == 2) {
+        if constexpr (Kind::states > 0) values.first = rounded_at_random<State>(values.first, noise & 0xffff);
+        if constexpr (Kind::states > 1) values.second = rounded_at_random<State>(values.second, (noise >> 8) & 0xffff);
       }
     }
     return values;

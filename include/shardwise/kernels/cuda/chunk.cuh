@@ -240,6 +240,7 @@ struct Chunk {
     if constexpr (std::is_same_v<T, f16>) {
       asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high.value), "f"(low.value));
     } else {
+      static_assert(std::is_same_v<T, bf16>, "shardwise: add this element type's conversion here.");
       asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high.value), "f"(low.value));
     }
     return pair;

@@ -16,9 +16,10 @@ struct ExactArguments {
   const bool* needed = nullptr;
 };
 
-/// `Bits` says only how wide the elements are.
+/// `Bits` says only how wide the elements are, so that bf16 and f16 share one copy of the loop.
 template <class Bits>
 __device__ void add_exactly(const Tile<Bits>& tile, DType type, bool squared, ExactSum& sum) {
+  static_assert(dtype_count == 4, "shardwise: convert the new DType here, and give exact_kernel its width.");
   tile.for_each_nonzero([&](Bits bits, std::int64_t /*index*/) {
     const auto half = static_cast<std::uint16_t>(bits);
     double x = scalar::to_double<float>(sizeof(Bits) == 2 ? std::uint32_t{half} << 16 : bits);

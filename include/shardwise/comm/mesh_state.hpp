@@ -39,8 +39,7 @@ struct CoreClaim {
     cpu_set_t cores;
     if (sched_getaffinity(0, sizeof cores, &cores) == 0) {
       // OpenMP narrows this thread's mask to one place when it binds threads.
-      const auto add = [](void* set, int core) { CPU_SET(core, static_cast<cpu_set_t*>(set)); };
-      if (openmp != nullptr) openmp->list_cores(add, &cores);
+      if (openmp != nullptr) openmp->list_cores([&cores](int core) { CPU_SET(core, &cores); });
       claim.mask = hash_of_text({reinterpret_cast<const char*>(&cores), sizeof cores});
       claim.allowed = CPU_COUNT(&cores);
     }

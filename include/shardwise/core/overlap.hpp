@@ -5,6 +5,7 @@
 #include <span>
 
 #include "array.hpp"
+#include "function_ref.hpp"
 #include "sort.hpp"
 #include "strides.hpp"
 
@@ -29,10 +30,9 @@ struct Footprint {
 class OverlapSearch {
  public:
   /// Gets the indices of two blocks that overlap. No block comes second twice.
-  using Report = void (*)(const void* context, int first, int second);
+  using Report = FunctionRef<void(int first, int second)>;
 
-  OverlapSearch(std::span<const Footprint> blocks, Report report, const void* context)
-      : blocks_(blocks), report_(report), context_(context) {}
+  OverlapSearch(std::span<const Footprint> blocks, Report report) : blocks_(blocks), report_(report) {}
 
   SHARDWISE_COLD void run(Array<Keyed>& scratch) {
     const std::size_t count = blocks_.size();
@@ -101,7 +101,7 @@ class OverlapSearch {
       const Footprint& block = blocks_[heap[0].index];
       const auto visited = static_cast<std::int64_t>(spare_[heap[0].index].key += block.strides.run());
       const bool overlaps = heap[0].key < previous.key;
-      if (overlaps) report_(context_, previous.index, heap[0].index);
+      if (overlaps) report_(previous.index, heap[0].index);
       if (!overlaps) previous = {heap[0].key + block.run_bytes(), heap[0].index};
       if (overlaps || visited >= block.count) {
         heap[0] = heap.back();
@@ -119,15 +119,12 @@ class OverlapSearch {
 
   std::span<const Footprint> blocks_;
   Report report_;
-  const void* context_;
   Keyed* spare_ = nullptr;
 };
 
 /// Calls `report(i, j)` for blocks that share a byte, at least once if any do.
-template <class Report>
-void find_overlaps(std::span<const Footprint> blocks, Array<Keyed>& scratch, const Report& report) {
-  const auto call = [](const void* context, int i, int j) { (*static_cast<const Report*>(context))(i, j); };
-  OverlapSearch(blocks, call, &report).run(scratch);
+inline void find_overlaps(std::span<const Footprint> blocks, Array<Keyed>& scratch, OverlapSearch::Report report) {
+  OverlapSearch(blocks, report).run(scratch);
 }
 
 SHARDWISE_COLD inline bool share_bytes(const Footprint& a, const Footprint& b, Array<Keyed>& scratch) {

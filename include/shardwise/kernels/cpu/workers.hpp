@@ -43,28 +43,19 @@ inline int team_for(int workers) {
   return larger(workers, default_threads(__atomic_load_n(&latest_core_share, __ATOMIC_RELAXED)));
 }
 
-/// Calls `work(context, w)` for each w below `workers`, in IEEE mode. With fewer threads than that, or none,
+/// Calls `work(w)`, which must not throw, for each w below `workers`, in IEEE mode. With fewer threads than that,
 /// the same calls are made in turn, so results never depend on what OpenMP grants.
-[[gnu::noinline]] inline void run_workers(int workers, void (*work)(const void*, int), const void* context) {
+[[gnu::noinline]] inline void run_workers(int workers, FunctionRef<void(int)> work) {
   const auto in_ieee_mode = [=](int worker) {
     const IeeeMode ieee;
-    work(context, worker);
+    work(worker);
   };
   // A forked child lacks its parent's threads, and OpenMP would wait for them for ever.
   if (workers < 2 || openmp == nullptr || threads_lost_in_fork) {
     for (int worker = 0; worker < workers; ++worker) in_ieee_mode(worker);
     return;
   }
-  using Call = decltype(in_ieee_mode);
-  openmp->run(
-      team_for(workers), workers, [](const void* call, int worker) { (*static_cast<Call*>(call))(worker); },
-      &in_ieee_mode);
-}
-
-/// `work(int)` must not throw.
-template <class Work>
-void run_workers(int workers, const Work& work) {
-  run_workers(workers, [](const void* context, int worker) { (*static_cast<const Work*>(context))(worker); }, &work);
+  openmp->run(team_for(workers), workers, in_ieee_mode);
 }
 
 }  // namespace shardwise::detail

@@ -26,20 +26,15 @@ inline int workers_for(const Cores& cores, SpaceRef space, std::int64_t count) {
   return workers_for(cores, smaller(count, std::int64_t{1} << 40) * bytes);
 }
 
-/// A formula with its loop, without their types.
-struct HostMap {
-  void (*run)(const void* formula, void* const* operands, std::int64_t count);
-  const void* formula;
-
-  [[gnu::noinline]] void over(SpaceRef space, std::int64_t count, const Cores& cores) const {
-    const int step = SHARDWISE_DISPATCH(formula_step);
-    split_among(workers_for(cores, space, count), count, 1024,
-                [&](int /*worker*/, std::int64_t begin, std::int64_t end) {
-                  Sweep sweep(space, step, true, INT64_MAX);
-                  for (sweep.seek(begin, end); sweep.next();) run(formula, sweep.pointers(), sweep.count());
-                });
-  }
-};
+/// `run` is the loop for the formula's type. This function takes no types, so it is compiled once for all formulas.
+[[gnu::noinline]] inline void map_on_host(void (*run)(const void* formula, void* const* operands, std::int64_t count),
+                                          const void* formula, SpaceRef space, std::int64_t count, const Cores& cores) {
+  const int step = SHARDWISE_DISPATCH(formula_step);
+  split_among(workers_for(cores, space, count), count, 1024, [&](int /*worker*/, std::int64_t begin, std::int64_t end) {
+    Sweep sweep(space, step, true, INT64_MAX);
+    for (sweep.seek(begin, end); sweep.next();) run(formula, sweep.pointers(), sweep.count());
+  });
+}
 
 template <class Op>
 struct HostReduction {
@@ -58,6 +53,74 @@ struct HostReduction {
   }
 };
 
+/// One worker's state for reducing a matrix down its columns while reading it along its rows, as memory lies.
+/// The rows are cut into four bands that are read side by side, so a total is loaded and stored once for four rows.
+template <class Op, class Formula>
+class ColumnReducer {
+ public:
+  /// The last dimension of `space` counts the rows, and the others together count the `columns`.
+  ColumnReducer(const Formula& formula, const Space<Formula::inputs + 1>& space, std::int64_t columns)
+      : formula_(formula), space_(with_rows_first(space)), rows_(space.extent[space.dims - 1]), columns_(columns) {
+    for (int i = 0; i <= Formula::inputs; ++i)
+      band_pitches_[i] = band_rows_ * space.operand[i].stride[space.dims - 1] * space.operand[i].size;
+  }
+
+  /// Calls `store(column, total)` for each column in [begin, end).
+  template <class Store>
+  void reduce(std::int64_t begin, std::int64_t end, const Store& store) {
+    for (std::int64_t first = begin; first < end; first += most_columns) {
+      const std::int64_t count = smaller(most_columns, end - first);
+      for (std::int64_t i = 0; i < count + padding; ++i) totals_[i] = scalar::identity_of<double>(Op{});
+      for (std::int64_t row = 0; row < band_rows_; ++row) add_row_of_each_band(row, first, count);
+      for (std::int64_t i = 0; i < count; ++i) store(first + i, totals_[i]);
+    }
+  }
+
+ private:
+  static constexpr std::int64_t most_columns = 8192;  // so that their totals stay in the cache
+  static constexpr int padding = 64;                  // at least one step of the widest vector loop
+
+  static Space<Formula::inputs + 1> with_rows_first(Space<Formula::inputs + 1> space) {
+    space.move_dim(space.dims - 1, 0);
+    space.merge_dims();
+    return space;
+  }
+
+  void add_row_of_each_band(std::int64_t row, std::int64_t first, std::int64_t count) {
+    const int bands = static_cast<int>(ceil_div(rows_ - row, band_rows_));  // the last bands may lack this row
+    for (std::int64_t i = 0; i < count; i += sweep_.valid()) {
+      int done = add_run(row, first + i, count - i, bands, totals_ + i);
+      while (done < bands)
+        done += add_run(row + done * band_rows_, first + i, sweep_.valid(), bands - done, totals_ + i);
+    }
+  }
+
+  /// Adds one dense run of at most `count` elements to `totals`. If the run needs no buffer, the same run of the
+  /// following bands is added with it. Returns how many bands were added.
+  int add_run(std::int64_t row, std::int64_t column, std::int64_t count, int bands, double* totals) {
+    sweep_.seek(row * columns_ + column, row * columns_ + column + count);
+    sweep_.next();
+    if (!sweep_.in_place()) bands = 1;
+    // A padded run is added to a copy, since its padding must not reach the totals of the next columns.
+    double copy[padding];
+    const bool padded = sweep_.count() > sweep_.valid();
+    if (padded) std::memcpy(copy, totals, sizeof copy);
+    fold_rows_(formula_, sweep_.pointers(), band_pitches_, bands, sweep_.count(), padded ? copy : totals);
+    if (padded) std::memcpy(totals, copy, sweep_.valid() * sizeof(double));
+    return bands;
+  }
+
+  const Formula& formula_;
+  decltype(&baseline::fold_rows_run<Op, Formula>) fold_rows_ = SHARDWISE_DISPATCH(fold_rows_run<Op, Formula>);
+  Space<Formula::inputs + 1> space_;
+  std::int64_t rows_;
+  std::int64_t columns_;
+  std::int64_t band_rows_ = ceil_div(rows_, 4);
+  std::int64_t band_pitches_[Formula::inputs + 1];  // in bytes, for each operand
+  Sweep sweep_ = HostReduction<Op>::sweep_of(space_);
+  alignas(64) double totals_[most_columns + padding];
+};
+
 template <>
 struct Local<Cpu> {
   static Storage allocate(std::size_t bytes, CudaStream /*stream*/) { return allocate_on_host(bytes); }
@@ -69,7 +132,7 @@ struct Local<Cpu> {
 
   template <class T>
   static void transfer_as(const Transfer& job, CudaStream /*stream*/) {
-    detail::transfer(job.direction, job.block, job.strides, sizeof(T), job.first, job.count, job.buffer);
+    transfer(job, sizeof(T));
   }
 
   template <class T, class Out>
@@ -85,7 +148,7 @@ struct Local<Cpu> {
     const std::int64_t count = space.count();
     if (count == 0) return;
     space.merge_dims();
-    HostMap{SHARDWISE_DISPATCH(map_run<C, Out, Formula>), &formula}.over(space, count, context.cores);
+    map_on_host(SHARDWISE_DISPATCH(map_run<C, Out, Formula>), &formula, space, count, context.cores);
   }
 
   /// Reduces the formula's values over the whole space. Operand 0 is not used.
@@ -121,7 +184,9 @@ struct Local<Cpu> {
     const auto store = [&](std::int64_t at, const double& total) { scalar::store_as(out + at, finish(total)); };
     // Go across the outputs when that is the way memory lies, or when rows are too short for vectors.
     if (length > 0 && outputs >= 16 && (length < 16 || space.operand[1].stride[last] > 1)) {
-      return reduce_across<Op>(formula, space, outputs, workers, store);
+      return split_among(workers, outputs, 64, [&](int /*worker*/, std::int64_t begin, std::int64_t end) {
+        ColumnReducer<Op, Formula>(formula, space, outputs).reduce(begin, end, store);
+      });
     }
     const HostReduction<Op> reduction{SHARDWISE_DISPATCH(reduce_run<C, Op, Formula>), &formula};
     if (length > 0) space.merge_dims();
@@ -147,52 +212,6 @@ struct Local<Cpu> {
   /// Copies between host memory and this device's, and returns once the host's side may be used.
   static void copy_with_host(void* to, const void* from, std::size_t bytes, CudaStream /*stream*/) {
     if (bytes > 0) std::memcpy(to, from, bytes);
-  }
-
- private:
-  template <class Op, class Formula, class Store>
-  static void reduce_across(const Formula& formula, Space<Formula::inputs + 1>& space, std::int64_t outputs,
-                            int workers, const Store& store) {
-    constexpr std::int64_t width = 8192;
-    const std::int64_t length = space.extent[space.dims - 1];
-    // Four bands of rows are read side by side, each from its start to its end.
-    const std::int64_t band = ceil_div(length, 4);
-    std::int64_t pitches[Formula::inputs + 1];
-    for (int i = 0; i <= Formula::inputs; ++i)
-      pitches[i] = band * space.operand[i].stride[space.dims - 1] * space.operand[i].size;
-    space.move_dim(space.dims - 1, 0);
-    space.merge_dims();
-    const auto run = SHARDWISE_DISPATCH(fold_rows_run<Op, Formula>);
-    split_among(workers, outputs, 64, [&](int /*worker*/, std::int64_t begin, std::int64_t end) {
-      Sweep sweep = HostReduction<Op>::sweep_of(space);
-      alignas(64) double totals[width + 64];
-      // Takes a run of row k, and of the later bands too if they can be read in place. Returns how many rows it took.
-      const auto fold_run = [&](std::int64_t k, std::int64_t column, std::int64_t columns, int rows) {
-        sweep.seek(k * outputs + column, k * outputs + column + columns);
-        sweep.next();
-        double* at = totals + (column - begin);
-        // Padding must not reach the totals that follow.
-        double spare[64];
-        const bool padded = sweep.count() > sweep.valid();
-        if (padded) std::memcpy(spare, at, sizeof spare);
-        if (!sweep.in_place()) rows = 1;
-        run(formula, sweep.pointers(), pitches, rows, sweep.count(), padded ? spare : at);
-        if (padded) std::memcpy(at, spare, sweep.valid() * sizeof(double));
-        return rows;
-      };
-      for (std::int64_t count = 0; begin < end; begin += count) {
-        count = smaller(width, end - begin);
-        for (std::int64_t i = 0; i < count + 64; ++i) totals[i] = scalar::identity_of<double>(Op{});
-        for (std::int64_t k = 0; k < band; ++k) {
-          const int rows = static_cast<int>(ceil_div(length - k, band));
-          for (std::int64_t column = begin; column < begin + count; column += sweep.valid()) {
-            int done = fold_run(k, column, begin + count - column, rows);
-            while (done < rows) done += fold_run(k + done * band, column, sweep.valid(), rows - done);
-          }
-        }
-        for (std::int64_t i = 0; i < count; ++i) store(begin + i, totals[i]);
-      }
-    });
   }
 };
 

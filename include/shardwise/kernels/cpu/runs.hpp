@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "../arguments/move.hpp"
 #include "../measure/measurement.hpp"
 #include "block_kernels.hpp"
 
@@ -107,6 +108,11 @@ inline void copy_elements(std::byte* to, std::int64_t to_step, const std::byte* 
       count -= length;
     }
   }
+}
+
+/// `size` is that of an element, in bytes.
+inline void transfer(const Transfer& job, int size) {
+  transfer(job.direction, job.block, job.strides, size, job.first, job.count, job.buffer);
 }
 
 /// Gives a stretch's elements a dense run at a time. A run never crosses a multiple of `block_size`.

@@ -46,7 +46,8 @@ struct Local<Device> {
   template <class Kind>
   static void update(const UpdateList& list, const UpdateSettings& settings, const UpdateSettings* live, int blocks,
                      CudaStream stream) {
-    gpu::launch(gpu::update_kernel<Kind>, {list, settings, live}, smaller<std::int64_t>(list.tiles, blocks), stream);
+    gpu::launch(gpu::update_kernel<Kind>, {.list = list, .settings = settings, .live = live},
+                smaller<std::int64_t>(list.tiles, blocks), stream);
   }
 
   static void zero(void* data, std::size_t bytes, CudaStream stream) {
@@ -76,7 +77,8 @@ struct Local<Device> {
   template <class C, class Op, class Formula>
   static void reduce(const Formula& formula, Space<Formula::inputs + 1>& space, const ExecContext& context,
                      double* total) {
-    gpu::enqueue_reduction<C, Op, double, Formula, gpu::Unchanged>(formula, space, true, {total, {}}, context.stream);
+    gpu::enqueue_reduction<C, Op, double, Formula, gpu::Unchanged>(formula, space, true, {.out = total, .finish = {}},
+                                                                   context.stream);
   }
 
   template <class C, class Op, class Out, class Formula, class Finish>
@@ -85,13 +87,15 @@ struct Local<Device> {
     for (int dim = 0; dim + 1 < space.dims; ++dim) {
       if (space.extent[dim] == 0) return;
     }
-    gpu::enqueue_reduction<C, Op, Out, Formula, Finish>(formula, space, false, {out, finish}, context.stream);
+    gpu::enqueue_reduction<C, Op, Out, Formula, Finish>(formula, space, false, {.out = out, .finish = finish},
+                                                        context.stream);
   }
 
   template <class Work>
   static void for_each(std::int64_t count, std::int64_t /*bytes*/, const Work& work, const ExecContext& context) {
     if (count > 0)
-      gpu::launch(gpu::each_kernel<Work>, {work, count}, ceil_div(count, gpu::block_threads), context.stream);
+      gpu::launch(gpu::each_kernel<Work>, {.work = work, .count = count}, ceil_div(count, gpu::block_threads),
+                  context.stream);
   }
 
   /// In either direction. Outside a capture, a pageable source has been read by the time that it returns.

@@ -88,7 +88,12 @@ void enqueue_map(const Formula& formula, Space<Formula::inputs + 1> space, cudaS
   const std::int64_t chunks_per_row = ceil_div(space.extent[last] + most_lead, length);
   const std::int64_t chunks = space.count() / space.extent[last] * chunks_per_row;
   const auto dense_blocks = static_cast<unsigned>(dense ? space.count() / length / chunks_per_block : 0);
-  launch(map_kernel<C, Out, Formula>, {formula, space, chunks_per_row, chunks, dense_blocks},
+  launch(map_kernel<C, Out, Formula>,
+         {.formula = formula,
+          .space = space,
+          .chunks_per_row = chunks_per_row,
+          .chunks = chunks,
+          .dense_blocks = dense_blocks},
          ceil_div(chunks, chunks_per_block), stream);
 }
 

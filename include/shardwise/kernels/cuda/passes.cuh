@@ -183,13 +183,13 @@ class Passes final : public DevicePasses {
   void enqueue_exact_sum(bool squared, ExactSum* total, const bool* needed, cudaStream_t stream) {
     if (empty()) return;
     const OfType& any = types_[static_cast<int>(resident_.host_pieces()[0].type)];
-    launch(any.kernels->sum_exactly, {resident_.list(), squared, total, needed},
+    launch(any.kernels->sum_exactly, {.list = resident_.list(), .squared = squared, .total = total, .needed = needed},
            smaller<std::int64_t>(resident_.list().length, any.exact_blocks), stream);
   }
 
   void enqueue_edit(const Edit& edit, const double* scale, cudaStream_t stream) {
     for_each_type([&](const OfType& type, TileRange tiles) {
-      launch(type.kernels->edit, {resident_.list(), tiles, edit, scale},
+      launch(type.kernels->edit, {.list = resident_.list(), .tiles = tiles, .edit = edit, .scale = scale},
              smaller<std::int64_t>(tiles.last - tiles.first, type.edit_blocks), stream);
     });
   }

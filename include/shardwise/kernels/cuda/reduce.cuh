@@ -264,9 +264,10 @@ void enqueue_reduction(const Formula& formula, Space<Formula::inputs + 1> space,
   const std::int64_t totals = to_one ? 1 : rows;
   const Storage partials = allocate_from_pool(parts > 1 ? totals * parts * plan.width * sizeof(double) : 0, stream);
   const ReductionTarget<Out, Finish> first_target{target.out, target.finish, static_cast<double*>(partials.get())};
-  launch(reduce_kernel<C, Op, Out, Formula, Finish>, {formula, space, plan, first_target}, plan.blocks(), stream);
+  launch(reduce_kernel<C, Op, Out, Formula, Finish>,
+         {.formula = formula, .space = space, .plan = plan, .target = first_target}, plan.blocks(), stream);
   if (parts == 1) return;
-  const Operand of_parts{partials.get(), 0, sizeof(double), {parts * plan.width, 1, plan.width}};
+  const Operand of_parts{.data = partials.get(), .size = sizeof(double), .stride = {parts * plan.width, 1, plan.width}};
   constexpr int steps_worth_a_launch = 32;
   enqueue_reduction<double, Op>(Input<double>{}, Space<2>{3, {totals, plan.width, parts}, {{}, of_parts}}, false,
                                 target, stream, steps_worth_a_launch);

@@ -103,7 +103,9 @@ SHARDWISE_HD int index_at(const P* pieces, int count, std::int64_t position) {
   return low;
 }
 
+/// The golden ratio's fraction in fixed point. Its multiples are spread evenly over all values.
 inline constexpr std::uint64_t golden_ratio = 0x9e3779b97f4a7c15;
+inline constexpr std::uint32_t golden_ratio_32 = golden_ratio >> 32;
 
 /// Folds `value` into a running, order-dependent hash.
 SHARDWISE_HD constexpr std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {

@@ -92,14 +92,14 @@ inline std::vector<PlacementInfo> resolve(const std::vector<AnyPlacement>& given
 }
 
 /// What an adapter found: memory, and if it knows them, the local block's extents and strides.
-struct Described {
+struct ForeignBlock {
   AnyBuffer buffer;
   std::span<const std::int64_t> extents{};
   bool has_extents = false;
   std::string problem{};
 };
 
-inline ViewData describe_any(const Grid& grid, std::span<const std::string_view> axes, const Described& found,
+inline ViewData describe_any(const Grid& grid, std::span<const std::string_view> axes, const ForeignBlock& found,
                              const AnyLayout& layout, ViewOptions options) {
   const AnyBuffer& buffer = found.buffer;
   const auto length = static_cast<std::int64_t>(buffer.count);
@@ -139,7 +139,7 @@ auto enabler_for(DType type, bool pending) {
 
 /// `Widest` is `Cuda` if the memory may be there.
 template <class Widest, class M>
-AnyView make_any_view(const M& mesh, const Described& found, const AnyLayout& layout, ViewOptions options) {
+AnyView make_any_view(const M& mesh, const ForeignBlock& found, const AnyLayout& layout, ViewOptions options) {
   ViewData view = describe_any(grid_of(mesh), names_of(typename M::axes{}), found, layout, std::move(options));
   const bool on_cuda = view.memory.on_cuda;
   if (on_cuda && std::is_same_v<Widest, Cpu>)

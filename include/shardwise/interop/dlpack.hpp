@@ -13,14 +13,15 @@ namespace detail {
 
 // The numbers are DLPack's, which its ABI fixes.
 template <class DlTensor>
-Described describe_dlpack(const DlTensor& tensor, CudaStream stream, ViewOptions& options) {
+ForeignBlock describe_dlpack(const DlTensor& tensor, CudaStream stream, ViewOptions& options) {
   constexpr int cpu = 1, cuda = 2, cuda_host = 3, cuda_managed = 13;
   constexpr int ieee_float = 2, brain_float = 4;
   constexpr int codes[] = {ieee_float, brain_float, ieee_float, ieee_float};
   static_assert(std::size(codes) == dtype_count, "shardwise: give each DType its DLPack type code here.");
   if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr))
     return {.buffer = {}, .problem = "has no DLPack shape"};
-  Described found{.buffer = {}, .extents = {tensor.shape, static_cast<std::size_t>(tensor.ndim)}, .has_extents = true};
+  ForeignBlock found{
+      .buffer = {}, .extents = {tensor.shape, static_cast<std::size_t>(tensor.ndim)}, .has_extents = true};
   const int device = static_cast<int>(tensor.device.device_type);
   const int code = tensor.dtype.code;
   const int bits = tensor.dtype.bits;
@@ -48,7 +49,7 @@ template <class Widest = Cpu, AnyMesh M, class DlTensor>
 [[nodiscard]] AnyView from_dlpack(const M& mesh, const DlTensor& tensor, const AnyLayout& layout = {},
                                   CudaStream stream = nullptr) {
   ViewOptions options;
-  detail::Described found;
+  detail::ForeignBlock found;
   if constexpr (requires { tensor.version.major; }) {
     // Another major version may lay out the rest differently.
     if (tensor.version.major != 1) {

@@ -17,13 +17,13 @@
 namespace shardwise {
 namespace detail {
 
-inline Described describe_torch(const at::Tensor& parameter, CudaStream stream, ViewOptions& options) {
+inline ForeignBlock describe_torch(const at::Tensor& parameter, CudaStream stream, ViewOptions& options) {
   if (!parameter.defined()) return {.buffer = {}, .problem = "is an undefined tensor"};
   const at::Tensor& gradient = parameter.grad();
   const at::Tensor& model = gradient.defined() ? gradient : parameter;
-  Described found{.buffer = {.on_cuda = model.is_cuda(), .stream = stream},
-                  .extents = {model.sizes().data(), model.sizes().size()},
-                  .has_extents = true};
+  ForeignBlock found{.buffer = {.on_cuda = model.is_cuda(), .stream = stream},
+                     .extents = {model.sizes().data(), model.sizes().size()},
+                     .has_extents = true};
   constexpr at::ScalarType types[] = {at::kFloat, at::kBFloat16, at::kHalf, at::kDouble};
   static_assert(std::size(types) == dtype_count, "shardwise: give each DType its ATen scalar type here.");
   int type = 0;
@@ -54,7 +54,7 @@ template <class Widest = Cpu, AnyMesh M>
 [[nodiscard]] auto torch_grad(const M& mesh, at::Tensor parameter, AnyLayout layout = {}, CudaStream stream = nullptr) {
   return [mesh, parameter = std::move(parameter), layout = std::move(layout), stream] {
     ViewOptions options;
-    const detail::Described found = detail::describe_torch(parameter, stream, options);
+    const detail::ForeignBlock found = detail::describe_torch(parameter, stream, options);
     return detail::make_any_view<Widest>(mesh, found, layout, std::move(options));
   };
 }

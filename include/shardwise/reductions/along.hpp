@@ -18,7 +18,7 @@ struct ReducedAlong {
 };
 
 /// What is done to each total.
-struct Finish {
+struct ScaleAndRoot {
   double factor = 1;
   double root = 1;
 
@@ -61,8 +61,8 @@ auto reduce_along(X&& x, int correction = -1, double root = 1) {
     const ExecContext context = outline.context();
     auto result =
         allocate<Tensor<T, E::dims - 1, Device, L>>(outline.frame<L>(E::dims - 1, dtype_of<T>), context.stream);
-    const Finish finish{correction < 0 ? 1 : 1 / static_cast<double>(larger<std::int64_t>(0, length - correction)),
-                        root};
+    const ScaleAndRoot finish{
+        correction < 0 ? 1 : 1 / static_cast<double>(larger<std::int64_t>(0, length - correction)), root};
     in_stream_order<Device>(bound.operands, context.stream, [&] {
       Local<Device>::template reduce_last<FirstKnown<C, AccumulatorOf<Op, E>>, Op>(
           expression.formula, space, finish, reinterpret_cast<Number<dtype_of<T>>*>(result.data()), context);

@@ -39,7 +39,7 @@ SHARDWISE_KERNEL V identity_of(op::Add /*op*/) {
 }
 template <class V>
 SHARDWISE_KERNEL V identity_of(op::Maximum /*op*/) {
-  return as<V>(pinned(IntsLike<V>{} + (FloatTraits<V>::infinity | ~FloatTraits<V>::no_sign)));
+  return as<V>(opaque(IntsLike<V>{} + (FloatTraits<V>::infinity | ~FloatTraits<V>::no_sign)));
 }
 template <class V>
 SHARDWISE_KERNEL V identity_of(op::Minimum /*op*/) {
@@ -50,11 +50,11 @@ SHARDWISE_KERNEL V identity_of(op::Minimum /*op*/) {
 [[gnu::always_inline]] SHARDWISE_KERNEL Doubles combined(Reduction reduction, Doubles total, Doubles next) {
   if (reduction == Reduction::max) return compute(op::Maximum{}, total, next);
   if (reduction == Reduction::min) return compute(op::Minimum{}, total, next);
-  return pinned(total + next);
+  return opaque(total + next);
 }
 
 [[gnu::always_inline]] SHARDWISE_KERNEL Doubles averaged(Doubles total, int ranks) {
-  return total / pinned(splat(ranks));
+  return total / opaque(splat(ranks));
 }
 
 /// In double and in rank order.

@@ -1,8 +1,8 @@
 // The pointwise functions, written once for floats and doubles, scalars and vectors.
 
 template <class V>
-SHARDWISE_KERNEL IntsLike<V> size_bits(V x) {
-  return pinned(as<IntsLike<V>>(x)) & FloatTraits<V>::no_sign;
+SHARDWISE_KERNEL IntsLike<V> abs_bits(V x) {
+  return opaque(as<IntsLike<V>>(x)) & FloatTraits<V>::no_sign;
 }
 
 template <class V>
@@ -48,8 +48,8 @@ SHARDWISE_KERNEL V compute(op::Sqrt /*op*/, V x) {
 template <class V>
 SHARDWISE_KERNEL V compute(op::Maximum /*op*/, V a, V b) {
   const V plain = b > a ? b : a;
-  const V kept = size_bits(a) > FloatTraits<V>::infinity ? a : plain;
-  return size_bits(b) > FloatTraits<V>::infinity ? b : kept;
+  const V kept = abs_bits(a) > FloatTraits<V>::infinity ? a : plain;
+  return abs_bits(b) > FloatTraits<V>::infinity ? b : kept;
 }
 
 template <class V>
@@ -59,22 +59,22 @@ SHARDWISE_KERNEL V compute(op::Minimum /*op*/, V a, V b) {
 
 template <class V>
 SHARDWISE_KERNEL V compute(op::IsZero test, V x) {
-  return size_bits(x) <= size_bits(splat_variable<V>(test.limit)) ? splat<V>(1) : V{};
+  return abs_bits(x) <= abs_bits(splat_variable<V>(test.limit)) ? splat<V>(1) : V{};
 }
 
 template <class V>
 SHARDWISE_KERNEL V compute(op::IsNonFinite test, V x) {
   // Infinity is not converted, since fast-math assumes that it never occurs.
   const V limit = is_finite(test.limit) ? splat_variable<V>(test.limit) : infinite<V>();
-  return size_bits(x) >= size_bits(limit) ? splat<V>(1) : V{};
+  return abs_bits(x) >= abs_bits(limit) ? splat<V>(1) : V{};
 }
 
 /// x - n ln 2, with ln 2 in two parts, the first of which multiplies exactly.
 template <class V>
-SHARDWISE_KERNEL V less_logs_of_two(V x, V n) {
+SHARDWISE_KERNEL V minus_n_ln2(V x, V n) {
   constexpr double high = FloatTraits<V>::wide ? 0x1.62e42feep-1 : 0x1.62ep-1;
   constexpr double low = FloatTraits<V>::wide ? 1.9082149292705877e-10 : 3.194618494528623e-05;
-  return pinned(pinned(x - n * splat<V>(high)) - n * splat<V>(low));
+  return opaque(opaque(x - n * splat<V>(high)) - n * splat<V>(low));
 }
 
 template <class V>
@@ -84,28 +84,29 @@ template <class V>
   const V highest = splat<V>(FloatTraits<V>::wide ? 710 : 89);
   x = vanishes ? V{} : x;
   x = x > highest ? highest : x;
-  const V n = nearest_whole(x * splat<V>(1.4426950408889634));
-  const V half = nearest_whole(n * splat<V>(0.5));  // in two factors, to reach subnormals and infinity
-  const V result =
-      pinned((splat<V>(1) + expm1_near_zero(less_logs_of_two(x, n))) * two_to(half)) * two_to(pinned(n - half));
+  const V n = nearest_integer(x * splat<V>(1.4426950408889634));
+  const V half = nearest_integer(n * splat<V>(0.5));  // in two factors, to reach subnormals and infinity
+  const V result = opaque((splat<V>(1) + expm1_near_zero(minus_n_ln2(x, n))) * exp2_of_integer(half)) *
+                   exp2_of_integer(opaque(n - half));
   return vanishes ? V{} : result;
 }
 
 template <class V>
 [[gnu::always_inline]] SHARDWISE_KERNEL V compute(op::Log /*op*/, V x) {
-  const auto special = size_bits(x) >= FloatTraits<V>::infinity;
+  const auto special = abs_bits(x) >= FloatTraits<V>::infinity;
   const Log2<V> log = split_log2(special ? splat<V>(1) : magnitude(x));
   V result = special ? x : (log.whole + log.fraction) * splat<V>(0.6931471805599453);
   result = x < V{} ? as<V>(IntsLike<V>{} + FloatTraits<V>::no_sign) : result;
-  return size_bits(x) == 0 ? -infinite<V>() : result;
+  return abs_bits(x) == 0 ? -infinite<V>() : result;
 }
 
 template <class V>
 [[gnu::always_inline]] SHARDWISE_KERNEL V compute(op::Tanh /*op*/, V x) {
   const V size = magnitude(x);
   const V twice = size > splat<V>(20) ? splat<V>(40) : size + size;
-  const V n = nearest_whole(twice * splat<V>(1.4426950408889634));
-  const V expm1 = two_to(n) * expm1_near_zero(less_logs_of_two(twice, n)) + pinned(two_to(n) - splat<V>(1));
+  const V n = nearest_integer(twice * splat<V>(1.4426950408889634));
+  const V expm1 =
+      exp2_of_integer(n) * expm1_near_zero(minus_n_ln2(twice, n)) + opaque(exp2_of_integer(n) - splat<V>(1));
   const V result = expm1 / (expm1 + splat<V>(2));
   return x < V{} ? -result : result;
 }
@@ -153,10 +154,10 @@ template <class V>
   constexpr int lanes = sizeof(Ulongs) / 8;
   const Ulongs first = random_bits(load<Ulongs>(counters));
   const Ulongs second = sizeof(V) > lanes * sizeof(LaneOf<V>) ? random_bits(load<Ulongs>(counters + lanes)) : first;
-  if (!random.normal) return pinned(narrowed<V>(unit_interval<51>(first), unit_interval<51>(second)));
+  if (!random.normal) return opaque(narrowed<V>(unit_interval<51>(first), unit_interval<51>(second)));
   // Box and Muller's transform, with a sine over half a turn.
-  const Log2<V> log = split_log2(pinned(narrowed<V>(unit_interval<40>(first), unit_interval<40>(second))));
-  const V turn = pinned(narrowed<V>(unit_interval<24>(first << 40), unit_interval<24>(second << 40)));
+  const Log2<V> log = split_log2(opaque(narrowed<V>(unit_interval<40>(first), unit_interval<40>(second))));
+  const V turn = opaque(narrowed<V>(unit_interval<24>(first << 40), unit_interval<24>(second << 40)));
   const V angle = (turn - splat<V>(0.5)) * splat<V>(3.141592653589793);
   return square_root((log.whole + log.fraction) * splat<V>(-1.3862943611198906)) * angle *
          series<InverseFactorial, 1, 2, FloatTraits<V>::wide ? 9 : 6>(-angle * angle);

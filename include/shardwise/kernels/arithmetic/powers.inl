@@ -46,20 +46,20 @@ template <class V>
   const auto tiny = x < splat<V>(A::wide ? 0x1p-1000 : 0x1p-100);
   const auto bits = as<IntsLike<V>>(tiny ? x * splat<V>(0x1p64) : x) + ((A::bias << A::fraction) - sqrt_half);
   const V biased = as<V>((bits >> A::fraction) | whole_bits);
-  const V whole = pinned(biased - (tiny ? splat<V>(A::whole + A::bias + 64) : splat<V>(A::whole + A::bias)));
+  const V whole = opaque(biased - (tiny ? splat<V>(A::whole + A::bias + 64) : splat<V>(A::whole + A::bias)));
   const V mantissa = as<V>((bits & ((typename A::Int{1} << A::fraction) - 1)) + sqrt_half);
   // ln m = 2 atanh z, and |z| < 0.172 for m in [sqrt(1/2), sqrt(2)). Two short chains overlap better than one.
-  const V z = pinned(pinned(mantissa - splat<V>(1)) / (mantissa + splat<V>(1)));
+  const V z = opaque(opaque(mantissa - splat<V>(1)) / (mantissa + splat<V>(1)));
   const V w = z * z;
   constexpr int terms = A::wide ? 5 : 2;
   const V rest = series<Reciprocal, 3, 4, terms>(w * w) + w * series<Reciprocal, 5, 4, terms>(w * w);
-  return {whole, pinned((z + z * w * rest) * splat<V>(2.8853900817779268))};
+  return {whole, opaque((z + z * w * rest) * splat<V>(2.8853900817779268))};
 }
 
 /// log2(x / y), from their logarithms.
 template <class V>
 SHARDWISE_KERNEL V log2_ratio(const Log2<V>& x, const Log2<V>& y) {
-  return pinned(pinned(x.whole - y.whole) + pinned(x.fraction - y.fraction));
+  return opaque(opaque(x.whole - y.whole) + opaque(x.fraction - y.fraction));
 }
 
 /// e^y - 1, for |y| up to ln(2) / 2.
@@ -67,25 +67,25 @@ template <class V>
 [[gnu::always_inline]] SHARDWISE_KERNEL V expm1_near_zero(V y) {
   constexpr int terms = FloatTraits<V>::wide ? 6 : 3;
   const V y2 = y * y;
-  return pinned(y + y2 * (series<InverseFactorial, 2, 2, terms>(y2) + y * series<InverseFactorial, 3, 2, terms>(y2)));
+  return opaque(y + y2 * (series<InverseFactorial, 2, 2, terms>(y2) + y * series<InverseFactorial, 3, 2, terms>(y2)));
 }
 
 template <class V>
-SHARDWISE_KERNEL V nearest_whole(V t) {
-  return pinned(pinned(t + splat<V>(1.5 * FloatTraits<V>::whole)) - splat<V>(1.5 * FloatTraits<V>::whole));
+SHARDWISE_KERNEL V nearest_integer(V t) {
+  return opaque(opaque(t + splat<V>(1.5 * FloatTraits<V>::whole)) - splat<V>(1.5 * FloatTraits<V>::whole));
 }
 
 /// For a whole n that gives a normal number.
 template <class V>
-SHARDWISE_KERNEL V two_to(V n) {
+SHARDWISE_KERNEL V exp2_of_integer(V n) {
   using A = FloatTraits<V>;
-  return as<V>((as<IntsLike<V>>(pinned(n + splat<V>(A::whole + A::bias))) & (2 * A::bias + 1)) << A::fraction);
+  return as<V>((as<IntsLike<V>>(opaque(n + splat<V>(A::whole + A::bias))) & (2 * A::bias + 1)) << A::fraction);
 }
 
 /// 2^t, with t held within 1000 of zero.
 [[gnu::always_inline]] SHARDWISE_KERNEL Doubles bounded_exp2(Doubles t) {
   t = t < splat(-1000) ? splat(-1000) : t;
   t = t > splat(1000) ? splat(1000) : t;
-  const Doubles n = nearest_whole(t);
-  return pinned(1.0 + expm1_near_zero(pinned(t - n) * 0.6931471805599453)) * two_to(n);
+  const Doubles n = nearest_integer(t);
+  return opaque(1.0 + expm1_near_zero(opaque(t - n) * 0.6931471805599453)) * exp2_of_integer(n);
 }

@@ -154,26 +154,26 @@ SHARDWISE_HD V narrowed(double first, double /*second*/) {
 SHARDWISE_HD inline double multiply_add(double a, double b, double c) { return a * b + c; }
 
 template <class V>
-SHARDWISE_HD V pinned(V value) {
+SHARDWISE_HD V opaque(V value) {
   if constexpr (std::is_same_v<V, double>) {
-    return opaque(value);
+    return detail::opaque(value);
   } else {
-    return bit_cast<V>(static_cast<BitsOf<V>>(opaque(std::uint64_t{bit_cast<BitsOf<V>>(value)})));
+    return bit_cast<V>(static_cast<BitsOf<V>>(detail::opaque(std::uint64_t{bit_cast<BitsOf<V>>(value)})));
   }
 }
 
-/// Never fused with a sum. ptxas would fuse across `pinned`, unless the instruction names its rounding.
+/// Never fused with a sum. ptxas would fuse across `opaque`, unless the instruction names its rounding.
 template <class V>
 SHARDWISE_HD V rounded_product(V a, V b) {
 #if defined(__CUDA_ARCH__)
   if constexpr (std::is_same_v<V, double>) return __dmul_rn(a, b);
 #endif
-  return pinned(pinned(a) * b);
+  return opaque(opaque(a) * b);
 }
 
 template <class V>
 SHARDWISE_HD V rounded_quotient(V a, V b) {
-  return pinned(a / b);
+  return opaque(a / b);
 }
 
 template <class V>
@@ -218,7 +218,7 @@ SHARDWISE_HD V each_lane(const Function& function, Values... values) {
 }
 
 template <std::size_t Bytes>
-SHARDWISE_HD void prefetch_ahead(const void* /*at*/, int /*lead*/) {}
+SHARDWISE_HD void prefetch_ahead(const void* /*at*/, int /*bytes*/) {}
 
 #define SHARDWISE_KERNEL SHARDWISE_HD inline
 // clang-format off: each part uses those above it

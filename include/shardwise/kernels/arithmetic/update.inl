@@ -5,14 +5,12 @@
 
 template <class V>
 [[gnu::always_inline]] SHARDWISE_KERNEL V rounded_sum(V a, V b) {
-  return pinned(a + b);
+  return opaque(a + b);
 }
-
-inline constexpr std::uint32_t noise_step = 0x9e3779b9U;
 
 /// 32 random bits for each counter. The key is drawn anew for each step, which alone makes each element's bits uniform
 /// and independent of its earlier ones. Multiples of the golden ratio then spread them evenly over the elements.
-SHARDWISE_KERNEL Uints rounding_noise(Uints counters, std::uint32_t key) { return counters * noise_step + key; }
+SHARDWISE_KERNEL Uints rounding_noise(Uints counters, std::uint32_t key) { return counters * golden_ratio_32 + key; }
 
 /// One of the two values of the 16-bit type `T` around x, each with a chance that makes x their mean. `noise` has 16
 /// random bits.
@@ -23,14 +21,14 @@ template <class T>
     const Floats size = magnitude(x);
     const Floats offset = size < splat<Floats>(0x1p-14) ? splat<Floats>(0x1p-14) : Floats{};
     const auto shifted = as<Uints>(rounded_sum(size, offset));
-    const Floats rounded = pinned(as<Floats>((shifted + (noise >> 3)) & 0xffffe000) - offset);
-    return size_bits(x) >= FloatTraits<Floats>::infinity ? x
-                                                         : as<Floats>(as<Uints>(rounded) | (as<Uints>(x) & 0x80000000));
+    const Floats rounded = opaque(as<Floats>((shifted + (noise >> 3)) & 0xffffe000) - offset);
+    return abs_bits(x) >= FloatTraits<Floats>::infinity ? x
+                                                        : as<Floats>(as<Uints>(rounded) | (as<Uints>(x) & 0x80000000));
   } else {
     static_assert(std::is_same_v<T, bf16>, "shardwise: add this element type's stochastic rounding here.");
     const auto rounded = as<Floats>((as<Uints>(x) + noise) & 0xffff0000);
     // A GPU's NaN has all its lower bits set, so adding to it would carry into the sign. A CPU's has none set.
-    if constexpr (sizeof(Floats) == sizeof(float)) return size_bits(x) >= FloatTraits<Floats>::infinity ? x : rounded;
+    if constexpr (sizeof(Floats) == sizeof(float)) return abs_bits(x) >= FloatTraits<Floats>::infinity ? x : rounded;
     return rounded;
   }
 }
@@ -46,13 +44,13 @@ SHARDWISE_KERNEL bool may_overflow(std::int64_t size) {
 /// The largest finite number of its sign in place of an infinity.
 template <class T>
 SHARDWISE_KERNEL BitsOf<T> saturated(BitsOf<T> bits, bool& changed) {
-  const bool infinite = static_cast<BitsOf<T>>(bits << 1) >> 1 == narrow_bits<T>(infinity_bits);
+  const bool infinite = scalar::without_sign<T>(bits) == narrow_bits<T>(infinity_bits);
   changed |= infinite;
   return infinite ? bits - 1 : bits;
 }
 
 template <class V>
-struct Moments {
+struct ParamAndState {
   V param;
   V first;
   V second;
@@ -60,7 +58,7 @@ struct Moments {
 
 /// One element's new optimizer state, and the two values from which `next_param` then updates its parameter.
 template <class V>
-struct Halfway {
+struct NextState {
   V first;
   V second;
   V direction;
@@ -91,7 +89,8 @@ struct Updater {
 
   /// The first half of one element's update, from its old values and its gradient.
   template <UpdateRule Rule>
-  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Halfway<V> next_state(const Moments<V>& old, V unscaled) const {
+  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL NextState<V> next_state(const ParamAndState<V>& old,
+                                                                             V unscaled) const {
     V grad = rounded_product(rounded_product(unscaled, scale[0]), scale[1]);
     if constexpr (Rule != UpdateRule::adamw) grad = rounded_sum(grad, rounded_product(decay, old.param));
     if constexpr (Rule == UpdateRule::sgd) return {V{}, V{}, grad, V{}};
@@ -105,15 +104,16 @@ struct Updater {
 
   template <UpdateRule Rule>
   [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL V next_param(V param, V direction, V root) const {
-    if constexpr (Rule != UpdateRule::adamw) return pinned(param - rounded_product(rate, direction));
+    if constexpr (Rule != UpdateRule::adamw) return opaque(param - rounded_product(rate, direction));
     const V divisor = rounded_sum(rounded_product(root, second_correction), eps);
-    return pinned(rounded_product(decay, param) - rounded_quotient(rounded_product(rate, direction), divisor));
+    return opaque(rounded_product(decay, param) - rounded_quotient(rounded_product(rate, direction), divisor));
   }
 
   /// Rounds what is about to be stored in 16 bits, unless that is to be rounded to nearest. A step is often smaller
   /// than half the gap between two such weights, and rounding to nearest would then never move them.
   template <class Kind>
-  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Moments<V> rounded(Moments<V> values, Uints noise) const {
+  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL ParamAndState<V> rounded(ParamAndState<V> values,
+                                                                              Uints noise) const {
     if constexpr (sizeof(typename Kind::Param) == 2) {
       if (!rounds_stochastically) return values;
       values.param = rounded_at_random<typename Kind::Param>(values.param, noise >> 16);

@@ -12,7 +12,7 @@ inline constexpr int vector_bytes = 16;
 #include "portable.inl"
 
 template <class V>
-SHARDWISE_KERNEL V pinned(V vector) {
+SHARDWISE_KERNEL V opaque(V vector) {
 #if defined(__x86_64__)
   asm("" : "+x"(vector));
 #else

@@ -19,39 +19,39 @@ struct alignas(64) WideBlock {
 };
 
 /// Elements that lie side by side.
-struct Run {
-  static constexpr int dense_lead = 2048;
+struct DenseRun {
+  static constexpr int usual_prefetch_bytes = 2048;
   void* data;
   int count;
   /// Kernels prefetch this many bytes ahead of each element. Hardware prefetchers stop at each page and each gap.
-  int lead = dense_lead;
+  int prefetch_bytes = usual_prefetch_bytes;
 };
 
-[[gnu::always_inline]] inline void prefetch(const void* from, std::int64_t bytes_on) {
+[[gnu::always_inline]] inline void prefetch(const void* from, std::int64_t bytes_ahead) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie past the buffer, where pointers may not go.
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + bytes_on));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + bytes_ahead));
 }
 
 struct BlockKernels {
-  double (*squares)(Run run);
-  double (*magnitudes)(Run run);
+  double (*squares)(DenseRun run);
+  double (*magnitudes)(DenseRun run);
   /// Also sets lanes[k] to the sum of data[i] * weights[i] over i % sketch_lanes == k.
-  double (*squares_and_sketch)(Run run, const double* weights, double* lanes);
+  double (*squares_and_sketch)(DenseRun run, const double* weights, double* lanes);
   /// Also adds to a hash. `index` is that of the run's first word, plus the tensor's seed.
-  double (*squares_and_hash)(Run run, std::uint32_t index, std::uint32_t& hash);
+  double (*squares_and_hash)(DenseRun run, std::uint32_t index, std::uint32_t& hash);
   /// The bits, as a double, of the largest magnitude, or of a NaN.
-  std::uint64_t (*peak)(Run run);
-  void (*widen)(Run run, WideBlock& out);
+  std::uint64_t (*peak)(DenseRun run);
+  void (*widen)(DenseRun run, WideBlock& out);
 
-  double (*whole_powers)(const WideBlock& block, int count, int p);
+  double (*integer_powers)(const WideBlock& block, int count, int p);
   /// The sum of (|x| / peak)^p. It spoils the block.
   double (*relative_powers)(WideBlock& block, int count, double peak, double p);
   /// Adds the squares or magnitudes of widened floats, and spoils the block.
   void (*add_exactly)(WideBlock& block, int count, bool squared, ExactSum& sum);
 
-  void (*scale_in_float)(Run run, float scale);
-  void (*scale_in_double)(Run run, double scale);
-  void (*clamp)(Run run, const double& limit);
+  void (*scale_in_float)(DenseRun run, float scale);
+  void (*scale_in_double)(DenseRun run, double scale);
+  void (*clamp)(DenseRun run, const double& limit);
 };
 
 }  // namespace shardwise::detail

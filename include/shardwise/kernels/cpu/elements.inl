@@ -38,12 +38,12 @@ SHARDWISE_KERNEL void store_doubles(T* to, Doubles first, Doubles second) {
 
 template <class V>
 [[gnu::always_inline]] SHARDWISE_KERNEL V rounded_product(V a, V b) {
-  return pinned(a * b);
+  return opaque(a * b);
 }
 
 template <class V>
 [[gnu::always_inline]] SHARDWISE_KERNEL V rounded_quotient(V a, V b) {
-  return pinned(a / b);
+  return opaque(a / b);
 }
 
 template <class V, class T>
@@ -74,10 +74,10 @@ SHARDWISE_KERNEL V each_lane(const Function& function, Vectors... vectors) {
 
 /// The last few elements of a block, followed by zeros, so that vector code can finish the job.
 template <class T, int Length>
-struct Tail {
+struct PaddedTail {
   T value[Length];
 
-  SHARDWISE_KERNEL Tail(const T* from, std::int64_t count) : value{} {
+  SHARDWISE_KERNEL PaddedTail(const T* from, std::int64_t count) : value{} {
     __builtin_memcpy(value, from, count * sizeof(T));
   }
 };

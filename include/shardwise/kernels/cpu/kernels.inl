@@ -15,5 +15,5 @@
 
 template <class T>
 inline constexpr BlockKernels block_kernels{
-    sum_of<T, true>, sum_of<T, false>, squares_and_sketch<T>, squares_and_hash<T>, peak<T>, widen<T>, whole_powers,
+    sum_of<T, true>, sum_of<T, false>, squares_and_sketch<T>, squares_and_hash<T>, peak<T>, widen<T>, integer_powers,
     relative_powers, add_exactly,      scale_in_float<T>,     scale_in_double<T>,  clamp<T>};

@@ -7,7 +7,7 @@
 
 #include "../../core/storage.hpp"
 #include "dispatch.hpp"
-#include "sweep.hpp"
+#include "operand_iterator.hpp"
 #include "workers.hpp"
 
 namespace shardwise::detail {
@@ -31,8 +31,8 @@ inline int workers_for(const Cores& cores, SpaceRef space, std::int64_t count) {
                                           const void* formula, SpaceRef space, std::int64_t count, const Cores& cores) {
   const int step = SHARDWISE_DISPATCH(formula_step);
   split_among(workers_for(cores, space, count), count, 1024, [&](int /*worker*/, std::int64_t begin, std::int64_t end) {
-    Sweep sweep(space, step, true, INT64_MAX);
-    for (sweep.seek(begin, end); sweep.next();) run(formula, sweep.pointers(), sweep.count());
+    OperandIterator runs(space, step, true, INT64_MAX);
+    for (runs.seek(begin, end); runs.next();) run(formula, runs.pointers(), runs.count());
   });
 }
 
@@ -42,12 +42,13 @@ struct HostReduction {
   const void* formula;
 
   /// Runs are short, so that sums in float stay accurate.
-  static Sweep sweep_of(SpaceRef space) { return {space, SHARDWISE_DISPATCH(formula_step), false, 2048}; }
+  static OperandIterator iterator_over(SpaceRef space) {
+    return {space, SHARDWISE_DISPATCH(formula_step), false, 2048};
+  }
 
-  [[gnu::noinline]] void add_range(Sweep& sweep, std::int64_t begin, std::int64_t end, double& total) const {
-    for (sweep.seek(begin, end); sweep.next();) {
-      const double part =
-          run(formula, sweep.pointers(), static_cast<int>(sweep.count()), static_cast<int>(sweep.valid()));
+  [[gnu::noinline]] void add_range(OperandIterator& runs, std::int64_t begin, std::int64_t end, double& total) const {
+    for (runs.seek(begin, end); runs.next();) {
+      const double part = run(formula, runs.pointers(), static_cast<int>(runs.count()), static_cast<int>(runs.valid()));
       total = scalar::compute(Op{}, total, part);
     }
   }
@@ -88,25 +89,25 @@ class ColumnReducer {
 
   void add_row_of_each_band(std::int64_t row, std::int64_t first, std::int64_t count) {
     const int bands = static_cast<int>(ceil_div(rows_ - row, band_rows_));  // the last bands may lack this row
-    for (std::int64_t i = 0; i < count; i += sweep_.valid()) {
+    for (std::int64_t i = 0; i < count; i += runs_.valid()) {
       int done = add_run(row, first + i, count - i, bands, totals_ + i);
       while (done < bands)
-        done += add_run(row + done * band_rows_, first + i, sweep_.valid(), bands - done, totals_ + i);
+        done += add_run(row + done * band_rows_, first + i, runs_.valid(), bands - done, totals_ + i);
     }
   }
 
   /// Adds one dense run of at most `count` elements to `totals`. If the run needs no buffer, the same run of the
   /// following bands is added with it. Returns how many bands were added.
   int add_run(std::int64_t row, std::int64_t column, std::int64_t count, int bands, double* totals) {
-    sweep_.seek(row * columns_ + column, row * columns_ + column + count);
-    sweep_.next();
-    if (!sweep_.in_place()) bands = 1;
+    runs_.seek(row * columns_ + column, row * columns_ + column + count);
+    runs_.next();
+    if (!runs_.in_place()) bands = 1;
     // A padded run is added to a copy, since its padding must not reach the totals of the next columns.
     double copy[padding];
-    const bool padded = sweep_.count() > sweep_.valid();
+    const bool padded = runs_.count() > runs_.valid();
     if (padded) std::memcpy(copy, totals, sizeof copy);
-    fold_rows_(formula_, sweep_.pointers(), band_pitches_, bands, sweep_.count(), padded ? copy : totals);
-    if (padded) std::memcpy(totals, copy, sweep_.valid() * sizeof(double));
+    fold_rows_(formula_, runs_.pointers(), band_pitches_, bands, runs_.count(), padded ? copy : totals);
+    if (padded) std::memcpy(totals, copy, runs_.valid() * sizeof(double));
     return bands;
   }
 
@@ -117,7 +118,7 @@ class ColumnReducer {
   std::int64_t columns_;
   std::int64_t band_rows_ = ceil_div(rows_, 4);
   std::int64_t band_pitches_[Formula::inputs + 1];  // in bytes, for each operand
-  Sweep sweep_ = HostReduction<Op>::sweep_of(space_);
+  OperandIterator runs_ = HostReduction<Op>::iterator_over(space_);
   alignas(64) double totals_[most_columns + padding];
 };
 
@@ -164,9 +165,9 @@ struct Local<Cpu> {
     double parts[most_workers];
     const int workers = smaller(workers_for(context.cores, space, count), most_workers);
     split_among(workers, count, 2048, [&](int worker, std::int64_t begin, std::int64_t end) {
-      Sweep sweep = reduction.sweep_of(space);
+      OperandIterator runs = reduction.iterator_over(space);
       double part = total;
-      reduction.add_range(sweep, begin, end, part);
+      reduction.add_range(runs, begin, end, part);
       parts[worker] = part;
     });
     for (int worker = 0; worker < workers; ++worker) total = scalar::compute(Op{}, total, parts[worker]);
@@ -191,10 +192,10 @@ struct Local<Cpu> {
     const HostReduction<Op> reduction{SHARDWISE_DISPATCH(reduce_run<C, Op, Formula>), &formula};
     if (length > 0) space.merge_dims();
     split_among(workers, outputs, 1, [&](int /*worker*/, std::int64_t begin, std::int64_t end) {
-      Sweep sweep = reduction.sweep_of(space);
+      OperandIterator runs = reduction.iterator_over(space);
       for (std::int64_t row = begin; row < end; ++row) {
         auto total = scalar::identity_of<double>(Op{});
-        reduction.add_range(sweep, row * length, (row + 1) * length, total);
+        reduction.add_range(runs, row * length, (row + 1) * length, total);
         store(row, total);
       }
     });

@@ -11,7 +11,7 @@ inline constexpr int vector_bytes = 16;
 #include "vectors.inl"
 
 template <class V>
-SHARDWISE_KERNEL V pinned(V vector) {
+SHARDWISE_KERNEL V opaque(V vector) {
   asm("" : "+w"(vector));
   return vector;
 }

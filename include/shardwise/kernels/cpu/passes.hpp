@@ -25,15 +25,15 @@ inline constexpr SketchWeights sketch_weights;
 /// Measures one run of elements into a set of sums.
 class RunReader {
  public:
-  RunReader(const BlockKernels& kernels, const Runs& run, DType type, Sums& sums)
+  RunReader(const BlockKernels& kernels, const RunIterator& run, DType type, Sums& sums)
       : kernels_(kernels), run_(*run), index_(run.index()), type_(type), sums_(sums) {}
 
-  void add_squares() { settle(sums_.squares, kernels_.squares(run_), 2); }
+  void add_squares() { add_or_rescale(sums_.squares, kernels_.squares(run_), 2); }
 
   void add_squares_and_sketch(std::uint32_t seed, double* sketch) {
     const int phase = static_cast<int>(index_ % sketch_period);
     double lanes[2 * sketch_lanes];
-    settle(sums_.squares, kernels_.squares_and_sketch(run_, sketch_weights.value + phase, lanes), 2);
+    add_or_rescale(sums_.squares, kernels_.squares_and_sketch(run_, sketch_weights.value + phase, lanes), 2);
     const double* rotated = lanes;
     if (phase % sketch_lanes != 0) {
       std::memcpy(lanes + sketch_lanes, lanes, sketch_lanes * sizeof(double));
@@ -45,12 +45,12 @@ class RunReader {
 
   void add_squares_and_hash(std::uint32_t seed, std::uint32_t& hash) {
     const std::uint32_t index = seed + static_cast<std::uint32_t>(index_) * (type_ == DType::f64 ? 2 : 1);
-    settle(sums_.squares, kernels_.squares_and_hash(run_, index, hash), 2);
+    add_or_rescale(sums_.squares, kernels_.squares_and_hash(run_, index, hash), 2);
   }
 
   void add_order(const MeasureTask& task) {
     if (task.order == Order::one) {
-      settle(sums_.powers, kernels_.magnitudes(run_), 1);
+      add_or_rescale(sums_.powers, kernels_.magnitudes(run_), 1);
     } else if (task.order == Order::infinity) {
       sums_.peak = larger(sums_.peak, kernels_.peak(run_));
     } else {
@@ -59,7 +59,7 @@ class RunReader {
   }
 
  private:
-  void settle(PowerSum& into, const double& sum, double p) {
+  void add_or_rescale(PowerSum& into, const double& sum, double p) {
     if (needs_rescaling(sum, type_ == DType::f64, p)) return add_relative(into, p);
     into.add(sum, 1, p);
   }
@@ -68,7 +68,7 @@ class RunReader {
     if (p < 3 || p > 8 || p != static_cast<int>(p)) return add_relative(sums_.powers, p);
     WideBlock wide;
     kernels_.widen(run_, wide);
-    settle(sums_.powers, kernels_.whole_powers(wide, run_.count, static_cast<int>(p)), p);
+    add_or_rescale(sums_.powers, kernels_.integer_powers(wide, run_.count, static_cast<int>(p)), p);
   }
 
   [[gnu::noinline]] void add_relative(PowerSum& into, double p) {
@@ -81,7 +81,7 @@ class RunReader {
   }
 
   const BlockKernels& kernels_;
-  Run run_;
+  DenseRun run_;
   std::int64_t index_;
   DType type_;
   Sums& sums_;
@@ -96,7 +96,7 @@ const BlockKernels& kernels_of() {
   return SHARDWISE_DISPATCH(block_kernels<Number<Type>>);
 }
 
-using RunVisitor = void (*)(Run run, Sums& sums);
+using RunVisitor = void (*)(DenseRun run, Sums& sums);
 
 class HostPasses {
  public:
@@ -126,22 +126,23 @@ class HostPasses {
     return total;
   }
 
-  void measure(const Stretch& stretch, const MeasureTask& task, Measurement& into) const {
-    measure(stretch, task, into.sums_for(stretch.piece), into, nullptr);
+  void measure(const PieceRange& range, const MeasureTask& task, Measurement& into) const {
+    measure(range, task, into.sums_for(range.piece), into, nullptr);
   }
 
-  /// The sketch and the hash go to `pool`. `also`, if not null, sees each run while it is in the cache.
-  void measure(const Stretch& stretch, const MeasureTask& task, Sums& sums, Measurement& pool, RunVisitor also) const {
-    const Piece& piece = stretch.piece;
+  /// The sketch and the hash go to `total`. `visit`, if not null, sees each run while it is in the cache.
+  void measure(const PieceRange& range, const MeasureTask& task, Sums& sums, Measurement& total,
+               RunVisitor visit) const {
+    const Piece& piece = range.piece;
     if (!task.wants_sketch(piece)) {
-      const std::uint32_t hash = read(stretch, task, sums, nullptr, also);
-      if (hash != 0) pool.hash += hash * hash_factor(piece.copy);
+      const std::uint32_t hash = read(range, task, sums, nullptr, visit);
+      if (hash != 0) total.hash += hash * hash_factor(piece.copy);
       return;
     }
     double sketch[sketch_lanes] = {};
-    read(stretch, task, sums, sketch, also);
-    const PoolFactors factors(piece.copy, sketch_weights.value);
-    for (int lane = 0; lane < sketch_lanes; ++lane) pool.sketch[lane] += factors[lane] * sketch[lane];
+    read(range, task, sums, sketch, visit);
+    const CopyFactors factors(piece.copy, sketch_weights.value);
+    for (int lane = 0; lane < sketch_lanes; ++lane) total.sketch[lane] += factors[lane] * sketch[lane];
   }
 
   [[nodiscard]] int workers() const { return workers_; }
@@ -170,10 +171,10 @@ class HostPasses {
     return total;
   }
 
-  void sum_exactly(const Stretch& stretch, bool squared, ExactSum& into) const {
-    const BlockKernels& kernels = kernels_for(stretch.piece.type);
+  void sum_exactly(const PieceRange& range, bool squared, ExactSum& into) const {
+    const BlockKernels& kernels = kernels_for(range.piece.type);
     WideBlock wide;
-    for (Runs run(stretch); run.next();) {
+    for (RunIterator run(range); run.next();) {
       kernels.widen(*run, wide);
       kernels.add_exactly(wide, (*run).count, squared, into);
     }
@@ -185,7 +186,7 @@ class HostPasses {
     run_workers(workers_, [&](int worker) {
       const Share share(list, worker, workers_);
       for (int i = share.last(); i >= share.first(); --i) {
-        const Stretch part = share.part_of(i);
+        const PieceRange part = share.part_of(i);
         for (std::int64_t end = part.end; end > part.begin; end -= chunk) {
           edit({part.piece, part.strides, larger(part.begin, end - chunk), end}, change);
         }
@@ -200,12 +201,12 @@ class HostPasses {
   };
 
   /// Returns the hash, if the task asks for it.
-  std::uint32_t read(const Stretch& stretch, const MeasureTask& task, Sums& sums, double* sketch,
-                     RunVisitor also) const {
+  std::uint32_t read(const PieceRange& range, const MeasureTask& task, Sums& sums, double* sketch,
+                     RunVisitor visit) const {
     std::uint32_t hash = 0;
-    const Piece& piece = stretch.piece;
+    const Piece& piece = range.piece;
     const BlockKernels& kernels = kernels_for(piece.type);
-    for (Runs run(stretch); run.next();) {
+    for (RunIterator run(range); run.next();) {
       RunReader reader(kernels, run, piece.type, sums);
       if (sketch != nullptr) {
         reader.add_squares_and_sketch(piece.copy.seed, sketch);
@@ -215,17 +216,17 @@ class HostPasses {
         reader.add_squares();
       }
       if (task.wants_order(piece)) reader.add_order(task);
-      if (also != nullptr) also(*run, sums);
+      if (visit != nullptr) visit(*run, sums);
     }
     return hash;
   }
 
-  void edit(const Stretch& stretch, const Edit& change) const {
-    const BlockKernels& kernels = kernels_for(stretch.piece.type);
+  void edit(const PieceRange& range, const Edit& change) const {
+    const BlockKernels& kernels = kernels_for(range.piece.type);
     const bool in_float = change.scales_in_float();
-    for (Runs run(stretch); run.next(); run.commit()) {
+    for (RunIterator run(range); run.next(); run.commit()) {
       if (change.kind == Edit::Kind::zero) {
-        std::memset((*run).data, 0, static_cast<std::size_t>((*run).count) * size_of(stretch.piece.type));
+        std::memset((*run).data, 0, static_cast<std::size_t>((*run).count) * size_of(range.piece.type));
       } else if (change.kind == Edit::Kind::clamp) {
         kernels.clamp(*run, change.value);
       } else if (in_float) {

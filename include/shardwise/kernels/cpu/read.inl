@@ -1,9 +1,9 @@
 // The kernels that read a block.
 
 template <std::size_t Bytes>
-SHARDWISE_KERNEL void prefetch_ahead(const void* at, int lead) {
+SHARDWISE_KERNEL void prefetch_ahead(const void* at, int prefetch_bytes) {
   SHARDWISE_UNROLL
-  for (std::int64_t line = 0; line < std::int64_t{Bytes}; line += 64) prefetch(at, lead + line);
+  for (std::int64_t line = 0; line < std::int64_t{Bytes}; line += 64) prefetch(at, prefetch_bytes + line);
 }
 
 template <bool Squared>
@@ -13,7 +13,7 @@ SHARDWISE_KERNEL Doubles add_term(Doubles sum, Doubles x) {
 
 /// Eight accumulators cover two arithmetic units with four cycles of latency each.
 template <class T, bool Squared>
-SHARDWISE_KERNEL double sum_of(Run run) {
+SHARDWISE_KERNEL double sum_of(DenseRun run) {
   constexpr int accumulators = 8;
   constexpr int step = accumulators * double_lanes;
   static_assert(block_size / step + 2 * accumulators + double_lanes <= max_plain_additions);
@@ -21,7 +21,7 @@ SHARDWISE_KERNEL double sum_of(Run run) {
   int count = run.count;
   Doubles sum[accumulators] = {};
   for (; count >= step; count -= step, at += step) {
-    prefetch_ahead<step * sizeof(T)>(at, run.lead);
+    prefetch_ahead<step * sizeof(T)>(at, run.prefetch_bytes);
     SHARDWISE_UNROLL
     for (int i = 0; i < accumulators; ++i) sum[i] = add_term<Squared>(sum[i], load_doubles(at + i * double_lanes));
   }
@@ -29,7 +29,7 @@ SHARDWISE_KERNEL double sum_of(Run run) {
   for (; count >= double_lanes; count -= double_lanes, at += double_lanes) {
     total = add_term<Squared>(total, load_doubles(at));
   }
-  if (count > 0) total = add_term<Squared>(total, load_doubles(Tail<T, double_lanes>(at, count).value));
+  if (count > 0) total = add_term<Squared>(total, load_doubles(PaddedTail<T, double_lanes>(at, count).value));
   return lane_sum(total);
 }
 
@@ -50,21 +50,21 @@ struct SketchSums {
 };
 
 template <class T>
-SHARDWISE_KERNEL double squares_and_sketch(Run run, const double* weights, double* lanes) {
+SHARDWISE_KERNEL double squares_and_sketch(DenseRun run, const double* weights, double* lanes) {
   static_assert(block_size / sketch_lanes + sketch_lanes <= max_plain_additions);
   const T* at = static_cast<const T*>(run.data);
   int count = run.count;
   SketchSums<T> sums{};
   if (const int rest = count % sketch_lanes; rest > 0) {
     count -= rest;
-    sums.add(Tail<T, sketch_lanes>(at + count, rest).value, weights + count);
+    sums.add(PaddedTail<T, sketch_lanes>(at + count, rest).value, weights + count);
   }
   int done = 0;
   if constexpr (SketchSums<T>::vectors < 4) {
     // The widest vectors make too few chains to cover the latency, so every other step goes to a second set.
     SketchSums<T> others{};
     for (; done + 2 * sketch_lanes <= count; done += 2 * sketch_lanes) {
-      prefetch_ahead<sizeof(T) * 2 * sketch_lanes>(at + done, run.lead);
+      prefetch_ahead<sizeof(T) * 2 * sketch_lanes>(at + done, run.prefetch_bytes);
       sums.add(at + done, weights + done);
       others.add(at + done + sketch_lanes, weights + done + sketch_lanes);
     }
@@ -75,7 +75,7 @@ SHARDWISE_KERNEL double squares_and_sketch(Run run, const double* weights, doubl
     }
   }
   for (; done < count; done += sketch_lanes) {
-    prefetch_ahead<sketch_lanes * sizeof(T)>(at + done, run.lead);
+    prefetch_ahead<sketch_lanes * sizeof(T)>(at + done, run.prefetch_bytes);
     sums.add(at + done, weights + done);
   }
   Doubles total{};
@@ -93,32 +93,32 @@ SHARDWISE_KERNEL Uints load_words(const T* from) {
 }
 
 template <class T>
-SHARDWISE_KERNEL double squares_and_hash(Run run, std::uint32_t index, std::uint32_t& hash) {
+SHARDWISE_KERNEL double squares_and_hash(DenseRun run, std::uint32_t index, std::uint32_t& hash) {
   constexpr int words_step = sizeof(T) == 8 ? double_lanes : float_lanes;
   constexpr int step = 2 * float_lanes;
   static_assert(block_size / step + 4 + double_lanes <= max_plain_additions);
   const T* at = static_cast<const T*>(run.data);
   const int rest = run.count % step;
-  const Tail<T, step> tail(at + (run.count - rest), rest);
-  Uints keys = (lane_numbers() + index) * key_step;
+  const PaddedTail<T, step> tail(at + (run.count - rest), rest);
+  Uints keys = (lane_numbers() + index) * golden_ratio_32;
   Uints terms{};
   Doubles sum[4] = {};
   for (int i = 0; i < run.count; i += step) {
     const T* from = i + rest < run.count ? at + i : tail.value;
-    prefetch_ahead<step * sizeof(T)>(at + i, run.lead);
+    prefetch_ahead<step * sizeof(T)>(at + i, run.prefetch_bytes);
     SHARDWISE_UNROLL
     for (int j = 0; j < 4; ++j) sum[j] = add_term<true>(sum[j], load_doubles(from + j * double_lanes));
     SHARDWISE_UNROLL
-    for (int j = 0; j < step; j += words_step, keys += key_step * float_lanes)
+    for (int j = 0; j < step; j += words_step, keys += golden_ratio_32 * float_lanes)
       terms += hash_term(load_words(from + j), keys);
   }
-  hash += fold_lanes<Total>(terms)[0];
+  hash += fold_lanes<LaneSum>(terms)[0];
   return lane_sum((sum[0] + sum[1]) + (sum[2] + sum[3]));
 }
 
 /// Signed integers as wide as `T`. With the sign cleared they sort as magnitudes do, NaN last.
 template <class T>
-struct Patterns {
+struct SignedBits {
   using Lane = std::make_signed_t<BitsOf<T>>;
   static constexpr int lanes = vector_bytes / sizeof(T);
   static constexpr Lane no_sign = static_cast<Lane>(static_cast<BitsOf<T>>(-1) >> 1);
@@ -135,38 +135,38 @@ struct Patterns {
 };
 
 template <class T>
-SHARDWISE_KERNEL std::uint64_t peak(Run run) {
-  using P = Patterns<T>;
+SHARDWISE_KERNEL std::uint64_t peak(DenseRun run) {
+  using P = SignedBits<T>;
   const T* at = static_cast<const T*>(run.data);
   int count = run.count;
   decltype(P::load_from(at)) top{};
   for (; count >= 2 * P::lanes; count -= 2 * P::lanes, at += 2 * P::lanes) {
-    prefetch_ahead<std::size_t{2} * vector_bytes>(at, run.lead);
+    prefetch_ahead<std::size_t{2} * vector_bytes>(at, run.prefetch_bytes);
     top = lane_max(top, lane_max(P::load_from(at) & P::no_sign, P::load_from(at + P::lanes) & P::no_sign));
   }
   if (count > 0) {
-    const Tail<T, 2 * P::lanes> tail(at, count);
+    const PaddedTail<T, 2 * P::lanes> tail(at, count);
     top = lane_max(top,
                    lane_max(P::load_from(tail.value) & P::no_sign, P::load_from(tail.value + P::lanes) & P::no_sign));
   }
-  return widen_bits<T>(static_cast<BitsOf<T>>(fold_lanes<Greatest>(top)[0]));
+  return widen_bits<T>(static_cast<BitsOf<T>>(fold_lanes<LaneMax>(top)[0]));
 }
 
 template <class T>
-SHARDWISE_KERNEL void widen(Run run, WideBlock& out) {
+SHARDWISE_KERNEL void widen(DenseRun run, WideBlock& out) {
   const T* at = static_cast<const T*>(run.data);
   int count = run.count;
   const int rest = count % WideBlock::step;
-  const Tail<T, WideBlock::step> tail(at + (count - rest), rest);
+  const PaddedTail<T, WideBlock::step> tail(at + (count - rest), rest);
   for (int i = 0; i < count; i += WideBlock::step) {
     const T* from = i + WideBlock::step <= count ? at + i : tail.value;
-    prefetch_ahead<WideBlock::step * sizeof(T)>(from, run.lead);
+    prefetch_ahead<WideBlock::step * sizeof(T)>(from, run.prefetch_bytes);
     SHARDWISE_UNROLL
     for (int j = 0; j < WideBlock::step; j += double_lanes) store(out.value + i + j, load_doubles(from + j));
   }
 }
 
-SHARDWISE_KERNEL double whole_powers(const WideBlock& block, int count, int p) {
+SHARDWISE_KERNEL double integer_powers(const WideBlock& block, int count, int p) {
   Doubles sum[2] = {};
   for (int i = 0; i < count; i += 2 * double_lanes) {
     const Doubles x[2] = {magnitude(load<Doubles>(block.value + i)),
@@ -206,7 +206,7 @@ SHARDWISE_KERNEL void add_exactly(WideBlock& block, int count, bool squared, Exa
     top = lane_max(top, term);
   }
   for (;;) {
-    const std::int64_t highest = fold_lanes<Greatest>(as<Longs>(top))[0];
+    const std::int64_t highest = fold_lanes<LaneMax>(as<Longs>(top))[0];
     // Non-finite terms come only from gradients that changed under the call, and must not index past the limbs.
     if (highest == 0 || highest >= static_cast<std::int64_t>(infinity_bits)) return;
     const Doubles grid = splat(1.5 * power_of_two(static_cast<int>(highest >> 52) - 1023 + 12));
@@ -217,8 +217,8 @@ SHARDWISE_KERNEL void add_exactly(WideBlock& block, int count, bool squared, Exa
       SHARDWISE_UNROLL
       for (int j = 0; j < 2; ++j) {
         const auto term = load<Doubles>(block.value + i + j * double_lanes);
-        const Doubles part = pinned(pinned(term + grid) - grid);
-        rest[j] = pinned(term - part);
+        const Doubles part = opaque(opaque(term + grid) - grid);
+        rest[j] = opaque(term - part);
         store(block.value + i + j * double_lanes, rest[j]);
         parts[j] += part;
       }

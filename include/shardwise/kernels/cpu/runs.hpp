@@ -15,14 +15,14 @@ namespace shardwise::detail {
 inline std::int64_t host_length(const Piece& piece) { return piece.count * size_of(piece.type) + 256; }
 
 /// Elements [begin, end) of a piece, counted in memory order.
-struct Stretch {
+struct PieceRange {
   const Piece& piece;
   const Strides* strides;  // null if dense
   std::int64_t begin;
   std::int64_t end;
 };
 
-inline Stretch whole_piece(const PieceList& list, int index) {
+inline PieceRange whole_piece(const PieceList& list, int index) {
   const Piece& piece = list.pieces[index];
   return {piece, piece.strides < 0 ? nullptr : &list.strides[piece.strides], 0, piece.count};
 }
@@ -40,11 +40,11 @@ class Share {
   [[nodiscard]] int first() const { return first_; }
   [[nodiscard]] int last() const { return last_; }
 
-  [[nodiscard]] Stretch part_of(int index) const {
-    Stretch stretch = whole_piece(list_, index);
-    if (index == first_) stretch.begin = element_at(stretch.piece, from_);
-    if (index == last_) stretch.end = element_at(stretch.piece, to_);
-    return stretch;
+  [[nodiscard]] PieceRange part_of(int index) const {
+    PieceRange range = whole_piece(list_, index);
+    if (index == first_) range.begin = element_at(range.piece, from_);
+    if (index == last_) range.end = element_at(range.piece, to_);
+    return range;
   }
 
  private:
@@ -97,11 +97,11 @@ inline void copy_elements(std::byte* to, std::int64_t to_step, const std::byte* 
         inner == 0 ? 1 : strides.extent[inner - 1] - first / strides.extent[inner] % strides.extent[inner - 1];
     for (; rows > 0 && count > 0; --rows, column = 0, row += strides.stride[larger(inner - 1, 0)]) {
       const std::int64_t length = smaller(count, strides.extent[inner] - column);
-      std::byte* spread = static_cast<std::byte*>(block) + (row + column * step) * size;
+      std::byte* strided = static_cast<std::byte*>(block) + (row + column * step) * size;
       if (direction == Direction::pack) {
-        copy_elements(dense, 1, spread, step, length, size);
+        copy_elements(dense, 1, strided, step, length, size);
       } else {
-        copy_elements(spread, step, dense, 1, length, size);
+        copy_elements(strided, step, dense, 1, length, size);
       }
       dense += length * size;
       first += length;
@@ -115,57 +115,57 @@ inline void transfer(const Transfer& job, int size) {
   transfer(job.direction, job.block, job.strides, size, job.first, job.count, job.buffer);
 }
 
-/// Gives a stretch's elements a dense run at a time. A run never crosses a multiple of `block_size`.
+/// Gives a range's elements a dense run at a time. A run never crosses a multiple of `block_size`.
 /// Rows too short for vectors are packed into a buffer first.
-class Runs {
+class RunIterator {
  public:
-  explicit Runs(const Stretch& stretch)
-      : stretch_(stretch), size_(size_of(stretch.piece.type)), index_(stretch.begin) {}
+  explicit RunIterator(const PieceRange& range)
+      : range_(range), size_(size_of(range.piece.type)), index_(range.begin) {}
 
   /// Moves to the next run, if there is one.
   bool next() {
     index_ += count_;
-    if (index_ >= stretch_.end) return false;
-    count_ = static_cast<int>(smaller(stretch_.end - index_, block_size - index_ % block_size));
-    if (stretch_.strides == nullptr) {
-      data_ = static_cast<std::byte*>(stretch_.piece.data) + index_ * size_;
+    if (index_ >= range_.end) return false;
+    count_ = static_cast<int>(smaller(range_.end - index_, block_size - index_ % block_size));
+    if (range_.strides == nullptr) {
+      data_ = static_cast<std::byte*>(range_.piece.data) + index_ * size_;
     } else {
       find_strided();
     }
     return true;
   }
 
-  Run operator*() const { return {data_, count_, lead_}; }
+  DenseRun operator*() const { return {data_, count_, prefetch_bytes_}; }
   /// Of the run's first element.
   [[nodiscard]] std::int64_t index() const { return index_; }
 
   /// Call after changing the run.
   void commit() {
     if (data_ == buffer_)
-      transfer(Direction::unpack, stretch_.piece.data, *stretch_.strides, size_, index_, count_, buffer_);
+      transfer(Direction::unpack, range_.piece.data, *range_.strides, size_, index_, count_, buffer_);
   }
 
  private:
   [[gnu::noinline]] void find_strided() {
-    const Strides& strides = *stretch_.strides;
+    const Strides& strides = *range_.strides;
     if (const std::int64_t run = strides.run(); run >= 128) {
       count_ = static_cast<int>(smaller<std::int64_t>(count_, run - index_ % run));
-      data_ = static_cast<std::byte*>(stretch_.piece.data) + strides.offset_of(index_) * size_;
+      data_ = static_cast<std::byte*>(range_.piece.data) + strides.offset_of(index_) * size_;
       // In a short row, what comes next is the next row and not the gap.
       if (run > 4 * block_size) return;
-      lead_ = static_cast<int>(smaller<std::int64_t>(strides.stride[strides.dims - 2] * size_, INT32_MAX));
+      prefetch_bytes_ = static_cast<int>(smaller<std::int64_t>(strides.stride[strides.dims - 2] * size_, INT32_MAX));
       // An unaligned row ends in one more cache line than the kernels prefetch.
-      prefetch(data_, std::int64_t{count_} * size_ - 1 + lead_);
+      prefetch(data_, std::int64_t{count_} * size_ - 1 + prefetch_bytes_);
     } else {
-      transfer(Direction::pack, stretch_.piece.data, strides, size_, index_, count_, data_ = buffer_);
+      transfer(Direction::pack, range_.piece.data, strides, size_, index_, count_, data_ = buffer_);
     }
   }
 
-  const Stretch& stretch_;
+  const PieceRange& range_;
   int size_;
   std::int64_t index_;
   int count_ = 0;
-  int lead_ = Run::dense_lead;
+  int prefetch_bytes_ = DenseRun::usual_prefetch_bytes;
   void* data_ = nullptr;
   alignas(64) std::byte buffer_[block_size * sizeof(double)];
 };

@@ -1,10 +1,10 @@
-// The loops of the training step: the update, and the census of a block.
+// The loops of the training step: the update, and a run's peak and count of zeros.
 
 /// How one step of the update's loop loads and stores its elements, as one or two vectors.
 template <class Kind>
 struct UpdateLanes {
   using V = VectorOf<typename Kind::Real>;
-  /// If all streams are bf16, the vectors are the even and the odd elements, which takes no shuffle.
+  /// If all operands are bf16, the vectors are the even and the odd elements, which takes no shuffle.
   static constexpr bool in_pairs = std::is_same_v<Kind, UpdateKind<Kind::rule, bf16, bf16, void>>;
   static constexpr int parts = in_pairs || std::is_same_v<V, Doubles> ? 2 : 1;
   static constexpr int step = in_pairs ? 2 * float_lanes : float_lanes;
@@ -43,7 +43,7 @@ SHARDWISE_KERNEL void saturate_run(T* at, std::int64_t count, bool& changed) {
 /// One loop updates a block's state, and a second its parameters. In a single loop each element's instructions depend
 /// on each other for so long that the processor cannot start on the next element.
 template <class Kind>
-SHARDWISE_KERNEL bool update_run(const UpdateSettings& settings, const UpdateStreams& streams, std::int64_t count) {
+SHARDWISE_KERNEL bool update_run(const UpdateSettings& settings, const UpdateStreams& operands, std::int64_t count) {
   using Lanes = UpdateLanes<Kind>;
   using V = typename Lanes::V;
   constexpr int parts = Lanes::parts;
@@ -51,52 +51,52 @@ SHARDWISE_KERNEL bool update_run(const UpdateSettings& settings, const UpdateStr
   const Updater<V> updater(settings);
   const bool zeroes = settings.zeroes_gradients;
   const bool rounds = updater.rounds_stochastically;
-  auto* param = static_cast<typename Kind::Param*>(streams.at[UpdateStreams::param]);
-  auto* grad = static_cast<typename Kind::Grad*>(streams.at[UpdateStreams::grad]);
-  auto* copy = static_cast<typename Kind::Narrow*>(streams.at[UpdateStreams::copy]);
-  auto* first = static_cast<typename Kind::State*>(streams.at[UpdateStreams::first]);
-  auto* second = static_cast<typename Kind::State*>(streams.at[UpdateStreams::second]);
-  Uints block_noise = rounding_noise(lane_numbers() * parts + streams.counter, updater.rounding_key);
+  auto* param = static_cast<typename Kind::Param*>(operands.at[UpdateStreams::param]);
+  auto* grad = static_cast<typename Kind::Grad*>(operands.at[UpdateStreams::grad]);
+  auto* copy = static_cast<typename Kind::Narrow*>(operands.at[UpdateStreams::copy]);
+  auto* first = static_cast<typename Kind::State*>(operands.at[UpdateStreams::first]);
+  auto* second = static_cast<typename Kind::State*>(operands.at[UpdateStreams::second]);
+  Uints block_noise = rounding_noise(lane_numbers() * parts + operands.counter, updater.rounding_key);
   IntsLike<V> largest{};
   for (std::int64_t begin = 0; begin < count;
-       begin += steps * Lanes::step, block_noise += noise_step * steps * Lanes::step) {
+       begin += steps * Lanes::step, block_noise += golden_ratio_32 * steps * Lanes::step) {
     const std::int64_t end = smaller(count, begin + steps * Lanes::step);
     V directions[steps][parts];
     V roots[steps][parts];
     Uints noise = block_noise;
-    for (std::int64_t i = begin, k = 0; i < end; i += Lanes::step, ++k, noise += noise_step * Lanes::step) {
+    for (std::int64_t i = begin, k = 0; i < end; i += Lanes::step, ++k, noise += golden_ratio_32 * Lanes::step) {
       prefetch_ahead<1>(grad + i, 1024);
-      Moments<V> next[parts];
+      ParamAndState<V> next[parts];
       SHARDWISE_UNROLL
       for (int part = 0; part < parts; ++part) {
-        const Moments<V> old{Lanes::load_part(param + i, part),
-                             Kind::states > 0 ? Lanes::load_part(first + i, part) : V{},
-                             Kind::states > 1 ? Lanes::load_part(second + i, part) : V{}};
-        const Halfway<V> state = updater.template next_state<Kind::rule>(old, Lanes::load_part(grad + i, part));
+        const ParamAndState<V> old{Lanes::load_part(param + i, part),
+                                   Kind::states > 0 ? Lanes::load_part(first + i, part) : V{},
+                                   Kind::states > 1 ? Lanes::load_part(second + i, part) : V{}};
+        const NextState<V> state = updater.template next_state<Kind::rule>(old, Lanes::load_part(grad + i, part));
         directions[k][part] = state.direction;
         roots[k][part] = state.root;
-        next[part] = updater.template rounded<Kind>({V{}, state.first, state.second}, noise + noise_step * part);
+        next[part] = updater.template rounded<Kind>({V{}, state.first, state.second}, noise + golden_ratio_32 * part);
       }
       if constexpr (Kind::states > 0) Lanes::store_parts(first + i, next[0].first, next[parts - 1].first, rounds);
       if constexpr (Kind::states > 1) Lanes::store_parts(second + i, next[0].second, next[parts - 1].second, rounds);
       if (zeroes) __builtin_memset(static_cast<void*>(grad + i), 0, Lanes::step * sizeof *grad);
     }
     noise = block_noise;
-    for (std::int64_t i = begin, k = 0; i < end; i += Lanes::step, ++k, noise += noise_step * Lanes::step) {
+    for (std::int64_t i = begin, k = 0; i < end; i += Lanes::step, ++k, noise += golden_ratio_32 * Lanes::step) {
       V next[parts];
       SHARDWISE_UNROLL
       for (int part = 0; part < parts; ++part) {
         const V exact = updater.template next_param<Kind::rule>(Lanes::load_part(param + i, part), directions[k][part],
                                                                 roots[k][part]);
-        largest = lane_max(largest, size_bits(exact));
-        next[part] = updater.template rounded<Kind>({exact, V{}, V{}}, noise + noise_step * part).param;
+        largest = lane_max(largest, abs_bits(exact));
+        next[part] = updater.template rounded<Kind>({exact, V{}, V{}}, noise + golden_ratio_32 * part).param;
       }
       Lanes::store_parts(param + i, next[0], next[parts - 1], rounds);
       if constexpr (!std::is_void_v<typename Kind::Narrow>)
         Lanes::store_parts(copy + i, next[0], next[parts - 1], false);
     }
   }
-  if (!may_overflow<Kind>(fold_lanes<Greatest>(largest)[0])) return false;
+  if (!may_overflow<Kind>(fold_lanes<LaneMax>(largest)[0])) return false;
   bool changed = false;
   saturate_run(param, count, changed);
   if constexpr (!std::is_void_v<typename Kind::Narrow>) saturate_run(copy, count, changed);
@@ -106,23 +106,23 @@ SHARDWISE_KERNEL bool update_run(const UpdateSettings& settings, const UpdateStr
 }
 
 template <class T>
-SHARDWISE_KERNEL void census_run(Run run, Sums& sums) {
-  using P = Patterns<T>;
+SHARDWISE_KERNEL void census_run(DenseRun run, Sums& sums) {
+  using P = SignedBits<T>;
   const T* at = static_cast<const T*>(run.data);
   decltype(P::load_from(at)) top{};
   decltype(top) zeros{};
   const int rest = run.count % (2 * P::lanes);
-  const Tail<T, 2 * P::lanes> tail(at + (run.count - rest), rest);
+  const PaddedTail<T, 2 * P::lanes> tail(at + (run.count - rest), rest);
   for (int i = 0; i < run.count; i += 2 * P::lanes) {
     const T* from = i + rest < run.count ? at + i : tail.value;
     // This run is in the cache, so keep memory busy with the next.
-    prefetch_ahead<std::size_t{2} * vector_bytes>(at + i, run.lead + run.count * static_cast<int>(sizeof(T)));
+    prefetch_ahead<std::size_t{2} * vector_bytes>(at + i, run.prefetch_bytes + run.count * static_cast<int>(sizeof(T)));
     const auto first = P::load_from(from) & P::no_sign;
     const auto second = P::load_from(from + P::lanes) & P::no_sign;
     top = lane_max(top, lane_max(first, second));
     zeros -= (first == 0) + (second == 0);
   }
-  sums.peak = larger(sums.peak, widen_bits<T>(static_cast<BitsOf<T>>(fold_lanes<Greatest>(top)[0])));
+  sums.peak = larger(sums.peak, widen_bits<T>(static_cast<BitsOf<T>>(fold_lanes<LaneMax>(top)[0])));
   const int padding = rest == 0 ? 0 : 2 * P::lanes - rest;
-  sums.zeros += fold_lanes<Total>(zeros)[0] - padding;
+  sums.zeros += fold_lanes<LaneSum>(zeros)[0] - padding;
 }

@@ -85,14 +85,14 @@ template <class Fold, std::size_t Gap = 1, class V>
   }
 }
 
-struct Greatest {
+struct LaneMax {
   template <class V>
   SHARDWISE_KERNEL static V of(V a, V b) {
     return lane_max(a, b);
   }
 };
 
-struct Total {
+struct LaneSum {
   template <class V>
   SHARDWISE_KERNEL static V of(V a, V b) {
     return a + b;

@@ -2,15 +2,15 @@
 
 /// Applies `op` to `Op::step` elements at a time. Nothing past `count` is read or written.
 template <class T, class Op>
-SHARDWISE_KERNEL void in_steps(Run run, const Op op) {
+SHARDWISE_KERNEL void in_steps(DenseRun run, const Op op) {
   T* at = static_cast<T*>(run.data);
   int count = run.count;
   for (; count >= Op::step; count -= Op::step, at += Op::step) {
-    prefetch_ahead<Op::step * sizeof(T)>(at, run.lead);
+    prefetch_ahead<Op::step * sizeof(T)>(at, run.prefetch_bytes);
     op(at);
   }
   if (count == 0) return;
-  Tail<T, Op::step> tail(at, count);
+  PaddedTail<T, Op::step> tail(at, count);
   op(tail.value);
   __builtin_memcpy(static_cast<void*>(at), tail.value, count * sizeof(T));
 }
@@ -39,13 +39,13 @@ struct DoubleProduct {
   double scale;
 
   SHARDWISE_KERNEL void operator()(T* at) const {
-    store_doubles(at, pinned(load_doubles(at) * scale), pinned(load_doubles(at + double_lanes) * scale));
+    store_doubles(at, opaque(load_doubles(at) * scale), opaque(load_doubles(at + double_lanes) * scale));
   }
 };
 
 template <class T>
 struct Clamp {
-  using P = Patterns<T>;
+  using P = SignedBits<T>;
   static constexpr int step = P::lanes;
   typename P::Lane limit;
 
@@ -58,12 +58,12 @@ struct Clamp {
 };
 
 template <class T>
-SHARDWISE_KERNEL void scale_in_double(Run run, double scale) {
+SHARDWISE_KERNEL void scale_in_double(DenseRun run, double scale) {
   in_steps<T>(run, DoubleProduct<T>{scale});
 }
 
 template <class T>
-SHARDWISE_KERNEL void scale_in_float(Run run, float scale) {
+SHARDWISE_KERNEL void scale_in_float(DenseRun run, float scale) {
   if constexpr (sizeof(T) == 8) {
     scale_in_double<T>(run, scale);
   } else {
@@ -72,6 +72,6 @@ SHARDWISE_KERNEL void scale_in_float(Run run, float scale) {
 }
 
 template <class T>
-SHARDWISE_KERNEL void clamp(Run run, const double& limit) {
-  in_steps<T>(run, Clamp<T>{static_cast<typename Patterns<T>::Lane>(narrow_bits<T>(magnitude_bits(limit)))});
+SHARDWISE_KERNEL void clamp(DenseRun run, const double& limit) {
+  in_steps<T>(run, Clamp<T>{static_cast<typename SignedBits<T>::Lane>(narrow_bits<T>(magnitude_bits(limit)))});
 }

@@ -3,7 +3,7 @@
 // build.
 
 template <class V>
-SHARDWISE_KERNEL V pinned(V vector) {
+SHARDWISE_KERNEL V opaque(V vector) {
   asm("" : "+x"(vector));
   return vector;
 }

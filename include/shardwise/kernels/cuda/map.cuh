@@ -24,8 +24,8 @@ __device__ auto place_chunk(const MapArguments<Formula>& job, std::int64_t chunk
   const std::int64_t row = last == 0 ? 0 : chunk / job.chunks_per_row;
   Cursor<Formula::inputs + 1> cursor{job.space};
   cursor.seek(row, last);
-  const int lead = cursor.stride(0) == 1 ? misalignment_of(cursor.template address<Out>(0), sizeof(Out)) : 0;
-  const std::int64_t column = (chunk - row * job.chunks_per_row) * Length - lead;
+  const int padding = cursor.stride(0) == 1 ? misalignment_of(cursor.template address<Out>(0), sizeof(Out)) : 0;
+  const std::int64_t column = (chunk - row * job.chunks_per_row) * Length - padding;
   cursor.advance(last, column);
   if (chunk < job.chunks) cursor.valid = SlotRange::of(column, job.space.extent[last], Length);
   return cursor;
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(block_threads) map_kernel(const __grid_constan
   constexpr int batch = ChunkShape<Formula, Out>::batch;
   const std::int64_t first = std::int64_t{blockIdx.x} * (batch * block_threads) + threadIdx.x;
   const bool dense = blockIdx.x < job.dense_blocks;
-  Loaded<Formula, length> inputs[batch];
+  LoadedInputs<Formula, length> inputs[batch];
   Out* targets[batch];
   SlotRange valid[batch];
   if (dense) {
@@ -84,8 +84,8 @@ void enqueue_map(const Formula& formula, Space<Formula::inputs + 1> space, cudaS
   for (const Operand& operand : space.operand) dense &= operand.stride[0] == 1 && misalignment_of(operand.data, 1) == 0;
   bool rows_are_aligned = misalignment_of(space.operand[0].data, 1) == 0;
   for (int dim = 0; dim < last; ++dim) rows_are_aligned &= space.operand[0].stride[dim] % slots_in_packet<Out> == 0;
-  const int most_lead = rows_are_aligned || space.operand[0].stride[last] != 1 ? 0 : slots_in_packet<Out> - 1;
-  const std::int64_t chunks_per_row = ceil_div(space.extent[last] + most_lead, length);
+  const int most_padding = rows_are_aligned || space.operand[0].stride[last] != 1 ? 0 : slots_in_packet<Out> - 1;
+  const std::int64_t chunks_per_row = ceil_div(space.extent[last] + most_padding, length);
   const std::int64_t chunks = space.count() / space.extent[last] * chunks_per_row;
   const auto dense_blocks = static_cast<unsigned>(dense ? space.count() / length / chunks_per_block : 0);
   launch(map_kernel<C, Out, Formula>,

@@ -21,8 +21,8 @@ struct MeasureArguments {
   unsigned* counter = nullptr;
   Record* record = nullptr;
   Proposal proposal{};
-  bool pools = true;         // multiplies sketches by their copies' factors
-  bool accumulates = false;  // adds to the record
+  bool applies_copy_factors = true;  // multiplies sketches by their copies' factors
+  bool accumulates = false;          // adds to the record
 };
 
 /// Adds a thread's p-th powers relative to its largest element, so that they neither overflow nor vanish.
@@ -55,7 +55,7 @@ __device__ __noinline__ double sum_slowly(Tile<T> tile, bool squared, const Sket
 /// Adds a thread's p-th powers where no ordinary sum does: for extreme elements, and for orders other than 1 and 2.
 template <class T>
 __device__ void add_slowly(const Tile<T>& tile, Order order, double p, Sums& sums, const SketchTarget* sketch) {
-  const std::uint64_t largest = widen_bits<T>(census_of(tile).peak);
+  const std::uint64_t largest = widen_bits<T>(peak_and_zeros_of(tile).peak);
   sums.peak = larger(sums.peak, largest);
   if (largest == 0 || largest >= infinity_bits) return;  // sparse gradients have many tiles of zeros
   PowerSum& into = order == Order::two ? sums.squares : sums.powers;
@@ -65,15 +65,15 @@ __device__ void add_slowly(const Tile<T>& tile, Order order, double p, Sums& sum
 
 /// Everything but the squares and the sketch.
 template <class T>
-__device__ void add_order_and_census(const Tile<T>& tile, const MeasureTask& task, bool wants_order, Sums& sums) {
+__device__ void add_order_and_zeros(const Tile<T>& tile, const MeasureTask& task, bool wants_order, Sums& sums) {
   if (wants_order && task.order != Order::infinity) {
     const double sum = task.order == Order::one ? sum_of<false>(tile, task) : 0;
     is_ordinary_sum<T>(sum) ? sums.powers.add({1, sum, 0}, 1) : add_slowly(tile, task.order, task.p, sums, nullptr);
   }
   if (!task.census && task.order != Order::infinity) return;
-  const TileCensus<T> census = census_of(tile);
-  sums.peak = larger(sums.peak, widen_bits<T>(census.peak));
-  if (task.census) sums.zeros += census.zeros - (thread_number() == 0 ? tile.empty_slots() : 0);
+  const PeakAndZeros<T> found = peak_and_zeros_of(tile);
+  sums.peak = larger(sums.peak, widen_bits<T>(found.peak));
+  if (task.census) sums.zeros += found.zeros - (thread_number() == 0 ? tile.empty_slots() : 0);
 }
 
 /// With more tiles in a row, a plain sum would take too many terms.
@@ -101,9 +101,9 @@ __device__ void read_run(const Piece& piece, const Strides* strides, std::int64_
       }
     }
     if (task.wants_hash(piece)) hash += hash_of_tile(tile, piece.copy.seed);
-    if (task.census || task.wants_order(piece)) add_order_and_census(tile, task, task.wants_order(piece), sums);
+    if (task.census || task.wants_order(piece)) add_order_and_zeros(tile, task, task.wants_order(piece), sums);
   }
-  if (hash != 0) target.pool->hash += hash * hash_factor(piece.copy);
+  if (hash != 0) target.total->hash += hash * hash_factor(piece.copy);
   if (is_zero(squares)) return;
   sums.squares.add({1, squares, 0}, 2);
   if (sketched != nullptr) sketch.finish({piece, strides, first}, target);
@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(block_threads, 3) measure_kernel(const __grid_
   const TileRange share =
       job.cuts != nullptr ? TileRange{job.cuts[blockIdx.x], job.cuts[blockIdx.x + 1]} : share_of_block(job.tiles);
   for_each_piece(job.list.pieces, job.list.count, share, [&](const Piece& piece, TileRange tiles) {
-    const SketchTarget target{piece.copy, job.pools, &mine};
+    const SketchTarget target{piece.copy, job.applies_copy_factors, &mine};
 #pragma unroll 1
     for (std::int64_t first = tiles.first; first < tiles.last; first += most_tiles_in_a_run) {
       const auto count = static_cast<int>(smaller<std::int64_t>(tiles.last - first, most_tiles_in_a_run));

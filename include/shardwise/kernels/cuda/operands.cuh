@@ -36,7 +36,7 @@ struct InputSizes<Applied<Op, Indices, A...>> {
 template <class Formula, class Out = double>
 struct ChunkShape {
   static constexpr int length = packet_bytes / smaller<int>(sizeof(Out), InputSizes<Formula>::narrowest);
-  static constexpr int batch = length * InputSizes<Formula>::total <= most_bytes_to_double_up ? 2 : 1;
+  static constexpr int batch = length * InputSizes<Formula>::total <= most_bytes_for_two_chunks ? 2 : 1;
 };
 
 /// A chunk's place in each operand of a space. The chunk runs along the last dimension.
@@ -113,10 +113,10 @@ struct DenseCursor {
 
 /// A formula's inputs in registers. The first of them is operand `First` of the space.
 template <class Formula, int Length, int First = 1>
-struct Loaded;
+struct LoadedInputs;
 
 template <int Length, int First>
-struct Loaded<Constant, Length, First> {
+struct LoadedInputs<Constant, Length, First> {
   template <class Source>
   __device__ void load(const Source& /*source*/) {}
 
@@ -127,7 +127,7 @@ struct Loaded<Constant, Length, First> {
 };
 
 template <class T, int Length, int First>
-struct Loaded<Input<T>, Length, First> {
+struct LoadedInputs<Input<T>, Length, First> {
   Chunk<T, Length> chunk;
 
   template <class Source>
@@ -142,7 +142,7 @@ struct Loaded<Input<T>, Length, First> {
 };
 
 template <int Length, int First>
-struct Loaded<Random, Length, First> {
+struct LoadedInputs<Random, Length, First> {
   std::uint64_t counters[Length] = {};
 
   template <class Source>
@@ -159,8 +159,8 @@ struct Loaded<Random, Length, First> {
 };
 
 template <class Op, std::size_t... I, class... A, int Length, int First>
-struct Loaded<Applied<Op, std::index_sequence<I...>, A...>, Length, First>
-    : Argument<I, Loaded<A, Length, First + inputs_before<I, A...>>>... {
+struct LoadedInputs<Applied<Op, std::index_sequence<I...>, A...>, Length, First>
+    : Argument<I, LoadedInputs<A, Length, First + inputs_before<I, A...>>>... {
   template <class Source>
   __device__ void load(const Source& source) {
     (argument<I>(*this).load(source), ...);

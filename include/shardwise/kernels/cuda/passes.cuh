@@ -61,27 +61,27 @@ class Passes final : public DevicePasses {
   }
 
   void load(std::span<const Piece> pieces, std::span<const Strides> strides,
-            std::span<const CudaStream> trainers) override {
+            std::span<const CudaStream> user_streams) override {
     const OnGpu on(gpu_);
     resident_.set(pieces, strides);
-    streams_.set(trainers);
+    streams_.set(user_streams);
   }
 
   void start_measuring(const MeasureTask& task) override {
-    blocking([&](cudaStream_t stream) { enqueue_measure(task, {}, &mailbox_->record, false, stream); });
+    blocking([&](cudaStream_t stream) { enqueue_measure(task, {}, &pinned_->record, false, stream); });
   }
 
   Measurement finish_measuring() override {
     wait();
-    return mailbox_->record.measurement;
+    return pinned_->record.measurement;
   }
 
   Measurement measure_doubles(double* values, std::int64_t count, const MeasureTask& task) override {
-    mailbox_->piece = {.data = values, .count = count, .copy = {}, .type = DType::f64};
-    const PieceList list{&mailbox_->piece, nullptr, 1, tiles_of(mailbox_->piece)};
+    pinned_->piece = {.data = values, .count = count, .copy = {}, .type = DType::f64};
+    const PieceList list{&pinned_->piece, nullptr, 1, tiles_of(pinned_->piece)};
     blocking([&](cudaStream_t stream) {
       measure_tiles(types_[static_cast<int>(DType::f64)],
-                    {.list = list, .tiles = {0, list.length}, .task = task, .record = &mailbox_->record}, stream);
+                    {.list = list, .tiles = {0, list.length}, .task = task, .record = &pinned_->record}, stream);
     });
     return finish_measuring();
   }
@@ -90,13 +90,13 @@ class Passes final : public DevicePasses {
     blocking([&](cudaStream_t stream) {
       SHARDWISE_CUDA(cudaMemsetAsync, &scratch_->exact, 0, sizeof(ExactSum), stream);
       enqueue_exact_sum(squared, &scratch_->exact, nullptr, stream);
-      copy_async(&mailbox_->exact, &scratch_->exact, sizeof(ExactSum), stream);
+      copy_async(&pinned_->exact, &scratch_->exact, sizeof(ExactSum), stream);
     });
   }
 
   ExactSum finish_exact_sum() override {
     wait();
-    return mailbox_->exact;
+    return pinned_->exact;
   }
 
   void start_edit(const Edit& edit) override {
@@ -107,7 +107,7 @@ class Passes final : public DevicePasses {
 
   void measure_more(const MeasureTask& task, bool first) override {
     blocking([&](cudaStream_t stream) {
-      enqueue_measure(task, {}, &mailbox_->record, !first, stream);
+      enqueue_measure(task, {}, &pinned_->record, !first, stream);
       streams_.release(false);
     });
   }
@@ -167,7 +167,7 @@ class Passes final : public DevicePasses {
   /// An empty list leaves the record as it is.
   void enqueue_measure(const MeasureTask& task, const Proposal& proposal, Record* record, bool accumulates,
                        cudaStream_t stream) {
-    for_each_type([&](const OfType& type, TileRange tiles) {
+    for_each_type([&](const TypeKernels& type, TileRange tiles) {
       measure_tiles(type,
                     {.list = resident_.list(),
                      .tiles = tiles,
@@ -182,13 +182,13 @@ class Passes final : public DevicePasses {
   /// Adds to `total`.
   void enqueue_exact_sum(bool squared, ExactSum* total, const bool* needed, cudaStream_t stream) {
     if (empty()) return;
-    const OfType& any = types_[static_cast<int>(resident_.host_pieces()[0].type)];
+    const TypeKernels& any = types_[static_cast<int>(resident_.host_pieces()[0].type)];
     launch(any.kernels->sum_exactly, {.list = resident_.list(), .squared = squared, .total = total, .needed = needed},
            smaller<std::int64_t>(resident_.list().length, any.exact_blocks), stream);
   }
 
   void enqueue_edit(const Edit& edit, const double* scale, cudaStream_t stream) {
-    for_each_type([&](const OfType& type, TileRange tiles) {
+    for_each_type([&](const TypeKernels& type, TileRange tiles) {
       launch(type.kernels->edit, {.list = resident_.list(), .tiles = tiles, .edit = edit, .scale = scale},
              smaller<std::int64_t>(tiles.last - tiles.first, type.edit_blocks), stream);
     });
@@ -201,21 +201,21 @@ class Passes final : public DevicePasses {
 
  private:
   /// One element type's kernels, and how many blocks of each the GPU runs at once.
-  struct OfType {
+  struct TypeKernels {
     const DeviceKernels* kernels = nullptr;
     int measure_blocks = 0;
     int edit_blocks = 0;
     int exact_blocks = 0;
   };
 
-  struct MeshScratchBase {
+  struct DeviceScratch {
     Measurement partials[max_blocks];
     ExactSum exact;
     unsigned counter;
   };
 
   /// Pinned, so that a kernel's last thread can hand its result straight to the host.
-  struct Mailbox {
+  struct PinnedResults {
     Record record;
     ExactSum exact;
     Piece piece;
@@ -228,7 +228,7 @@ class Passes final : public DevicePasses {
     }
   }
 
-  void measure_tiles(const OfType& type, MeasureArguments job, cudaStream_t stream) const {
+  void measure_tiles(const TypeKernels& type, MeasureArguments job, cudaStream_t stream) const {
     job.partials = scratch_->partials;
     job.counter = &scratch_->counter;
     launch(type.kernels->measure, job, smaller<std::int64_t>(job.tiles.last - job.tiles.first, type.measure_blocks),
@@ -250,7 +250,7 @@ class Passes final : public DevicePasses {
   }
 
   /// Each block takes some tiles of one piece, and hands its result straight to the host.
-  void start_by_piece(const MeasureTask& task, bool pools) {
+  void start_by_piece(const MeasureTask& task, bool applies_copy_factors) {
     constexpr std::int64_t usual_blocks = max_blocks;
     const PieceList& list = resident_.list();
     const std::int64_t longest = ceil_div(list.length, usual_blocks);
@@ -269,11 +269,15 @@ class Passes final : public DevicePasses {
     cuts[owners_.size()] = list.length;
     blocking([&](cudaStream_t stream) {
       int first = 0;
-      for_each_type([&](const OfType& type, TileRange tiles) {
+      for_each_type([&](const TypeKernels& type, TileRange tiles) {
         int last = first;
         while (cuts[last] < tiles.last) ++last;
         launch(type.kernels->measure,
-               {.list = list, .task = task, .partials = parts + first, .cuts = cuts + first, .pools = pools},
+               {.list = list,
+                .task = task,
+                .partials = parts + first,
+                .cuts = cuts + first,
+                .applies_copy_factors = applies_copy_factors},
                last - first, stream);
         first = last;
       });
@@ -295,11 +299,11 @@ class Passes final : public DevicePasses {
   }
 
   int gpu_;
-  OfType types_[dtype_count];
+  TypeKernels types_[dtype_count];
   ResidentList resident_;
-  DeviceMemory<MeshScratchBase> scratch_ = allocate_on_gpu<MeshScratchBase>();
+  DeviceMemory<DeviceScratch> scratch_ = allocate_on_gpu<DeviceScratch>();
   bool counter_is_zero_ = false;
-  PinnedMemory<Mailbox> mailbox_ = allocate_pinned<Mailbox>();
+  PinnedMemory<PinnedResults> pinned_ = allocate_pinned<PinnedResults>();
   PinnedMemory<std::byte> staging_;
   std::size_t staging_bytes_ = 0;
   DeviceMemory<std::byte> lasting_;

@@ -123,7 +123,7 @@ struct SlotTotals {
     for (Total& total : of_slot) total = scalar::identity_of<Total>(Op{});
   }
 
-  __device__ void add(const Formula& formula, const Loaded<Formula, length>& inputs, int valid_slots) {
+  __device__ void add(const Formula& formula, const LoadedInputs<Formula, length>& inputs, int valid_slots) {
 #pragma unroll
     for (int slot = 0; slot < length; ++slot) {
       const auto value = static_cast<Total>(inputs.template value<scalar::VectorOf<C>>(formula, slot));
@@ -140,7 +140,7 @@ struct SlotTotals {
 #pragma unroll 1
     for (; plan.aligned && usual_slots == length && left > batch * plan.depth - (last_slots == length ? plan.depth : 0);
          left -= batch * plan.depth) {
-      Loaded<Formula, length> inputs[batch];
+      LoadedInputs<Formula, length> inputs[batch];
 #pragma unroll
       for (auto& loaded : inputs) {
         loaded.load(AlignedCursor<Formula::inputs + 1>{cursor});
@@ -151,7 +151,7 @@ struct SlotTotals {
     }
 #pragma unroll 1
     for (; left > 0; left -= plan.depth) {
-      Loaded<Formula, length> inputs;
+      LoadedInputs<Formula, length> inputs;
       cursor.valid = {0, left == 1 ? last_slots : usual_slots};
       inputs.load(cursor);
       cursor.advance(plan.row_dims, distance);

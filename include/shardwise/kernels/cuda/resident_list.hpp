@@ -21,26 +21,26 @@ class ResidentList {
     const std::span<const Piece> pieces = sorted_;
     if (current_ >= 0 && holds(pieces, strides)) return;
     current_ = -1;
-    Slot& slot = free_slot(pieces.size_bytes() + strides.size_bytes());
-    if (!pieces.empty()) std::memcpy(slot.staged.get(), pieces.data(), pieces.size_bytes());
-    if (!strides.empty()) std::memcpy(slot.staged.get() + pieces.size_bytes(), strides.data(), strides.size_bytes());
-    list_ = {reinterpret_cast<const Piece*>(slot.resident.get()),
-             reinterpret_cast<const Strides*>(slot.resident.get() + pieces.size_bytes()),
+    Upload& copy = free_upload(pieces.size_bytes() + strides.size_bytes());
+    if (!pieces.empty()) std::memcpy(copy.staged.get(), pieces.data(), pieces.size_bytes());
+    if (!strides.empty()) std::memcpy(copy.staged.get() + pieces.size_bytes(), strides.data(), strides.size_bytes());
+    list_ = {reinterpret_cast<const Piece*>(copy.resident.get()),
+             reinterpret_cast<const Strides*>(copy.resident.get() + pieces.size_bytes()),
              static_cast<int>(pieces.size()), length};
     bytes_ = pieces.size_bytes() + strides.size_bytes();
-    current_ = static_cast<int>(&slot - slots_.data());
+    current_ = static_cast<int>(&copy - uploads_.data());
     uploaded_ = false;
   }
 
   /// Makes the list ready for kernels on `stream`.
   void upload(cudaStream_t stream, bool capturing) {
     if (current_ < 0) return;
-    Slot& slot = slots_[current_];
-    slot.captured |= capturing;
+    Upload& copy = uploads_[current_];
+    copy.captured |= capturing;
     if (uploaded_) return;
-    copy_async(slot.resident.get(), slot.staged.get(), bytes_, stream);
+    copy_async(copy.resident.get(), copy.staged.get(), bytes_, stream);
     if (capturing) return;  // the copy happens only if the graph is launched
-    SHARDWISE_CUDA(cudaEventRecord, slot.copied.get(), stream);
+    SHARDWISE_CUDA(cudaEventRecord, copy.copied.get(), stream);
     uploaded_ = true;
   }
 
@@ -52,7 +52,7 @@ class ResidentList {
   [[nodiscard]] int place_as_given(int index) const { return places_[index]; }
 
  private:
-  struct Slot {
+  struct Upload {
     std::size_t capacity;
     PinnedMemory<std::byte> staged;
     DeviceMemory<std::byte> resident;
@@ -81,7 +81,7 @@ class ResidentList {
   [[nodiscard]] bool holds(std::span<const Piece> pieces, std::span<const Strides> strides) const {
     if (bytes_ != pieces.size_bytes() + strides.size_bytes() || list_.count != static_cast<int>(pieces.size()))
       return false;
-    const std::byte* staged = slots_[current_].staged.get();
+    const std::byte* staged = uploads_[current_].staged.get();
     for (std::size_t i = 0; i < pieces.size(); ++i) {
       if (reinterpret_cast<const Piece*>(staged)[i] != pieces[i]) return false;
     }
@@ -91,23 +91,23 @@ class ResidentList {
     return true;
   }
 
-  // Kernels that still read a slot's device side come before its next upload in stream order.
-  Slot& free_slot(std::size_t bytes) {
+  // Kernels that still read an upload's device memory come before its next use in stream order.
+  Upload& free_upload(std::size_t bytes) {
     const BesideCapture allowed;
-    for (Slot& slot : slots_) {
-      if (!slot.captured && slot.capacity >= bytes && is_ready(cudaEventQuery(slot.copied.get()), "cudaEventQuery"))
-        return slot;
+    for (Upload& copy : uploads_) {
+      if (!copy.captured && copy.capacity >= bytes && is_ready(cudaEventQuery(copy.copied.get()), "cudaEventQuery"))
+        return copy;
     }
     const std::size_t capacity = std::size_t{2} << top_bit(larger<std::size_t>(bytes, 2048));
-    slots_.push_back(
+    uploads_.push_back(
         {capacity, allocate_pinned<std::byte>(capacity), allocate_on_gpu<std::byte>(capacity), make_event()});
-    return slots_.back();
+    return uploads_.back();
   }
 
   Array<Piece> sorted_;
   Array<int> places_;
   TileRange of_type_[dtype_count];
-  std::vector<Slot> slots_;
+  std::vector<Upload> uploads_;
   int current_ = -1;
   PieceList list_;
   std::size_t bytes_ = 0;

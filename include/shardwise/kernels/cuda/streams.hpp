@@ -23,10 +23,10 @@ class Streams {
     }
   }
 
-  void set(std::span<const CudaStream> trainers) {
-    trainers_.clear();
-    for (CudaStream stream : trainers) trainers_.push_back(stream);
-    if (mesh_ == nullptr && !trainers.empty()) work_ = trainers[0];
+  void set(std::span<const CudaStream> user_streams) {
+    user_streams_.clear();
+    for (CudaStream stream : user_streams) user_streams_.push_back(stream);
+    if (mesh_ == nullptr && !user_streams.empty()) work_ = user_streams[0];
   }
 
   [[nodiscard]] cudaStream_t work() const { return work_; }
@@ -37,18 +37,18 @@ class Streams {
   /// Whether any of the streams is being captured in a graph.
   [[nodiscard]] bool capturing() const {
     bool any = is_capturing(work_);
-    for (CudaStream stream : trainers_) any = any || (stream != work_ && is_capturing(stream));
+    for (CudaStream stream : user_streams_) any = any || (stream != work_ && is_capturing(stream));
     return any;
   }
 
   /// The work stream waits for the trainer's. A graph cannot wait for streams outside it.
   void join(bool capturing) {
     joined_.clear();
-    for (CudaStream stream : trainers_) {
+    for (CudaStream stream : user_streams_) {
       if (stream != work_ && (!capturing || is_capturing(stream)))
         order_streams(joined_.push_back(stream), work_, event_);
     }
-    // MeshScratchBase memory passes from one call to the next, which may be on another stream.
+    // Scratch memory passes from one call to the next, which may be on another stream.
     if (!capturing && (in_graph_ || (unfinished_ && unfinished_on_ != work_))) follow_calls(work_);
   }
 
@@ -82,7 +82,7 @@ class Streams {
  private:
   WorkStream* mesh_;
   cudaStream_t work_;
-  Array<CudaStream> trainers_;
+  Array<CudaStream> user_streams_;
   Array<CudaStream> joined_;
   Event event_ = make_event();
   Event finished_ = make_event();

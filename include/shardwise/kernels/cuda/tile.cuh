@@ -21,7 +21,7 @@ class Tile {
   /// `number` counts from the start of the list.
   __device__ Tile(const Piece& piece, const Strides* all_strides, std::int64_t number)
       : block_{piece.data, piece.strides < 0 ? nullptr : all_strides + piece.strides},
-        first_((number - piece.start) * elements - lead_of(piece, sizeof(T))),
+        first_((number - piece.start) * elements - padding_before(piece, sizeof(T))),
         valid_(SlotRange::of(first_, piece.count, elements)) {}
 
   /// The index in the piece of slot 0 of one of this thread's packets. It is negative for a slot before the piece.
@@ -49,7 +49,7 @@ class Tile {
     }
     // Gathering comes first, so that the tile does not occupy registers meanwhile.
     Packet gathered[packets_per_thread];
-    const unsigned were_gathered = gather_odd_packets(*this, gathered);
+    const unsigned were_gathered = gather_irregular_packets(*this, gathered);
 #pragma unroll
     for (int i = 0; i < packets_per_thread; ++i) {
       const Packet* from = (were_gathered >> i & 1) != 0 ? gathered + i : own_packets() + i * block_threads;
@@ -81,7 +81,7 @@ class Tile {
   // These two are not inlined, so that what they need does not take registers from the loop over whole tiles.
 
   /// Gathers the packets that are strided or lie partly outside the piece. Returns a bit for each of them.
-  __device__ __noinline__ static unsigned gather_odd_packets(Tile tile, Packet* gathered) {
+  __device__ __noinline__ static unsigned gather_irregular_packets(Tile tile, Packet* gathered) {
     unsigned which = 0;
 #pragma unroll 1
     for (int i = 0; i < packets_per_thread && offset_of(i) < tile.valid_.end; ++i) {
@@ -122,6 +122,10 @@ __device__ void for_each_piece(const P* pieces, int count, TileRange tiles, Work
   }
 }
 
-__device__ inline TileRange share_of_block(TileRange all) { return all.share(blockIdx.x, gridDim.x); }
+/// This block's equal, contiguous share of the tiles.
+__device__ inline TileRange share_of_block(TileRange all) {
+  const std::int64_t count = all.last - all.first;
+  return {all.first + count * blockIdx.x / gridDim.x, all.first + count * (blockIdx.x + 1) / gridDim.x};
+}
 
 }  // namespace shardwise::detail::gpu

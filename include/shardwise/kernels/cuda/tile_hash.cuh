@@ -17,9 +17,9 @@ __device__ __noinline__ std::uint32_t hash_of_tile(Tile<T> tile, std::uint32_t s
   for (int slot = 0; slot < Tile<T>::per_thread; ++slot) {
     const std::uint32_t index =
         first + (slot / Tile<T>::slots * block_threads * Tile<T>::slots + slot % Tile<T>::slots) * words;
-    hash += scalar::hash_term(static_cast<std::uint32_t>(values.bits(slot)), index * scalar::key_step);
+    hash += scalar::hash_term(static_cast<std::uint32_t>(values.bits(slot)), index * golden_ratio_32);
     if constexpr (words == 2)
-      hash += scalar::hash_term(static_cast<std::uint32_t>(values.bits(slot) >> 32), (index + 1) * scalar::key_step);
+      hash += scalar::hash_term(static_cast<std::uint32_t>(values.bits(slot) >> 32), (index + 1) * golden_ratio_32);
   }
   return hash;
 }

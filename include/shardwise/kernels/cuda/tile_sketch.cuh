@@ -27,8 +27,8 @@ struct SketchTable {
 /// Where a piece's sketch goes.
 struct SketchTarget {
   Copy copy;
-  bool pools;  // multiplies it by the copy's factors
-  Measurement* pool;
+  bool applies_copy_factors;  // multiplies it by the copy's factors
+  Measurement* total;
 };
 
 /// Adds `term` times the weight of its position in the period.
@@ -36,7 +36,8 @@ template <class = void>
 __device__ __noinline__ void add_to_sketch(const SketchTarget& target, int position, double term) {
   const int lane = position % sketch_lanes;
   term *= SketchTable{}[position];
-  target.pool->sketch[lane] += target.pools ? PoolFactors(target.copy, SketchTable{})[lane] * term : term;
+  target.total->sketch[lane] +=
+      target.applies_copy_factors ? CopyFactors(target.copy, SketchTable{})[lane] * term : term;
 }
 
 /// A tile is a whole number of periods, so a thread's elements meet the same eight positions of the period in every

@@ -84,22 +84,22 @@ __device__ bool is_ordinary_sum(double sum) {
 }
 
 template <class T>
-struct TileCensus {
+struct PeakAndZeros {
   BitsOf<T> peak = 0;
   int zeros = 0;  // slots with no element too
 };
 
 template <class T>
-__device__ __noinline__ TileCensus<T> census_of(Tile<T> tile) {
+__device__ __noinline__ PeakAndZeros<T> peak_and_zeros_of(Tile<T> tile) {
   const TileValues<T> values = tile.load();
-  TileCensus<T> census;
+  PeakAndZeros<T> found;
 #pragma unroll
   for (int slot = 0; slot < Tile<T>::per_thread; ++slot) {
     const BitsOf<T> size = scalar::without_sign<T>(values.bits(slot));
-    census.peak = larger(census.peak, size);
-    census.zeros += size == 0 ? 1 : 0;
+    found.peak = larger(found.peak, size);
+    found.zeros += size == 0 ? 1 : 0;
   }
-  return census;
+  return found;
 }
 
 }  // namespace shardwise::detail::gpu

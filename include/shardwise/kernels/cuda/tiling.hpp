@@ -22,7 +22,7 @@ inline constexpr int packets_per_thread = 8;
 inline constexpr int tile_bytes = block_threads * packets_per_thread * packet_bytes;
 
 /// A thread of the tensor math loads two chunks at a time, unless one chunk of all its operands is larger than this.
-inline constexpr int most_bytes_to_double_up = 32;
+inline constexpr int most_bytes_for_two_chunks = 32;
 
 /// A reduction is cut into at least this many blocks if it can be, which fills any GPU, and at most about this many.
 /// Neither depends on the GPU, so that all GPUs add in the same order.
@@ -35,16 +35,14 @@ SHARDWISE_HD inline int misalignment_of(const void* address, int element_size) {
 }
 
 /// A dense piece's first tile starts this many elements before the piece, so that its packets are aligned.
-SHARDWISE_HD inline int lead_of(const Piece& piece, int element_size) {
+SHARDWISE_HD inline int padding_before(const Piece& piece, int element_size) {
   return piece.strides < 0 ? misalignment_of(piece.data, element_size) : 0;
 }
 
 /// On the GPU a piece's length in its list is its number of tiles.
-SHARDWISE_HD inline std::int64_t tiles_of(const Piece& piece, int element_size) {
-  return ceil_div(piece.count + lead_of(piece, element_size), tile_bytes / element_size);
+inline std::int64_t tiles_of(const Piece& piece) {
+  return ceil_div(piece.count + padding_before(piece, size_of(piece.type)), tile_bytes / size_of(piece.type));
 }
-
-inline std::int64_t tiles_of(const Piece& piece) { return tiles_of(piece, size_of(piece.type)); }
 
 /// The tiles [first, last) of a list.
 struct TileRange {
@@ -52,11 +50,6 @@ struct TileRange {
   std::int64_t last = 0;
 
   [[nodiscard]] SHARDWISE_HD bool empty() const { return first >= last; }
-
-  /// One of `parts` equal, contiguous shares.
-  [[nodiscard]] SHARDWISE_HD TileRange share(unsigned part, unsigned parts) const {
-    return {first + (last - first) * part / parts, first + (last - first) * (part + 1) / parts};
-  }
 };
 
 }  // namespace shardwise::detail::gpu

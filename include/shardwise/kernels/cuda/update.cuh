@@ -14,31 +14,31 @@ struct UpdateArguments {
   const UpdateSettings* live = nullptr;
 };
 
-/// One chunk of each of a parameter's streams.
+/// One chunk of each of a parameter's operands.
 template <class Kind>
-class StreamChunks {
+class OperandChunks {
  public:
   using Real = scalar::VectorOf<typename Kind::Real>;
   using Copy = std::conditional_t<std::is_void_v<typename Kind::Narrow>, typename Kind::Param, typename Kind::Narrow>;
-  /// The narrowest stream fills one packet.
+  /// The narrowest operand fills one packet.
   static constexpr int length =
       packet_bytes / smaller(sizeof(Copy), smaller(sizeof(typename Kind::Param), sizeof(typename Kind::Grad)));
 
-  __device__ StreamChunks(const UpdatePiece& piece, const Strides* all_strides, std::int64_t first)
+  __device__ OperandChunks(const UpdatePiece& piece, const Strides* all_strides, std::int64_t first)
       : piece_(piece), all_strides_(all_strides), first_(first), valid_(SlotRange::of(first, piece.count, length)) {}
 
-  /// All streams are loaded before any is used, so that they are in flight together.
+  /// All operands are loaded before any is used, so that they are in flight together.
   __device__ void update(const scalar::Updater<Real>& updater, bool* saturated) const {
     using State = Chunk<typename Kind::State, length>;
     const auto param = load<typename Kind::Param>(UpdateStreams::param);
     const auto grad = load<typename Kind::Grad>(UpdateStreams::grad);
     const State first = Kind::states > 0 ? load<typename Kind::State>(UpdateStreams::first) : State{};
     const State second = Kind::states > 1 ? load<typename Kind::State>(UpdateStreams::second) : State{};
-    scalar::Moments<Real> next[length];
+    scalar::ParamAndState<Real> next[length];
 #pragma unroll
     for (int slot = 0; slot < length; ++slot) {
-      const scalar::Moments<Real> old{param.template value<Real>(slot), first.template value<Real>(slot),
-                                      second.template value<Real>(slot)};
+      const scalar::ParamAndState<Real> old{param.template value<Real>(slot), first.template value<Real>(slot),
+                                            second.template value<Real>(slot)};
       const auto state = updater.template next_state<Kind::rule>(old, grad.template value<Real>(slot));
       next[slot] = {updater.template next_param<Kind::rule>(old.param, state.direction, state.root), state.first,
                     state.second};
@@ -62,7 +62,7 @@ class StreamChunks {
       store<typename Kind::State>(UpdateStreams::second, [&](int slot) { return next[slot].second; });
     scalar::IntsLike<Real> largest = 0;
 #pragma unroll
-    for (const auto& values : next) largest = larger(largest, scalar::size_bits(values.param));
+    for (const auto& values : next) largest = larger(largest, scalar::abs_bits(values.param));
     if (!scalar::may_overflow<Kind>(largest)) return;
     saturate<typename Kind::Param>(block(UpdateStreams::param), first_, valid_, saturated);
     if constexpr (!std::is_void_v<typename Kind::Narrow>)
@@ -93,19 +93,19 @@ class StreamChunks {
     return static_cast<std::uint32_t>(strides.offset_of(index));
   }
 
-  [[nodiscard]] __device__ Block block(int stream) const {
-    const bool strided = stream < UpdatePiece::may_be_strided && piece_.strides[stream] >= 0;
-    return {piece_.streams.at[stream], strided ? all_strides_ + piece_.strides[stream] : nullptr};
+  [[nodiscard]] __device__ Block block(int operand) const {
+    const bool strided = operand < UpdatePiece::may_be_strided && piece_.strides[operand] >= 0;
+    return {piece_.streams.at[operand], strided ? all_strides_ + piece_.strides[operand] : nullptr};
   }
 
   template <class T>
-  [[nodiscard]] __device__ Chunk<T, length> load(int stream) const {
-    return Chunk<T, length>::load(block(stream), first_, valid_);
+  [[nodiscard]] __device__ Chunk<T, length> load(int operand) const {
+    return Chunk<T, length>::load(block(operand), first_, valid_);
   }
 
   template <class T, class ValueAt>
-  __device__ void store(int stream, ValueAt value_at) const {
-    Chunk<T, length>::of_values(value_at).store(block(stream), first_, valid_);
+  __device__ void store(int operand, ValueAt value_at) const {
+    Chunk<T, length>::of_values(value_at).store(block(operand), first_, valid_);
   }
 
   const UpdatePiece& piece_;
@@ -116,7 +116,7 @@ class StreamChunks {
 
 template <class Kind>
 __global__ void __launch_bounds__(block_threads, 3) update_kernel(const __grid_constant__ UpdateArguments job) {
-  using Chunks = StreamChunks<Kind>;
+  using Chunks = OperandChunks<Kind>;
   static_assert(UpdatePiece::tile % (block_threads * Chunks::length) == 0);
   const UpdateSettings& settings = job.live != nullptr ? *job.live : job.settings;
   const bool skips = settings.skips;

@@ -25,8 +25,8 @@ SHARDWISE_HD constexpr float sketch_weight(int index) {
 
 /// Where in the weights the lane factors for one period of one tensor start. Cheap, as GPU threads call it often.
 SHARDWISE_HD constexpr int sketch_shift(std::uint32_t seed, std::int64_t period) {
-  std::uint32_t x = (seed + static_cast<std::uint32_t>(period)) * 0x9e3779b9U;
-  x = (x ^ (x >> 15)) * 0x9e3779b9U;
+  std::uint32_t x = (seed + static_cast<std::uint32_t>(period)) * golden_ratio_32;
+  x = (x ^ (x >> 15)) * golden_ratio_32;
   return static_cast<int>(((x >> 16) * (sketch_period - sketch_lanes)) >> 16);
 }
 
@@ -51,9 +51,9 @@ SHARDWISE_HD inline std::uint64_t hash_factor(const Copy& copy) {
 /// What a copy's sketch is multiplied by before it joins the pool. The factors of a tensor's copies sum to zero,
 /// so once every rank has added its own, equal copies have cancelled and differences between neighbours remain.
 template <class Weights>
-class PoolFactors {
+class CopyFactors {
  public:
-  SHARDWISE_HD PoolFactors(const Copy& copy, Weights weights)
+  SHARDWISE_HD CopyFactors(const Copy& copy, Weights weights)
       : weights_(weights),
         before_(sketch_shift(~copy.seed, copy.index - 1)),
         after_(sketch_shift(~copy.seed, copy.index)),

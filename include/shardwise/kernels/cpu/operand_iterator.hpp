@@ -23,12 +23,12 @@ struct SpaceRef {
 
 /// An operand that is not dense over a run goes through a buffer. So does a run's ragged end, padded with its last
 /// element.
-class Sweep {
+class OperandIterator {
  public:
   static constexpr int buffered_run = 1024;
 
   /// With `writes`, operand 0 is written and not read; without, it is passed over.
-  Sweep(SpaceRef space, int step, bool writes, std::int64_t longest_run)
+  OperandIterator(SpaceRef space, int step, bool writes, std::int64_t longest_run)
       : space_(space), step_(step), writes_(writes), row_(space.extent[space.dims - 1]), longest_(longest_run) {
     by_rows_ = space.dims == 1 || row_ >= 64;
     for (std::size_t i = writes ? 0 : 1; i < space.operands.size(); ++i) {
@@ -45,7 +45,7 @@ class Sweep {
   }
 
   [[gnu::noinline]] bool next() {
-    if (writes_ && valid_ > 0 && pointers_[0] == buffers_[0]) move(Direction::unpack, 0);
+    if (writes_ && valid_ > 0 && pointers_[0] == buffers_[0]) copy_run(Direction::unpack, 0);
     index_ += valid_;
     if (index_ >= end_) return false;
     std::int64_t at[max_dims];
@@ -63,7 +63,7 @@ class Sweep {
       if (dense_[i] && valid_ >= step_) {
         pointers_[i] = static_cast<std::byte*>(operand.data) + offset * operand.size;
       } else {
-        buffer(i, offset);
+        fill_buffer(i, offset);
       }
     }
     return true;
@@ -97,12 +97,12 @@ class Sweep {
     return strides;
   }
 
-  void move(Direction direction, std::size_t i) {
+  void copy_run(Direction direction, std::size_t i) {
     const Operand& operand = space_.operands[i];
     transfer(direction, operand.data, strides_of(operand), operand.size, index_, valid_, buffers_[i]);
   }
 
-  [[gnu::noinline]] void buffer(std::size_t i, std::int64_t offset) {
+  [[gnu::noinline]] void fill_buffer(std::size_t i, std::int64_t offset) {
     const Operand& operand = space_.operands[i];
     std::byte* to = buffers_[i];
     pointers_[i] = to;
@@ -119,18 +119,19 @@ class Sweep {
         for (std::int64_t j = 0; j < length; ++j) counters[j] = source.counter_at(strides.offset_of(index_ + j));
       }
     } else if (by_rows_) {
-      // A broadcast element that already fills the buffer need not be spread again.
+      // A broadcast element that already fills the buffer need not be copied again.
       const std::byte* from = static_cast<const std::byte*>(operand.data) + offset * operand.size;
-      if (step == 0 && spread_[i].from == from && spread_[i].count >= count()) return;
-      spread_[i] = {from, count()};
+      if (step == 0 && sources_[i].from == from && sources_[i].count >= count()) return;
+      sources_[i] = {from, count()};
       copy_elements(to, 1, from, step, valid_, operand.size);
     } else {
-      move(Direction::pack, i);
+      copy_run(Direction::pack, i);
     }
     copy_elements(to + valid_ * operand.size, 1, to + (valid_ - 1) * operand.size, 0, count() - valid_, operand.size);
   }
 
-  struct Spread {
+  /// The element that a buffer was last filled from, and how many copies of it a broadcast left there.
+  struct BufferSource {
     const std::byte* from;
     std::int64_t count;
   };
@@ -146,7 +147,7 @@ class Sweep {
   std::int64_t valid_ = 0;
   bool dense_[max_operands] = {};
   void* pointers_[max_operands] = {};
-  Spread spread_[max_operands] = {};
+  BufferSource sources_[max_operands] = {};
   alignas(64) std::byte buffers_[max_operands][buffered_run * sizeof(double)];
 };
 

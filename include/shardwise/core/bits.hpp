@@ -36,7 +36,7 @@ SHARDWISE_HD inline std::uint64_t opaque(std::uint64_t value) {
   return value;
 }
 
-/// Pins a rounded intermediate, so that fast-math cannot reassociate or fuse across it.
+/// Hides a rounded intermediate, so that fast-math cannot reassociate or fuse across it.
 SHARDWISE_HD inline double opaque(double value) {
 #if defined(__CUDA_ARCH__)
   asm("" : "+d"(value));
@@ -87,12 +87,12 @@ SHARDWISE_HD constexpr T larger(T a, T b) {
   return a < b ? b : a;
 }
 
-/// For a non-negative `count`; cannot overflow.
+/// Divides a non-negative `count` and rounds up, without overflow.
 SHARDWISE_HD constexpr std::int64_t ceil_div(std::int64_t count, std::int64_t parts) {
   return count / parts + (count % parts != 0 ? 1 : 0);
 }
 
-/// The last of the pieces that starts at or before `position`.
+/// Returns the index of the last piece that starts at or before `position`.
 template <class P>
 SHARDWISE_HD int index_at(const P* pieces, int count, std::int64_t position) {
   int low = 0;

@@ -26,7 +26,7 @@ struct Footprint {
 };
 
 /// Finds the blocks that share a byte with another. It divides them into groups that cannot meet, by address and by
-/// column in turn, which settles the usual cuts of a matrix in linear time. What is left is walked run by run.
+/// column in turn, which separates the usual slices of a matrix in linear time. The rest are compared run by run.
 class OverlapSearch {
  public:
   /// Gets the indices of two blocks that overlap. No block comes second twice.

@@ -17,7 +17,7 @@
 
 namespace shardwise::detail {
 
-/// Only a new child writes these, while it has one thread.
+/// These need no lock, because only a newly forked child writes them, while it has one thread.
 inline int fork_depth = 0;
 inline bool threads_lost_in_fork = false;
 

@@ -82,7 +82,7 @@ struct Strides {
   bool operator==(const Strides&) const = default;
 };
 
-/// From a strided block to a dense buffer, or back.
+/// `pack` copies from a strided block to a dense buffer, and `unpack` copies back.
 enum class Direction : std::uint8_t { pack, unpack };
 
 }  // namespace shardwise::detail

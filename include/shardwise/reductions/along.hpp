@@ -17,7 +17,7 @@ struct ReducedAlong {
   static constexpr LayoutSpec spec = LayoutSpec::of<L>().reduced(Dim, Op);
 };
 
-/// What is done to each total.
+/// Turns a sum into a mean, a variance or a norm.
 struct ScaleAndRoot {
   double factor = 1;
   double root = 1;
@@ -33,7 +33,7 @@ struct ScaleAndRoot {
   }
 };
 
-/// An average that is pending already cannot be joined by a pending sum.
+/// A tensor that is `Partial<Avg>` cannot be summed over a sharded dimension, since a layout has one pending operation.
 template <class Op, class L, int Dim>
 constexpr bool reduces_along() {
   const LayoutSpec spec = LayoutSpec::of<L>();
@@ -71,7 +71,8 @@ auto reduce_along(X&& x, int correction = -1, double root = 1) {
   }
 }
 
-/// Sums along a dimension compute in double, in which an expression might not overflow or vanish as it does in `eval`.
+/// Counts evaluate an expression first, because in a sum's doubles it might not overflow or vanish as it does in
+/// `eval`.
 template <class X>
 decltype(auto) evaluated(X& x) {
   if constexpr (AnyTensor<X>) {

@@ -24,7 +24,7 @@ constexpr bool commutes_with_pending() {
          (std::is_same_v<Op, op::Add> ? spec.pends_linearly() : spec.pending_op() == reduction_for<Op>);
 }
 
-/// Maxima and minima of floats are floats.
+/// Sums are taken in double. Maxima and minima are exact in the type that the expression is computed in.
 template <class Op, class E>
 using AccumulatorOf = std::conditional_t<std::is_same_v<Op, op::Add>, double, ComputeType<typename E::element_type>>;
 
@@ -55,9 +55,9 @@ double reduce_locally(const Binding<E>& bound, const ViewData& frame, const Exec
 }
 
 struct TotalOptions {
-  /// What this rank's block counts as, if not its number of elements.
+  /// How many elements this rank's block counts as. If negative, it counts as its true number.
   std::int64_t count = -1;
-  /// It counts elements that are not finite, so one copy that has any is enough.
+  /// The total counts non-finite elements. Copies are then not compared, and those in any copy show in the result.
   bool counts_non_finite = false;
   int correction = 0;  // only for the ranks to agree on
 };

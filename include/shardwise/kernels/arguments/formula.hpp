@@ -24,7 +24,7 @@ struct Square {};
 struct Sqrt {};
 struct Maximum {};
 struct Minimum {};
-/// These two take the magnitude up to which, or from which on, a value counts.
+/// A magnitude up to `limit` counts as zero. For `IsNonFinite`, one from `limit` on counts as infinite.
 struct IsZero {
   double limit;
 };
@@ -45,7 +45,7 @@ struct User {
 
 }  // namespace op
 
-/// What elements of these types are computed in.
+/// The type in which elements of these types are computed together.
 template <class... T>
 using ComputeType = std::conditional_t<(std::is_same_v<T, double> || ...), double, float>;
 
@@ -69,7 +69,7 @@ struct Constant {
   double value;
 };
 
-/// Its input is an operand of counters.
+/// Random values, times `spread` plus `offset`. The input holds no memory, but gives a counter for each element.
 struct Random {
   static constexpr int inputs = 1;
   bool normal;
@@ -121,13 +121,13 @@ struct Operand {
   std::int64_t stride[max_dims] = {};
   std::uint64_t key = 0;
 
-  /// A function of the key and the index `origin + offset` alone.
+  /// The seed of one random element. It depends only on the key and on the index in the whole tensor, not on layouts.
   [[nodiscard]] SHARDWISE_HD std::uint64_t counter_at(std::int64_t offset) const {
     return (origin + offset) * golden_ratio + key;
   }
 };
 
-/// Operand 0 is the output. Plain arrays, because device code reads them.
+/// The indices that a loop runs over, and its operands, of which 0 is the output. Device code needs plain arrays.
 template <int Count>
 struct Space {
   static_assert(Count <= max_operands,

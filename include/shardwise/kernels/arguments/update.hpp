@@ -11,9 +11,9 @@ namespace shardwise::detail {
 
 enum class UpdateRule : std::uint8_t { adamw, sgd, sgd_with_momentum };
 
-/// One group's numbers for one step.
+/// One parameter group's coefficients for one step. `first` and `second` refer to the two moments.
 struct UpdateSettings {
-  double scale[2] = {1, 1};  // the clip's, as two factors that each fit a float
+  double scale[2] = {1, 1};  // the clip's scale, as two factors that each fit a float
   double rate = 0;
   double decay = 0;  // AdamW: what is left of the parameter. SGD: what it adds to the gradient.
   double first_kept = 0;
@@ -28,7 +28,7 @@ struct UpdateSettings {
   bool zeroes_gradients = false;
   bool skips = false;  // leaves parameters and state alone, but may still zero the gradients
 
-  /// Takes the clip's scale.
+  /// Splits the clip's scale, which may be too small for a float.
   SHARDWISE_HD void set_scale(double value) {
     scale[0] = value < 0x1p-100 ? 0x1p-100 : 1;
     scale[1] = value / scale[0];
@@ -42,13 +42,13 @@ struct UpdateKind {
   using Param = P;
   using Grad = G;
   using Narrow = Copy;
-  /// As the parameter, as in PyTorch, except that f16 has too little range for squares.
+  /// The state has the parameter's type, as in PyTorch, except that f16 has too little range for squares.
   using State = std::conditional_t<std::is_same_v<P, f16>, float, P>;
   using Real = std::conditional_t<std::is_same_v<P, double>, double, float>;
   static constexpr int states = Rule == UpdateRule::adamw ? 2 : (Rule == UpdateRule::sgd ? 0 : 1);
 };
 
-/// Where one parameter's streams are.
+/// The addresses of one parameter, its gradient, its 16-bit copy and its two moments.
 struct UpdateStreams {
   enum Index : std::uint8_t { param, grad, copy, first, second, count };
   void* at[count] = {};
@@ -61,7 +61,7 @@ struct UpdatePiece {
   static constexpr int tile = 1024;
   static constexpr int may_be_strided = 3;  // the parameter, the gradient and the copy
 
-  /// Further strides give the elements' indices in the whole tensor, if 16-bit stores need them.
+  /// One more set of strides gives each element's index in the whole tensor, which seeds stochastic rounding.
   static constexpr int in_whole_tensor = may_be_strided;
   static constexpr int stride_count = may_be_strided + 1;
 

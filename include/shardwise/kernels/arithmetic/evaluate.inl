@@ -57,7 +57,7 @@ SHARDWISE_KERNEL V identity_of(op::Minimum /*op*/) {
   return total / opaque(splat(ranks));
 }
 
-/// In double and in rank order.
+/// Combines the ranks' elements at index `i`, in double and in rank order.
 template <class T>
 [[gnu::always_inline]] SHARDWISE_KERNEL Doubles combine_at(const Combination& job, std::int64_t i) {
   auto total = load_as<Doubles>(job.input<T>(0) + i);

@@ -43,7 +43,7 @@ SHARDWISE_KERNEL V compute(op::Sqrt /*op*/, V x) {
   return square_root(x);
 }
 
-// NaN is told by its bits, which fast-math cannot assume away.
+// NaN is recognised by its bits, which fast-math cannot assume away.
 
 template <class V>
 SHARDWISE_KERNEL V compute(op::Maximum /*op*/, V a, V b) {
@@ -134,7 +134,7 @@ SHARDWISE_KERNEL V compute(const op::User<Function>& user, V first, Others... ot
   return each_lane<V>(user.function, first, others...);
 }
 
-/// In (0, 1), from the top `Count` of the bits.
+/// Makes a number in (0, 1) from the top `Count` bits.
 template <int Count>
 SHARDWISE_KERNEL Doubles unit_interval(Ulongs bits) {
   constexpr std::uint64_t one = std::uint64_t{1023} << 52;
@@ -148,7 +148,7 @@ SHARDWISE_KERNEL Ulongs random_bits(Ulongs x) {
   return x ^ (x >> 31);
 }
 
-/// From one counter for each lane.
+/// Draws a uniform or normal value for each lane, from one counter each.
 template <class V>
 [[gnu::always_inline]] SHARDWISE_KERNEL V draw(const Random& random, const std::uint64_t* counters) {
   constexpr int lanes = sizeof(Ulongs) / 8;

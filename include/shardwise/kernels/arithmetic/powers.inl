@@ -10,7 +10,7 @@ struct FloatTraits {
   static constexpr Int bias = wide ? 1023 : 127;
   static constexpr Int no_sign = static_cast<Int>(static_cast<BitsOf<Int>>(-1) >> 1);
   static constexpr Int infinity = (2 * bias + 1) << fraction;
-  /// Numbers from here to twice this are whole, and their low bits are the excess.
+  /// Floats from here to twice this lie 1 apart, so adding it rounds to an integer and leaves that in the low bits.
   static constexpr double whole = wide ? 0x1p52 : 0x1p23;
 };
 
@@ -37,7 +37,7 @@ struct Log2 {
   V fraction;
 };
 
-/// For finite x > 0, subnormal too.
+/// x must be finite and positive, and may be subnormal.
 template <class V>
 [[gnu::always_inline]] SHARDWISE_KERNEL Log2<V> split_log2(V x) {
   using A = FloatTraits<V>;
@@ -75,7 +75,7 @@ SHARDWISE_KERNEL V nearest_integer(V t) {
   return opaque(opaque(t + splat<V>(1.5 * FloatTraits<V>::whole)) - splat<V>(1.5 * FloatTraits<V>::whole));
 }
 
-/// For a whole n that gives a normal number.
+/// 2^n must be a normal number.
 template <class V>
 SHARDWISE_KERNEL V exp2_of_integer(V n) {
   using A = FloatTraits<V>;

@@ -13,7 +13,6 @@
 
 namespace shardwise::detail::scalar {
 
-/// For f32, bf16 and f16.
 template <class T>
 SHARDWISE_HD float to_float(BitsOf<T> bits) {
   if constexpr (std::is_same_v<T, f16>) {
@@ -134,13 +133,13 @@ SHARDWISE_HD To as(From value) {
   return bit_cast<To>(value);
 }
 
-/// For constants of the source, which the compiler converts.
+/// Use this for literal constants, which the compiler converts.
 template <class V = double>
 SHARDWISE_HD V splat(double value) {
   return V{static_cast<LaneOf<V>>(value)};
 }
 
-/// For numbers that are known only at run time, and may round to a subnormal float.
+/// Use this for numbers that are known only at run time, since they may round to a subnormal float.
 template <class V>
 SHARDWISE_HD V splat_variable(double value) {
   return as<V>(from_double<LaneOf<V>>(value));
@@ -162,7 +161,8 @@ SHARDWISE_HD V opaque(V value) {
   }
 }
 
-/// Never fused with a sum. ptxas would fuse across `opaque`, unless the instruction names its rounding.
+/// A product that is never fused with a sum. ptxas would fuse across `opaque`, unless the instruction names its
+/// rounding.
 template <class V>
 SHARDWISE_HD V rounded_product(V a, V b) {
 #if defined(__CUDA_ARCH__)

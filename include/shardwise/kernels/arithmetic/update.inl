@@ -41,7 +41,7 @@ SHARDWISE_KERNEL bool may_overflow(std::int64_t size) {
          bit_cast<std::make_signed_t<BitsOf<typename Kind::Real>>>(typename Kind::Real{has_f16 ? 65504 : 0x1p127});
 }
 
-/// The largest finite number of its sign in place of an infinity.
+/// Replaces an infinity by the largest finite number of the same sign, and then sets `changed`.
 template <class T>
 SHARDWISE_KERNEL BitsOf<T> saturated(BitsOf<T> bits, bool& changed) {
   const bool infinite = scalar::without_sign<T>(bits) == narrow_bits<T>(infinity_bits);

@@ -8,7 +8,7 @@ namespace shardwise::detail::baseline {
 #define SHARDWISE_KERNEL inline
 inline constexpr int vector_bytes = 16;
 #include "vectors.inl"
-// After the types.
+// This comes second, because it uses the vector types.
 #include "portable.inl"
 
 template <class V>

@@ -44,9 +44,9 @@ struct BlockKernels {
   void (*widen)(DenseRun run, WideBlock& out);
 
   double (*integer_powers)(const WideBlock& block, int count, int p);
-  /// The sum of (|x| / peak)^p. It spoils the block.
+  /// The sum of (|x| / peak)^p. It overwrites the block.
   double (*relative_powers)(WideBlock& block, int count, double peak, double p);
-  /// Adds the squares or magnitudes of widened floats, and spoils the block.
+  /// Adds the squares or magnitudes of widened floats, and overwrites the block.
   void (*add_exactly)(WideBlock& block, int count, bool squared, ExactSum& sum);
 
   void (*scale_in_float)(DenseRun run, float scale);

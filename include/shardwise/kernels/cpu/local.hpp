@@ -183,7 +183,7 @@ struct Local<Cpu> {
     for (int dim = 0; dim < last; ++dim) outputs *= space.extent[dim];
     const int workers = workers_for(context.cores, space, outputs * length);
     const auto store = [&](std::int64_t at, const double& total) { scalar::store_as(out + at, finish(total)); };
-    // Go across the outputs when that is the way memory lies, or when rows are too short for vectors.
+    // Vectors hold neighbouring outputs if their inputs are neighbours too, or if each has too few inputs to fill one.
     if (length > 0 && outputs >= 16 && (length < 16 || space.operand[1].stride[last] > 1)) {
       return split_among(workers, outputs, 64, [&](int /*worker*/, std::int64_t begin, std::int64_t end) {
         ColumnReducer<Op, Formula>(formula, space, outputs).reduce(begin, end, store);

@@ -21,13 +21,13 @@ struct SpaceRef {
   SpaceRef(const Space<Count>& space) : dims(space.dims), extent(space.extent), operands(space.operand) {}
 };
 
-/// An operand that is not dense over a run goes through a buffer. So does a run's ragged end, padded with its last
-/// element.
+/// An operand that is not dense over a run goes through a buffer. So does a run shorter than one step of the vector
+/// loop, which is padded with its last element.
 class OperandIterator {
  public:
   static constexpr int buffered_run = 1024;
 
-  /// With `writes`, operand 0 is written and not read; without, it is passed over.
+  /// With `writes`, operand 0 is written and not read; without, it is ignored.
   OperandIterator(SpaceRef space, int step, bool writes, std::int64_t longest_run)
       : space_(space), step_(step), writes_(writes), row_(space.extent[space.dims - 1]), longest_(longest_run) {
     by_rows_ = space.dims == 1 || row_ >= 64;
@@ -78,7 +78,7 @@ class OperandIterator {
     }
     return true;
   }
-  /// With the padding.
+  /// The run's length with its padding, which `valid` leaves out.
   [[nodiscard]] std::int64_t count() const { return larger(valid_, step_); }
 
  private:

@@ -87,7 +87,7 @@ class RunReader {
   Sums& sums_;
 };
 
-/// Kernels are compiled only for the element types that a program uses, so each use leaves one of these.
+/// Returns one element type's kernels. Typed calls register these, so that only the types in use are compiled.
 using KernelSource = const BlockKernels& (*)();
 using KernelSources = std::array<KernelSource, dtype_count>;
 

@@ -182,7 +182,7 @@ SHARDWISE_KERNEL double integer_powers(const WideBlock& block, int count, int p)
   return lane_sum(sum[0] + sum[1]);
 }
 
-/// In two loops, because one would be a chain too long for the processor to overlap with the next.
+/// This takes two loops, because one would be a chain too long for the processor to overlap with the next.
 SHARDWISE_KERNEL double relative_powers(WideBlock& block, int count, double peak, double p) {
   const Log2<Doubles> unit = split_log2(splat(peak));
   for (int i = 0; i < count; i += double_lanes) {

@@ -11,7 +11,7 @@
 
 namespace shardwise::detail {
 
-/// On the host a piece's length in its list is its bytes, plus about what starting on it costs.
+/// Work on the host is divided by bytes. Starting on a piece costs about as much as reading 256 more.
 inline std::int64_t host_length(const Piece& piece) { return piece.count * size_of(piece.type) + 256; }
 
 /// Elements [begin, end) of a piece, counted in memory order.
@@ -90,7 +90,7 @@ inline void copy_elements(std::byte* to, std::int64_t to_step, const std::byte* 
   const std::int64_t step = strides.stride[inner];
   auto* dense = static_cast<std::byte*>(buffer);
   while (count > 0) {
-    // Within one sheet of rows, each next row is an addition away.
+    // Until an outer index changes, each row's offset is the last one's plus a stride, which saves the divisions.
     std::int64_t column = first % strides.extent[inner];
     std::int64_t row = strides.offset_of(first - column);
     std::int64_t rows =
@@ -136,10 +136,10 @@ class RunIterator {
   }
 
   DenseRun operator*() const { return {data_, count_, prefetch_bytes_}; }
-  /// Of the run's first element.
+  /// The index in the piece of the run's first element.
   [[nodiscard]] std::int64_t index() const { return index_; }
 
-  /// Call after changing the run.
+  /// Call this after changing the run, to write it back if it was packed into the buffer.
   void commit() {
     if (data_ == buffer_)
       transfer(Direction::unpack, range_.piece.data, *range_.strides, size_, index_, count_, buffer_);

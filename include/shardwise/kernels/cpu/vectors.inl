@@ -17,7 +17,7 @@ typedef std::int64_t TwoLongs __attribute__((vector_size(16)));
 inline constexpr int double_lanes = vector_bytes / 8;
 inline constexpr int float_lanes = vector_bytes / 4;
 
-// Through memcpy, because the memory is unaligned and may hold another library's 16-bit type.
+// These use memcpy, because the memory is unaligned and may hold another library's 16-bit type.
 template <class V>
 SHARDWISE_KERNEL V load(const void* from) {
   V vector;
@@ -45,7 +45,7 @@ SHARDWISE_KERNEL V splat(double value) {
   return as<V>(IntsLike<V>{} + bit_cast<std::make_signed_t<BitsOf<LaneOf<V>>>>(static_cast<LaneOf<V>>(value)));
 }
 
-/// 0, 1, 2 and so on.
+/// Each lane holds its own index.
 SHARDWISE_KERNEL Uints lane_numbers() {
   Uints numbers{};
   for (int lane = 0; lane < float_lanes; ++lane) numbers[lane] = lane;
@@ -112,18 +112,18 @@ SHARDWISE_KERNEL double lane_sum(Doubles vector) {
 /// A NaN survives only if its lower half is zero.
 SHARDWISE_KERNEL Uints round_to_upper_half(Uints bits) { return bits + 0x7fff + ((bits >> 16) & 1); }
 
-/// Two vectors as the even and odd halves of 32-bit lanes of bf16. The same holds of NaN.
+/// Rounds two vectors to bf16 and interleaves them. Here too a NaN survives only if its lower half is zero.
 SHARDWISE_KERNEL Uints round_to_pairs(Floats even, Floats odd) {
   return (round_to_upper_half(as<Uints>(even)) >> 16) | (round_to_upper_half(as<Uints>(odd)) & 0xffff0000);
 }
 
-/// Not through memory, where the wide load would wait for both narrow stores to finish.
+/// Joins two halves in registers. In memory, the wide load would wait for both narrow stores to finish.
 template <std::size_t... Lane>
 SHARDWISE_KERNEL Floats joined(HalfFloats low, HalfFloats high, std::index_sequence<Lane...> /*lanes*/) {
   return Floats{low[Lane]..., high[Lane]...};
 }
 
-/// Two vectors of doubles as one of `V`; of doubles, just the first.
+/// Rounds two vectors of doubles to one of floats. If `V` holds doubles, it returns the first.
 template <class V>
 SHARDWISE_KERNEL V narrowed(Doubles first, Doubles second) {
   if constexpr (std::is_same_v<V, Doubles>) {

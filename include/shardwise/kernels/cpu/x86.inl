@@ -70,7 +70,7 @@ SHARDWISE_KERNEL Doubles widen_floats(HalfFloats values) {
 #endif
 }
 
-/// As many 16-bit elements as a vector has doubles, in the low end of a 16-byte register.
+/// Loads as many 16-bit elements as a vector has doubles, into the low end of a 16-byte register.
 SHARDWISE_KERNEL TwoLongs load_quarter(const void* from) {
   return vector_bytes == 64 ? load<TwoLongs>(from) : TwoLongs{load<std::int64_t>(from), 0};
 }

@@ -16,8 +16,8 @@ struct Words {
   std::uint64_t word[sizeof(T) / 8];
 };
 
-/// Lane 0 of the warp gets the total of all lanes that are a multiple of `columns` below `lanes`, lane 1 that of their
-/// neighbours, and so on. Both numbers are powers of two.
+/// Treats the warp's first `lanes` lanes as rows of `columns`, and gives the first row the total of each column.
+/// Both numbers are powers of two.
 template <class T, class Add>
 __device__ T warp_total(T value, int columns, int lanes, Add add) {
 #pragma unroll 1
@@ -71,7 +71,7 @@ template <class T, class Add>
 __device__ T block_total(Spaced<T> values, T total, Add add) {
 #pragma unroll 1
   for (int i = thread_number(); i < values.count; i += block_threads) add(total, values[i]);
-  // Most members of a measurement are left as they started.
+  // Most members of a measurement are zero in all threads, and need no adding up.
   bool changed = false;
   if constexpr (std::is_integral_v<T>) changed = total != 0;
   if constexpr (std::is_same_v<T, PowerSum>) changed = total.high != 0;

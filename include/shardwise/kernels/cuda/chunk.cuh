@@ -185,7 +185,7 @@ struct Chunk {
     }
   }
 
-  /// From dense elements at an aligned address.
+  /// Loads dense elements from an aligned address.
   __device__ static Chunk load(const void* first) {
     Chunk chunk;
 #pragma unroll
@@ -198,7 +198,7 @@ struct Chunk {
     for (int i = 0; i < packets; ++i) store_packet(static_cast<Packet*>(first) + i, packet[i]);
   }
 
-  /// From elements that lie `stride` apart.
+  /// Loads elements that lie `stride` apart.
   __device__ static Chunk load(const void* first, std::int64_t stride, SlotRange valid) {
     if (is_one_access(first, stride, valid, Length)) return load(first);
     Chunk chunk;
@@ -215,7 +215,7 @@ struct Chunk {
       scatter(static_cast<Bits*>(first) + i * slots * stride, stride, valid.from(i * slots), packet[i]);
   }
 
-  /// From a block's elements, starting at index `first`.
+  /// Loads a block's elements, starting at index `first`.
   __device__ static Chunk load(Block block, std::int64_t first, SlotRange valid) {
     const auto* data = static_cast<const Bits*>(block.data);
     if (block.strides == nullptr && is_one_access(data + first, 1, valid, Length)) return load(data + first);

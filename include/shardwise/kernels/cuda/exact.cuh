@@ -10,7 +10,7 @@ namespace shardwise::detail::gpu {
 struct ExactArguments {
   PieceList list;
   bool squared = true;
-  /// It is added to, and its limbs are left without their carries.
+  /// The kernel adds to this, and does not propagate the limbs' carries.
   ExactSum* total = nullptr;
   /// If not null, the kernel exits at once unless this is set.
   const bool* needed = nullptr;

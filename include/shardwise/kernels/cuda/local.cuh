@@ -42,7 +42,7 @@ struct Local<Device> {
     return gpu::resident_blocks(gpu::update_kernel<Kind>);
   }
 
-  /// Enqueues one update of a list of parameters, which is in device memory, as `live` is unless it is null.
+  /// Enqueues one update. The list is in device memory. So is `live`, which replaces `settings` unless it is null.
   template <class Kind>
   static void update(const UpdateList& list, const UpdateSettings& settings, const UpdateSettings* live, int blocks,
                      CudaStream stream) {
@@ -98,7 +98,7 @@ struct Local<Device> {
                   context.stream);
   }
 
-  /// In either direction. Outside a capture, a pageable source has been read by the time that it returns.
+  /// Copies to or from the device. Outside a capture, a pageable source has been read by the time that it returns.
   static void enqueue_copy(void* to, const void* from, std::size_t bytes, CudaStream stream) {
     copy_async(to, from, bytes, stream);
   }

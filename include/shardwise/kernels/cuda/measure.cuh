@@ -16,13 +16,13 @@ struct MeasureArguments {
   TileRange tiles{};
   MeasureTask task;
   Measurement* partials = nullptr;  // one for each block
-  /// If not null, block b takes the tiles [cuts[b], cuts[b + 1]), all of one piece, and stops at its partial.
+  /// If not null, block b takes the tiles [cuts[b], cuts[b + 1]), all of one piece, and partials are not added up.
   const std::int64_t* cuts = nullptr;
   unsigned* counter = nullptr;
   Record* record = nullptr;
   Proposal proposal{};
-  bool applies_copy_factors = true;  // multiplies sketches by their copies' factors
-  bool accumulates = false;          // adds to the record
+  bool applies_copy_factors = true;
+  bool accumulates = false;  // adds to the record
 };
 
 /// Adds a thread's p-th powers relative to its largest element, so that they neither overflow nor vanish.
@@ -63,7 +63,7 @@ __device__ void add_slowly(const Tile<T>& tile, Order order, double p, Sums& sum
   is_safe_sum(sum) ? into.add({1, sum, 0}, p) : add_relative(tile, bit_cast<double>(largest), p, into);
 }
 
-/// Everything but the squares and the sketch.
+/// Adds the powers for orders other than 2, the peak and the count of zeros, as far as the task asks for them.
 template <class T>
 __device__ void add_order_and_zeros(const Tile<T>& tile, const MeasureTask& task, bool wants_order, Sums& sums) {
   if (wants_order && task.order != Order::infinity) {

@@ -156,7 +156,7 @@ class Passes final : public DevicePasses {
     return lasting_.get();
   }
 
-  /// Comes before the `enqueue` functions, with this GPU selected.
+  /// Call this before the `enqueue` functions, with this GPU selected.
   void begin(cudaStream_t stream, bool capturing) {
     resident_.upload(stream, capturing);
     if (counter_is_zero_) return;

@@ -20,8 +20,8 @@ struct ReductionPlan {
   bool aligned = false;  // every whole chunk of every operand is dense and aligned, or a broadcast
   int row_dims = 0;
   std::int64_t width = 1;
-  std::int64_t steps = 0;  // along the reduced dimension: chunks, or by columns, elements
-  int last_slots = 0;      // of the last of those chunks
+  std::int64_t steps = 0;  // the reduced extent in chunks, or in elements if `by_columns`
+  int last_slots = 0;      // how many elements the last of those chunks has
   std::int64_t steps_per_part = 1;
   std::int64_t parts = 1;
   std::int64_t strips = 1;
@@ -31,7 +31,8 @@ struct ReductionPlan {
 
   [[nodiscard]] SHARDWISE_HD int group() const { return columns * depth; }
 
-  /// `length` is that of a chunk. Each thread gets at least `fewest_steps`, unless there are fewer.
+  /// Divides the work into tasks, for chunks of `length`. Each thread gets at least `fewest_steps`, if there are
+  /// enough.
   void divide(std::int64_t rows, std::int64_t extent, int length, int fewest_steps) {
     const auto power_of_two_up_to = [](std::int64_t count, int most) {
       return 1 << top_bit(larger<std::int64_t>(1, smaller<std::int64_t>(count, most)));
@@ -98,7 +99,7 @@ __device__ V folded(Op op, V total, V value) {
   return scalar::compute(op, total, value);
 }
 
-// One instruction each, which keeps NaN.
+// Each of these is one instruction, which returns NaN if either operand is NaN.
 
 __device__ inline IeeeFloat folded(op::Maximum /*op*/, IeeeFloat total, IeeeFloat value) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(total.value) : "f"(value.value));
@@ -131,7 +132,7 @@ struct SlotTotals {
     }
   }
 
-  /// Adds this thread's chunks, which are the cursor's and every `plan.depth`-th of the `left` that start there.
+  /// Adds this thread's chunks: of the `left` chunks from the cursor on, it takes one in every `plan.depth`.
   __device__ void add_all(const Formula& formula, Cursor<Formula::inputs + 1> cursor, const ReductionPlan& plan,
                           int left, int usual_slots, int last_slots) {
     constexpr int batch = InputSizes<Formula>::total * length == packet_bytes ? 4 : ChunkShape<Formula>::batch;

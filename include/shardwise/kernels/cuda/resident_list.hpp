@@ -15,7 +15,7 @@ namespace shardwise::detail::gpu {
 /// The pieces are sorted by element type, since each type has kernels of its own.
 class ResidentList {
  public:
-  /// Never waits. It allocates only if the list is new and no earlier upload's memory is free and large enough.
+  /// This never waits. It allocates only if the list is new and no earlier upload's memory is free and large enough.
   void set(std::span<const Piece> given, std::span<const Strides> strides) {
     const std::int64_t length = sort_by_type(given);
     const std::span<const Piece> pieces = sorted_;

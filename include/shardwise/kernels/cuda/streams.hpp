@@ -8,7 +8,7 @@
 
 namespace shardwise::detail::gpu {
 
-/// Work goes on the mesh's stream, or without one, on the first tensor's.
+/// The library's work goes on the mesh's stream. If the mesh has none, it goes on the first tensor's.
 class Streams {
  public:
   explicit Streams(WorkStream* mesh) : mesh_(mesh), work_(mesh != nullptr ? mesh->stream() : nullptr) {}
@@ -87,7 +87,7 @@ class Streams {
   Event event_ = make_event();
   Event finished_ = make_event();
   bool unfinished_ = false;
-  bool in_graph_ = false;  // so a replay may be running on any stream
+  bool in_graph_ = false;  // if set, a replay may be running on any stream
   cudaStream_t unfinished_on_ = nullptr;
 };
 

@@ -27,7 +27,7 @@ struct SketchTable {
 /// Where a piece's sketch goes.
 struct SketchTarget {
   Copy copy;
-  bool applies_copy_factors;  // multiplies it by the copy's factors
+  bool applies_copy_factors;
   Measurement* total;
 };
 

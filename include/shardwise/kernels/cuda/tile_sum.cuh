@@ -86,7 +86,7 @@ __device__ bool is_ordinary_sum(double sum) {
 template <class T>
 struct PeakAndZeros {
   BitsOf<T> peak = 0;
-  int zeros = 0;  // slots with no element too
+  int zeros = 0;  // this includes the slots that have no element
 };
 
 template <class T>

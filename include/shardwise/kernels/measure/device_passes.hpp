@@ -42,7 +42,7 @@ class DevicePasses {
   /// Adds the current list to what has been measured since a call with `first`. It never waits.
   virtual void measure_more(const MeasureTask& task, bool first) = 0;
 
-  /// Measures, and in the same pass adds each piece's sums to its census. `finish_census` gives the results.
+  /// Measures, and in the same pass takes each piece's own sums, which finishing adds to `each`.
   virtual void start_census(const MeasureTask& task) = 0;
   virtual Measurement finish_census(const MeasureTask& task, Census* each) = 0;
 
@@ -55,12 +55,12 @@ class DevicePasses {
   virtual void start_edit(const Edit& edit) = 0;
   virtual void finish_edit() = 0;
 
-  /// One for each piece. Only those that have copies get a sketch.
+  /// Writes one result for each piece. Only pieces that have copies get a sketch.
   virtual void profile(Profile* profiles) = 0;
 
-  /// The buffer is in host memory. It waits.
+  /// Packs or unpacks a block with a buffer in host memory, and waits for that.
   virtual void transfer_with_host(DType type, const Transfer& transfer) = 0;
-  /// The buffer is in device memory. It only enqueues, after the latest pass.
+  /// Enqueues the same with a buffer in device memory, after the latest pass.
   virtual void enqueue_transfer(DType type, const Transfer& transfer) = 0;
 
   /// Device memory that a graph may use. It moves only if a larger one is asked for.

@@ -48,7 +48,7 @@ struct MeasureTask {
   bool census = false;
   /// A GPU may sum in compensated floats, to within 2^-39, instead of in double.
   bool allows_float_sums = false;
-  /// Hash those pieces in place of sketching them, which tells whether copies differ at all, but not by how much.
+  /// With `sketch`, hash the pieces instead, which tells whether copies differ at all, but not by how much.
   bool hashes = false;
 
   [[nodiscard]] SHARDWISE_HD bool wants_squares(const Piece& piece) const {
@@ -71,7 +71,7 @@ struct Sums {
   /// The bits, as a double, of the largest magnitude. As integers, NaN sorts above infinity. Orders other than
   /// infinity look for it only where a sum is out of range, which every non-finite element causes.
   std::uint64_t peak = 0;
-  std::int64_t zeros = 0;  // only in a census
+  std::int64_t zeros = 0;  // counted only if the task asks for `census`
 
   SHARDWISE_HD void add(const Sums& other, double p) {
     squares.add(other.squares, 2);
@@ -103,7 +103,7 @@ struct Profile {
   PowerSum squares;
 };
 
-/// One piece's own sums, or those of several.
+/// What statistics report of one tensor, or of a group of tensors.
 struct Census {
   PowerSum squares;
   std::uint64_t peak = 0;
@@ -128,7 +128,7 @@ struct Edit {
     return kind == Kind::scale && bits_of(value) == bits_of(1.0);
   }
 
-  /// Whether a product in float is right: the scale is exactly a normal float, or zero.
+  /// Whether multiplying in float gives the right result, which it does if the scale is a normal float or zero.
   [[nodiscard]] SHARDWISE_HD bool scales_in_float() const {
     const std::uint64_t bits = magnitude_bits(value);
     const bool normal = bits >= bit_cast<std::uint64_t>(0x1p-126) && bits < bit_cast<std::uint64_t>(0x1p128);

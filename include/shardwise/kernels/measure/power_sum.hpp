@@ -19,7 +19,7 @@ SHARDWISE_HD inline bool is_safe_sum(const double& sum) {
 }
 
 /// Whether a plain sum of p-th powers must be taken again, relative to its largest element.
-/// A zero needs that only where it can be an underflow.
+/// A sum of zero needs that only if its terms may have underflowed.
 SHARDWISE_HD inline bool needs_rescaling(const double& sum, bool from_f64, double p) {
   return !is_safe_sum(sum) && (!is_zero(sum) || from_f64 || p > 2);
 }

@@ -34,7 +34,7 @@ struct Agreement {
   [[nodiscard]] SHARDWISE_HD bool has(Flag flag) const { return (flags & flag) != 0; }
   SHARDWISE_HD void set(Flag flag, bool on = true) { flags |= on ? flag : 0; }
 
-  /// Of the folded record. False replicas are found only later, from its measurement.
+  /// Call this once all ranks' records are added. False replicas are found only later, from the measurement.
   [[nodiscard]] SHARDWISE_HD Fault fault() const {
     if (sends != 0) return Fault::sends_differ;
     if (has(calls_differ)) return Fault::calls_differ;
@@ -59,7 +59,7 @@ struct Record {
 /// Options that live in device memory, so that a graph's replays see their changes.
 struct LiveOptions {
   double loss_scale;
-  std::uint64_t hash;   // of all those that ranks must agree on
+  std::uint64_t hash;   // covers all the options that ranks must agree on
   std::uint64_t lists;  // what the groups' options add to `Agreement::lists`
   /// Its hash sums to zero over the ranks if their copies of the parameters and their state were equal.
   const Record* copies;
@@ -71,7 +71,7 @@ struct Proposal {
   Agreement agreement;
   const LiveOptions* live = nullptr;
 
-  /// With the live options as they are when the kernel runs.
+  /// Returns the agreement with the live options as they are when the kernel runs.
   [[nodiscard]] SHARDWISE_HD Agreement now() const {
     if (live == nullptr) return agreement;
     Agreement current = agreement;

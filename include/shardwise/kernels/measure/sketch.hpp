@@ -14,7 +14,7 @@ namespace shardwise::detail {
 inline constexpr int sketch_lanes = 16;
 inline constexpr int sketch_period = 1024;
 
-/// Pseudo-random, of either sign, with a magnitude in [0.75, 1.25) that is a multiple of 2^-17.
+/// A weight is pseudo-random, of either sign, with a magnitude in [0.75, 1.25) that is a multiple of 2^-17.
 SHARDWISE_HD constexpr float sketch_weight(int index) {
   const std::uint64_t random = hash_of(index);
   const auto steps = static_cast<std::uint32_t>(random & 0xffff);
@@ -39,8 +39,8 @@ struct Copy {
   bool operator==(const Copy&) const = default;
 };
 
-/// What a copy's hash is multiplied by before it joins the pool. The factors of a tensor's copies sum to zero. They
-/// fill the upper half of the word, so that only the hash's own 32 bits count.
+/// What a copy's hash is multiplied by before all hashes are added. The factors of a tensor's copies sum to zero.
+/// They fill the upper half of the word, so that only the hash's own 32 bits count.
 SHARDWISE_HD inline std::uint64_t hash_factor(const Copy& copy) {
   const auto of_pair = [&copy](int first) {
     return first < 0 || first + 1 >= copy.count ? 0 : (hash_of(copy.seed, first) | 1) << 32;
@@ -48,7 +48,7 @@ SHARDWISE_HD inline std::uint64_t hash_factor(const Copy& copy) {
   return of_pair(copy.index) - of_pair(copy.index - 1);
 }
 
-/// What a copy's sketch is multiplied by before it joins the pool. The factors of a tensor's copies sum to zero,
+/// What a copy's sketch is multiplied by before all are added. The factors of a tensor's copies sum to zero,
 /// so once every rank has added its own, equal copies have cancelled and differences between neighbours remain.
 template <class Weights>
 class CopyFactors {

@@ -14,6 +14,7 @@
 
 namespace shardwise {
 
+/// Borrowed memory that holds `count` elements. On CUDA, `stream` is the one on which the trainer uses it.
 struct AnyBuffer {
   void* data = nullptr;
   std::size_t count = 0;
@@ -42,15 +43,33 @@ struct AnyLayout {
   std::vector<int> stages{};
 };
 
-/// A gradient argument. The rules that types would enforce are checked by the call that uses it, on all ranks.
-class AnyView {
- public:
-  AnyView(detail::ViewData data, void (*enable)(detail::GradList&)) : data_(std::move(data)), enable_(enable) {}
+class AnyView;
 
+namespace detail {
+
+/// Another library's memory, and the extents of the local block if that library knows them.
+struct ForeignBlock {
+  AnyBuffer buffer;
+  std::span<const std::int64_t> extents{};
+  bool has_extents = false;
+  std::string problem{};
+};
+
+template <class Widest, class M>
+AnyView make_any_view(const M& mesh, const ForeignBlock& found, const AnyLayout& layout, ViewOptions options);
+
+}  // namespace detail
+
+/// A gradient argument, made by `any_view` or an adapter. The call that uses it checks, on all ranks, the rules that
+/// types would otherwise enforce.
+class AnyView {
+  template <class Widest, class M>
+  friend AnyView detail::make_any_view(const M&, const detail::ForeignBlock&, const AnyLayout&, ViewOptions);
   friend const detail::ViewData& data_of(const AnyView& view) { return view.data_; }
   friend void enable_for(const AnyView& view, detail::GradList& list) { view.enable_(list); }
 
- private:
+  AnyView(detail::ViewData data, void (*enable)(detail::GradList&)) : data_(std::move(data)), enable_(enable) {}
+
   detail::ViewData data_;
   void (*enable_)(detail::GradList&);
 };
@@ -63,7 +82,7 @@ std::span<const std::string_view> names_of(Axes<A...> /*axes*/) {
   return names;
 }
 
-/// In canonical order. `problem` gets the first rule that they break.
+/// Returns the placements in canonical order. `problem` gets the first rule that they break.
 inline std::vector<PlacementInfo> resolve(const std::vector<AnyPlacement>& given,
                                           std::span<const std::string_view> axes, int stage_axis, int dims,
                                           std::string& problem) {
@@ -90,14 +109,6 @@ inline std::vector<PlacementInfo> resolve(const std::vector<AnyPlacement>& given
   for (std::size_t i = 0; i < order.count; ++i) sorted[i] = placements[order.index[i]];
   return sorted;
 }
-
-/// What an adapter found: memory, and if it knows them, the local block's extents and strides.
-struct ForeignBlock {
-  AnyBuffer buffer;
-  std::span<const std::int64_t> extents{};
-  bool has_extents = false;
-  std::string problem{};
-};
 
 inline ViewData describe_any(const Grid& grid, std::span<const std::string_view> axes, const ForeignBlock& found,
                              const AnyLayout& layout, ViewOptions options) {
@@ -150,7 +161,7 @@ AnyView make_any_view(const M& mesh, const ForeignBlock& found, const AnyLayout&
   return {std::move(view), enable};
 }
 
-/// How many elements a buffer with these strides must have. 0 if it is empty or the strides are impossible.
+/// Returns how many elements a buffer with these strides must have, or 0 if it is empty or the strides are impossible.
 inline std::size_t reach_of(std::span<const std::int64_t> extents, std::span<const std::int64_t> strides) {
   Strides block{.dims = static_cast<int>(smaller<std::size_t>(extents.size(), max_dims))};
   std::int64_t dense = 1;
@@ -164,7 +175,8 @@ inline std::size_t reach_of(std::span<const std::int64_t> extents, std::span<con
 
 }  // namespace detail
 
-/// Describes a buffer from a config. If it may be on CUDA, call `any_view<sw::Cuda>` in a file that includes cuda.cuh.
+/// Returns a view of `buffer` as this rank's block of the tensor that `layout` describes. `options` are as for `view`.
+/// If the buffer may be on CUDA, call `any_view<sw::Cuda>` in a file that includes cuda.cuh.
 /// It neither communicates nor throws `Error`: what does not fit is reported on all ranks by the call that uses it.
 template <class Widest = Cpu, AnyMesh M>
 [[nodiscard]] AnyView any_view(const M& mesh, const AnyBuffer& buffer, const AnyLayout& layout = {},

@@ -43,8 +43,9 @@ ForeignBlock describe_dlpack(const DlTensor& tensor, CudaStream stream, ViewOpti
 
 }  // namespace detail
 
-/// Takes a `DLTensor`, `DLManagedTensor` or `DLManagedTensorVersioned` that holds this rank's block, and borrows its
-/// memory. One flagged as read-only or as a copy cannot be clipped. Otherwise as `any_view`.
+/// Returns a view that borrows the memory of a `DLTensor`, `DLManagedTensor` or `DLManagedTensorVersioned`, as this
+/// rank's block of the tensor that `layout` describes. On CUDA, `stream` is the one on which the trainer uses it. One
+/// flagged as read-only or as a copy cannot be clipped. Like `any_view`, it neither communicates nor throws `Error`.
 template <class Widest = Cpu, AnyMesh M, class DlTensor>
 [[nodiscard]] AnyView from_dlpack(const M& mesh, const DlTensor& tensor, const AnyLayout& layout = {},
                                   CudaStream stream = nullptr) {

@@ -34,7 +34,8 @@ bool indexes_its_pointer(const Mdspan& block) {
 
 }  // namespace detail
 
-/// Describes `block` as this rank's block of a tensor with the shape `global`. Otherwise as `view`.
+/// Returns a view of `block` as this rank's block of a tensor with the shape `global` and the placements `P`. Like
+/// `view`, it does not communicate, and leaves a block that does not fit to be reported by the call that uses it.
 template <class... P, class MeshAxes, class Mdspan>
 [[nodiscard]] auto from_mdspan(const Topology<MeshAxes>& mesh, const Mdspan& block, const Shape<Mdspan::rank()>& global,
                                ViewOptions options = {}) {
@@ -69,7 +70,7 @@ template <class... P, class MeshAxes, class Mdspan>
   return std::remove_const_t<decltype(result)>(std::move(data));
 }
 
-/// For layouts that need no global shape.
+/// The same for placements that shard nothing, so that the tensor's shape is the block's.
 template <class... P, class MeshAxes, class Mdspan>
 [[nodiscard]] auto from_mdspan(const Topology<MeshAxes>& mesh, const Mdspan& block) {
   detail::require_unsharded<MeshAxes, P...>();

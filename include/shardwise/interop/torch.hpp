@@ -47,9 +47,10 @@ inline ForeignBlock describe_torch(const at::Tensor& parameter, CudaStream strea
 
 }  // namespace detail
 
-/// A callable for `GradSet::add`. It holds the parameter, and looks up its gradient on each call; an undefined one
-/// counts as zeros. `layout` describes the whole of which the parameter is this rank's block. For parameters on a
-/// GPU, use `torch_grad<sw::Cuda>` in a file that includes cuda.cuh, and pass the stream of the backward pass.
+/// Returns a callable for `GradSet::add`, which holds `parameter` and looks up its gradient on each call. An undefined
+/// gradient counts as zeros. `layout` describes the whole of which the parameter is this rank's block. For parameters
+/// on a GPU, use `torch_grad<sw::Cuda>` in a file that includes cuda.cuh, and pass the stream of the backward pass.
+/// Like `any_view`, it neither communicates nor throws `Error`.
 template <class Widest = Cpu, AnyMesh M>
 [[nodiscard]] auto torch_grad(const M& mesh, at::Tensor parameter, AnyLayout layout = {}, CudaStream stream = nullptr) {
   return [mesh, parameter = std::move(parameter), layout = std::move(layout), stream] {
@@ -59,7 +60,8 @@ template <class Widest = Cpu, AnyMesh M>
   };
 }
 
-/// A set of replicated parameters' gradients, as from `module.named_parameters()`.
+/// Returns a set with the `torch_grad` of each of `parameters`, which are replicated and given as by
+/// `module.named_parameters()`. It does not communicate.
 template <class Widest = Cpu, AnyMesh M, class NamedParameters>
 [[nodiscard]] GradSet<M> torch_grads(const M& mesh, const NamedParameters& parameters, CudaStream stream = nullptr) {
   GradSet<M> set(mesh);
@@ -67,14 +69,15 @@ template <class Widest = Cpu, AnyMesh M, class NamedParameters>
   return set;
 }
 
-/// Borrows a process group's back end, such as `group->getBackend(c10::kCPU)`. For an NCCL one, pass the rank's GPU
-/// as `through`: host bytes then cross as tensors on it. NCCL has no tags, so two threads need two process groups
-/// there.
+/// A host back end over the trainer's process group. NCCL has no tags, so there two threads need two process groups.
 class TorchGroup {
  public:
   using device = Cpu;
 
-  /// CollectiveCall. Ranks must wrap a process group in the same order, since each wrapper gets a tag of its own.
+  /// Borrows `group`, such as `process_group->getBackend(c10::kCPU)`. For NCCL, pass the rank's GPU as `through`: host
+  /// bytes then cross as tensors on it. `timeout` bounds each exchange. It is collective, and ranks must wrap a group
+  /// in the same order, since each wrapper gets a tag of its own. Throws `Error` for a null group or an invalid
+  /// time-out, and `MeshFailure` if it cannot reach the other ranks.
   explicit TorchGroup(c10::intrusive_ptr<c10d::Backend> group, at::Device through = at::kCPU,
                       Timeout timeout = default_timeout)
       : group_(std::move(group)), through_(through), timeout_(detail::checked_timeout(timeout)) {
@@ -85,6 +88,7 @@ class TorchGroup {
   [[nodiscard]] int rank() const { return group_->getRank(); }
   [[nodiscard]] int size() const { return group_->getSize(); }
 
+  /// Returns once all these transfers are done. Throws `MeshFailure` if a peer is lost or the time-out passes.
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
     std::vector<std::vector<at::Tensor>> tensors;
     tensors.reserve(sends.size() + receives.size());

@@ -1,5 +1,6 @@
-// Reductions along one dimension, which the result drops. None communicates: over a sharded dimension the
-// result is `Partial`.
+// Reductions along one dimension. Each returns a new tensor without the dimension `Dim`, on the operand's device.
+// None communicates: over a sharded dimension the result is `Partial`. Each throws `Error` on this rank if a view is
+// invalid, or if an expression's shapes do not broadcast.
 #pragma once
 
 #include <cstdint>
@@ -84,48 +85,54 @@ decltype(auto) evaluated(X& x) {
 
 }  // namespace detail
 
+/// Returns the sums of `x` along `Dim`. It does not communicate, and throws as the top of this file says.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto sum(X&& x) {
   return detail::reduce_along<Dim, detail::op::Add>(x);
 }
 
-/// Over a sharded dimension, each rank's sum is divided by the whole extent, so the result is a `Partial` sum.
+/// Returns the means along `Dim`. If that is sharded, each rank's sum is divided by the whole extent, so the result is
+/// a `Partial` sum.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto mean(X&& x) {
   return detail::reduce_along<Dim, detail::op::Add>(x, 0);
 }
 
-/// Of no elements, as on a rank whose shard is empty, this is minus infinity, and `min` is infinity.
+/// Returns the largest elements along `Dim`. Where there are none, as in an empty shard, the result is minus infinity.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto max(X&& x) {
   return detail::reduce_along<Dim, detail::op::Maximum>(x);
 }
 
+/// Returns the smallest elements along `Dim`. Where there are none, the result is infinity.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto min(X&& x) {
   return detail::reduce_along<Dim, detail::op::Minimum>(x);
 }
 
+/// Returns the sums along `Dim` of `a * b`. One of the two may be a number or a plain buffer.
 template <int Dim, class A, class B>
-  requires detail::OperandPair<A, B>
+  requires OperandPair<A, B>
 [[nodiscard]] auto dot(A&& a, B&& b) {
   return sum<Dim>(a * b);
 }
 
-/// Counts are f64.
+/// Returns how many elements along `Dim` are zero, as an f64 tensor.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto count_zeros(X&& x) {
   const auto& value = detail::evaluated(x);
   return detail::reduce_along<Dim, detail::op::Add, double>(detail::mark_zeros(value));
 }
 
+/// Returns how many elements along `Dim` are infinite or NaN, as an f64 tensor.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto count_non_finite(X&& x) {
   const auto& value = detail::evaluated(x);
   return detail::reduce_along<Dim, detail::op::Add, double>(detail::mark_non_finite(value));
 }
 
-/// Not linear, so the dimension must not be sharded.
+/// Returns the sums of squared deviations from the mean along `Dim`, divided by its extent minus `correction`.
+/// That is not linear, so `Dim` must not be sharded. It also throws `Error` for a negative `correction`.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto variance(X&& x, int correction = 1) {
   if constexpr (detail::require_dim<HasDim<X, Dim>>() && detail::require_whole<WholeAlong<X, Dim>>()) {
@@ -136,7 +143,7 @@ template <int Dim, TensorLike X>
   }
 }
 
-/// For p > 0 or `inf`. Not linear, so the dimension must not be sharded.
+/// Returns the p-norms along `Dim`, which must not be sharded. It also throws `Error` unless p > 0. p may be `inf`.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto norm(X&& x, const double& p = 2) {
   if constexpr (detail::require_dim<HasDim<X, Dim>>() && detail::require_whole<WholeAlong<X, Dim>>()) {

@@ -1,5 +1,9 @@
-// Reductions of a whole tensor to a number. Each is collective over the ranks of one stage, counts each element
-// once, and gives all of them the same result. Sums are taken in double.
+// Reductions of a whole tensor to a number.
+//
+// Each is collective over the ranks of one stage of `mesh`, counts each element once, and gives all of them the same
+// result. That is a float, or a double for f64, unless the template argument `Real` names a type. Sums are taken in
+// double, and an expression is computed in the same pass. Each throws `Error` on all ranks if an operand is invalid, if
+// the ranks' calls differ, or if replicas do, and `MeshFailure` if a peer is lost.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +13,7 @@
 #include "../agreement/collective_call.hpp"
 #include "../math/pointwise.hpp"
 #include "../norm/grad_norm.hpp"
+#include "item.hpp"
 
 namespace shardwise {
 namespace detail {
@@ -164,45 +169,49 @@ auto mark_non_finite(X& x) {
   return combine(op::IsNonFinite{limit}, x);
 }
 
+}  // namespace detail
+
+/// A view, a tensor, an expression, or a plain buffer, which counts as replicated.
 template <class X>
 concept Reducible = TensorLike<X> || PlainBuffer<X>;
 
-}  // namespace detail
-
-/// The result is a float, or a double for f64, unless `Real` names one. An expression is reduced in the same pass.
-template <class Real = void, AnyMesh M, detail::Reducible X>
+/// Returns the sum of the elements of `x`. It is collective, and throws as the top of this file says.
+template <class Real = void, AnyMesh M, Reducible X>
 [[nodiscard]] auto sum(const M& mesh, X&& x) {
   return static_cast<detail::NumberFor<Real, X&>>(detail::reduce_whole<detail::op::Add>(mesh, "sum", x).value);
 }
 
-/// NaN if there are no elements.
-template <class Real = void, AnyMesh M, detail::Reducible X>
+/// Returns the mean of the elements of `x`, or NaN if there are none. It communicates and throws as `sum` does.
+template <class Real = void, AnyMesh M, Reducible X>
 [[nodiscard]] auto mean(const M& mesh, X&& x) {
   const detail::Total total = detail::reduce_whole<detail::op::Add>(mesh, "mean", x);
   return static_cast<detail::NumberFor<Real, X&>>(total.value / total.count);
 }
 
-/// NaN if any element is. Throws `Error` if there are none.
-template <class Real = void, AnyMesh M, detail::Reducible X>
+/// Returns the largest element of `x`, or NaN if any is NaN. It communicates and throws as `sum` does, and also throws
+/// `Error` if there are no elements.
+template <class Real = void, AnyMesh M, Reducible X>
 [[nodiscard]] auto max(const M& mesh, X&& x) {
   return detail::extreme<detail::op::Maximum, Real>(mesh, "max", x);
 }
 
-template <class Real = void, AnyMesh M, detail::Reducible X>
+/// Returns the smallest element of `x`, and is otherwise like `max`.
+template <class Real = void, AnyMesh M, Reducible X>
 [[nodiscard]] auto min(const M& mesh, X&& x) {
   return detail::extreme<detail::op::Minimum, Real>(mesh, "min", x);
 }
 
-/// The sum of the elementwise products.
-template <class Real = void, AnyMesh M, detail::Reducible A, detail::Reducible B>
+/// Returns the sum of the elementwise products of `a` and `b`. It communicates and throws as `sum` does.
+template <class Real = void, AnyMesh M, Reducible A, Reducible B>
 [[nodiscard]] auto dot(const M& mesh, A&& a, B&& b) {
   const auto products = detail::combine(detail::op::Multiply{}, a, b);
   return static_cast<detail::NumberFor<Real, decltype((products))>>(
       detail::reduce_whole<detail::op::Add>(mesh, "dot", products).value);
 }
 
-/// Divides by n - correction. It takes two passes, so a large mean costs no accuracy.
-template <class Real = void, AnyMesh M, detail::Reducible X>
+/// Returns the sum of squared deviations from the mean, divided by the number of elements minus `correction`. It takes
+/// two collective sums, so a large mean costs no accuracy. It throws as `sum` does, and for a negative `correction`.
+template <class Real = void, AnyMesh M, Reducible X>
 [[nodiscard]] auto variance(const M& mesh, X&& x, int correction = 1) {
   const detail::Total total = detail::reduce_whole<detail::op::Add>(mesh, "variance", x, {.correction = correction});
   if (correction < 0) detail::fail({"variance: the correction must be 0 or more, but is ", correction});
@@ -211,25 +220,28 @@ template <class Real = void, AnyMesh M, detail::Reducible X>
   return static_cast<detail::NumberFor<Real, X&>>(squares / detail::larger(0.0, total.count - correction));
 }
 
-template <AnyMesh M, detail::Reducible X>
+/// Returns how many elements are zero, after rounding as `eval` would. It communicates and throws as `sum` does.
+template <AnyMesh M, Reducible X>
 [[nodiscard]] std::int64_t count_zeros(const M& mesh, X&& x) {
   using C = detail::NumberFor<void, X&>;
   return static_cast<std::int64_t>(
       detail::reduce_whole<detail::op::Add, C>(mesh, "count_zeros", detail::mark_zeros(x)).value);
 }
 
-template <AnyMesh M, detail::Reducible X>
+/// Returns how many elements are infinite or NaN, like `count_zeros`. Replicas may differ: one such element in any copy
+/// makes the result positive.
+template <AnyMesh M, Reducible X>
 [[nodiscard]] std::int64_t count_non_finite(const M& mesh, X&& x) {
   using C = detail::NumberFor<void, X&>;
-  return static_cast<std::int64_t>(detail::reduce_whole<detail::op::Add, C>(mesh, "count_non_finite",
-                                                                            detail::mark_non_finite(x),
-                                                                            {.counts_non_finite = true})
-                                       .value);
+  const auto marks = detail::mark_non_finite(x);
+  return static_cast<std::int64_t>(
+      detail::reduce_whole<detail::op::Add, C>(mesh, "count_non_finite", marks, {.counts_non_finite = true}).value);
 }
 
-/// The p-norm of one tensor, as exact as `grad_norm`, but within a stage.
+/// Returns the p-norm of `x`, for p > 0 or `inf`. It is as exact as `grad_norm` and throws as that does, but is
+/// collective only within a stage.
 template <class Real = void, AnyMesh M, class X>
-  requires(AnyTensor<X> || detail::PlainBuffer<X>)
+  requires(AnyTensor<X> || PlainBuffer<X>)
 [[nodiscard]] auto norm(const M& mesh, X&& x, const double& p = 2) {
   using Result = detail::NumberFor<Real, X&>;
   detail::require_routes<M, X&>();
@@ -241,25 +253,6 @@ template <class Real = void, AnyMesh M, class X>
                 [&](detail::GradList& list) { detail::Collector{list, {.is_gradient = false}}.add(x); });
     return detail::result_of<Result>(detail::take_norm({call, table, &ranks.channel(), &ranks.state})).norm;
   });
-}
-
-/// Every rank holds its whole value.
-template <class X>
-concept Readable = (detail::LayoutSpec::of<typename X::layout>().count == 0);
-
-/// The value of a tensor with one element. It does not communicate; on CUDA it waits for the tensor's stream.
-template <AnyTensor X>
-[[nodiscard]] auto item(const X& x) {
-  static_assert(Readable<X>,
-                "shardwise: a pending or sharded value cannot be read as a number; call sw::all_reduce or "
-                "sw::redistribute first.");
-  using T = detail::Number<dtype_of<typename X::element_type>>;
-  const detail::ViewData& data = data_of(x);
-  detail::require_sound(data);
-  if (data.count != 1) detail::fail({"item: ", detail::label_of(data), " should have one element"});
-  T value;
-  detail::Local<typename X::device>::copy_with_host(&value, data.memory.data, sizeof value, data.memory.stream);
-  return static_cast<detail::ComputeType<T>>(value);
 }
 
 }  // namespace shardwise

@@ -34,8 +34,8 @@ class Share {
       : list_(list),
         from_(list.length / workers * worker),
         to_(worker + 1 == workers ? list.length : list.length / workers * (worker + 1)),
-        first_(list.index_at(from_)),
-        last_(list.count == 0 ? -1 : list.index_at(to_)) {}
+        first_(index_at(list.pieces, list.count, from_)),
+        last_(list.count == 0 ? -1 : index_at(list.pieces, list.count, to_)) {}
 
   [[nodiscard]] int first() const { return first_; }
   [[nodiscard]] int last() const { return last_; }

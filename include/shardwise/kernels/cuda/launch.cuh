@@ -1,9 +1,7 @@
-// How kernels are launched, and how calls show in a profiler.
+// How kernels are launched.
 //
 // Each kernel is a template that takes one struct of arguments, so a file compiles only the kernels that it uses.
 #pragma once
-
-#include <nvtx3/nvToolsExt.h>
 
 #include "../../core/cuda_runtime.hpp"
 #include "tiling.hpp"
@@ -37,18 +35,5 @@ __device__ inline int thread_number() { return static_cast<int>(threadIdx.x); }
 
 /// This thread's number in its launch.
 __device__ inline std::int64_t global_thread_number() { return std::int64_t{blockIdx.x} * block_threads + threadIdx.x; }
-
-// NVTX_DISABLE compiles these away.
-inline void begin_range([[maybe_unused]] const char* name) {
-#if !defined(NVTX_DISABLE)
-  nvtxRangePushA(name);
-#endif
-}
-
-inline void end_range() {
-#if !defined(NVTX_DISABLE)
-  nvtxRangePop();
-#endif
-}
 
 }  // namespace shardwise::detail::gpu

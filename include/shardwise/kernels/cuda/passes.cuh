@@ -1,6 +1,8 @@
 // The GPU's passes over a list of pieces: its scratch memory, and its launches.
 #pragma once
 
+#include <nvtx3/nvToolsExt.h>
+
 #include <cstddef>
 #include <cstring>
 #include <memory>
@@ -48,8 +50,10 @@ class Passes final : public DevicePasses {
 
   MemoryLocation locate(const void* pointer) override { return locate_memory(pointer); }
   int gpu() override { return gpu_; }
-  void begin_range(const char* name) override { gpu::begin_range(name); }
-  void end_range() override { gpu::end_range(); }
+#if !defined(NVTX_DISABLE)
+  void begin_range(const char* name) override { nvtxRangePushA(name); }
+  void end_range() override { nvtxRangePop(); }
+#endif
 
   void enable(const DeviceKernelTable& table) override {
     for (int type = 0; type < dtype_count; ++type) {

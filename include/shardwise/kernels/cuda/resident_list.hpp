@@ -1,6 +1,7 @@
 // Keeps a list of pieces in device memory, uploading it only when it changes.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstring>
 #include <span>
@@ -82,13 +83,8 @@ class ResidentList {
     if (bytes_ != pieces.size_bytes() + strides.size_bytes() || list_.count != static_cast<int>(pieces.size()))
       return false;
     const std::byte* staged = uploads_[current_].staged.get();
-    for (std::size_t i = 0; i < pieces.size(); ++i) {
-      if (reinterpret_cast<const Piece*>(staged)[i] != pieces[i]) return false;
-    }
-    for (std::size_t i = 0; i < strides.size(); ++i) {
-      if (reinterpret_cast<const Strides*>(staged + pieces.size_bytes())[i] != strides[i]) return false;
-    }
-    return true;
+    return std::equal(pieces.begin(), pieces.end(), reinterpret_cast<const Piece*>(staged)) &&
+           std::equal(strides.begin(), strides.end(), reinterpret_cast<const Strides*>(staged + pieces.size_bytes()));
   }
 
   // Kernels that still read an upload's device memory come before its next use in stream order.

@@ -26,9 +26,9 @@ class DevicePasses {
   virtual MemoryLocation locate(const void* pointer) = 0;
   virtual int gpu() = 0;
 
-  /// Opens and closes a range for profilers. `name` ends in a null.
-  virtual void begin_range(const char* name) = 0;
-  virtual void end_range() = 0;
+  /// These open and close a range for profilers, unless NVTX_DISABLE is defined.
+  virtual void begin_range(const char* /*name*/) {}
+  virtual void end_range() {}
 
   virtual void enable(const DeviceKernelTable& kernels) = 0;
 

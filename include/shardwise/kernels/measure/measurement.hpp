@@ -31,10 +31,6 @@ struct PieceList {
   const Strides* strides = nullptr;
   int count = 0;
   std::int64_t length = 0;
-
-  [[nodiscard]] SHARDWISE_HD int index_at(std::int64_t position) const {
-    return detail::index_at(pieces, count, position);
-  }
 };
 
 enum class Order : std::uint8_t { one, two, infinity, other };

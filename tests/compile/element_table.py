@@ -12,6 +12,7 @@ ROW = (
     "#undef SHARDWISE_ELEMENT",
     "using e6m9 = detail::Float16<detail::Format<6, 9>>;\nSHARDWISE_ELEMENT(e6m9, e6m9, e6m9::format)",
 )
+CASES = [([ENUMERATOR], "a DType has no row"), ([ENUMERATOR, ROW], "add this element type's conversion")]
 PROGRAM = """#include "kernels/arithmetic/scalar.hpp"
 namespace sw = shardwise;
 using Last = sw::detail::Number<sw::DType{sw::detail::dtype_count - 1}>;
@@ -32,7 +33,7 @@ def first_error(*edits):
 
 
 problems = [f"the unchanged headers do not build: {error}"] if (error := first_error()) is not None else []
-for edits, expected in [([ENUMERATOR], "a DType has no row"), ([ENUMERATOR, ROW], "add this element type's conversion")]:
+for edits, expected in CASES:
     if f"shardwise: {expected}" not in ((error := first_error(*edits)) or ""):
         problems.append(f"a fifth DType should say '{expected}', but says: {error}")
 print(*problems, f"3 checks, {len(problems)} problems", sep="\n")

@@ -14,6 +14,7 @@
 
 namespace shardwise {
 
+/// Borrowed memory that holds `count` elements. On CUDA, `stream` is the one on which the trainer uses it.
 struct AnyBuffer {
   void* data = nullptr;
   std::size_t count = 0;
@@ -42,15 +43,33 @@ struct AnyLayout {
   std::vector<int> stages{};
 };
 
-/// A gradient argument. The rules that types would enforce are checked by the call that uses it, on all ranks.
-class AnyView {
- public:
-  AnyView(detail::ViewData data, void (*enable)(detail::GradList&)) : data_(std::move(data)), enable_(enable) {}
+class AnyView;
 
+namespace detail {
+
+/// Another library's memory, and the extents of the local block if that library knows them.
+struct ForeignBlock {
+  AnyBuffer buffer;
+  std::span<const std::int64_t> extents{};
+  bool has_extents = false;
+  std::string problem{};
+};
+
+template <class Widest, class M>
+AnyView make_any_view(const M& mesh, const ForeignBlock& found, const AnyLayout& layout, ViewOptions options);
+
+}  // namespace detail
+
+/// A gradient argument, made by `any_view` or an adapter. The call that uses it checks, on all ranks, the rules that
+/// types would otherwise enforce.
+class AnyView {
+  template <class Widest, class M>
+  friend AnyView detail::make_any_view(const M&, const detail::ForeignBlock&, const AnyLayout&, ViewOptions);
   friend const detail::ViewData& data_of(const AnyView& view) { return view.data_; }
   friend void enable_for(const AnyView& view, detail::GradList& list) { view.enable_(list); }
 
- private:
+  AnyView(detail::ViewData data, void (*enable)(detail::GradList&)) : data_(std::move(data)), enable_(enable) {}
+
   detail::ViewData data_;
   void (*enable_)(detail::GradList&);
 };
@@ -63,7 +82,7 @@ std::span<const std::string_view> names_of(Axes<A...> /*axes*/) {
   return names;
 }
 
-/// In canonical order. `problem` gets the first rule that they break.
+/// Returns the placements in canonical order. `problem` gets the first rule that they break.
 inline std::vector<PlacementInfo> resolve(const std::vector<AnyPlacement>& given,
                                           std::span<const std::string_view> axes, int stage_axis, int dims,
                                           std::string& problem) {
@@ -91,15 +110,7 @@ inline std::vector<PlacementInfo> resolve(const std::vector<AnyPlacement>& given
   return sorted;
 }
 
-/// What an adapter found: memory, and if it knows them, the local block's extents and strides.
-struct Described {
-  AnyBuffer buffer;
-  std::span<const std::int64_t> extents{};
-  bool has_extents = false;
-  std::string problem{};
-};
-
-inline ViewData describe_any(const Grid& grid, std::span<const std::string_view> axes, const Described& found,
+inline ViewData describe_any(const Grid& grid, std::span<const std::string_view> axes, const ForeignBlock& found,
                              const AnyLayout& layout, ViewOptions options) {
   const AnyBuffer& buffer = found.buffer;
   const auto length = static_cast<std::int64_t>(buffer.count);
@@ -107,12 +118,13 @@ inline ViewData describe_any(const Grid& grid, std::span<const std::string_view>
   if (shape.empty()) shape = found.has_extents ? found.extents : std::span(&length, 1);
   std::string problem = found.problem;
   if (shape.size() > max_dims) problem = text({"has ", shape.size(), " dimensions, but the most is ", max_dims});
-  if (buffer.dtype > DType::f64) problem = "has no known element type";
+  const bool has_known_type = static_cast<int>(buffer.dtype) < dtype_count;
+  if (!has_known_type) problem = "has no known element type";
   const auto placements = std::make_shared<std::vector<PlacementInfo>>();
   if (problem.empty())
     *placements = resolve(layout.placements, axes, grid.stage_axis, static_cast<int>(shape.size()), problem);
   if (options.stages.empty() && problem.empty()) options.stages = layout.stages;
-  const DType type = smaller(buffer.dtype, DType::f64);
+  const DType type = has_known_type ? buffer.dtype : DType::f64;
   ViewData view(grid, *placements, shape.first(smaller<std::size_t>(shape.size(), max_dims)), type, options);
   view.placements_owner = placements;
   if (!problem.empty()) {
@@ -131,17 +143,14 @@ inline ViewData describe_any(const Grid& grid, std::span<const std::string_view>
 
 template <class Device>
 auto enabler_for(DType type, bool pending) {
-  using Enable = void (*)(GradList&);
-  constexpr Enable table[][2] = {{enable<float, Device, false>, enable<float, Device, true>},
-                                 {enable<bf16, Device, false>, enable<bf16, Device, true>},
-                                 {enable<f16, Device, false>, enable<f16, Device, true>},
-                                 {enable<double, Device, false>, enable<double, Device, true>}};
-  return table[static_cast<int>(type)][pending ? 1 : 0];
+  return with_number(type, [pending](auto number) {
+    return pending ? &enable<decltype(number), Device, true> : &enable<decltype(number), Device, false>;
+  });
 }
 
 /// `Widest` is `Cuda` if the memory may be there.
 template <class Widest, class M>
-AnyView make_any_view(const M& mesh, const Described& found, const AnyLayout& layout, ViewOptions options) {
+AnyView make_any_view(const M& mesh, const ForeignBlock& found, const AnyLayout& layout, ViewOptions options) {
   ViewData view = describe_any(grid_of(mesh), names_of(typename M::axes{}), found, layout, std::move(options));
   const bool on_cuda = view.memory.on_cuda;
   if (on_cuda && std::is_same_v<Widest, Cpu>)
@@ -152,7 +161,7 @@ AnyView make_any_view(const M& mesh, const Described& found, const AnyLayout& la
   return {std::move(view), enable};
 }
 
-/// How many elements a buffer with these strides must have. 0 if it is empty or the strides are impossible.
+/// Returns how many elements a buffer with these strides must have, or 0 if it is empty or the strides are impossible.
 inline std::size_t reach_of(std::span<const std::int64_t> extents, std::span<const std::int64_t> strides) {
   Strides block{.dims = static_cast<int>(smaller<std::size_t>(extents.size(), max_dims))};
   std::int64_t dense = 1;
@@ -166,7 +175,8 @@ inline std::size_t reach_of(std::span<const std::int64_t> extents, std::span<con
 
 }  // namespace detail
 
-/// Describes a buffer from a config. If it may be on CUDA, call `any_view<sw::Cuda>` in a file that includes cuda.cuh.
+/// Returns a view of `buffer` as this rank's block of the tensor that `layout` describes. `options` are as for `view`.
+/// If the buffer may be on CUDA, call `any_view<sw::Cuda>` in a file that includes cuda.cuh.
 /// It neither communicates nor throws `Error`: what does not fit is reported on all ranks by the call that uses it.
 template <class Widest = Cpu, AnyMesh M>
 [[nodiscard]] AnyView any_view(const M& mesh, const AnyBuffer& buffer, const AnyLayout& layout = {},

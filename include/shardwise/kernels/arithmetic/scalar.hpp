@@ -13,7 +13,6 @@
 
 namespace shardwise::detail::scalar {
 
-/// For f32, bf16 and f16.
 template <class T>
 SHARDWISE_HD float to_float(BitsOf<T> bits) {
   if constexpr (std::is_same_v<T, f16>) {
@@ -25,6 +24,8 @@ SHARDWISE_HD float to_float(BitsOf<T> bits) {
     return f16::from_bits(bits);
 #endif
   } else {
+    static_assert(std::is_same_v<T, bf16> || std::is_same_v<T, float>,
+                  "shardwise: add this element type's conversion here.");
     return bit_cast<float>(static_cast<std::uint32_t>(bits) << (32 - 8 * sizeof(T)));
   }
 }
@@ -39,6 +40,7 @@ SHARDWISE_HD BitsOf<T> from_float(float value) {
     if constexpr (std::is_same_v<T, f16>) {
       asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     } else {
+      static_assert(std::is_same_v<T, bf16>, "shardwise: add this element type's conversion here.");
       asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     }
     return bits;
@@ -72,6 +74,7 @@ SHARDWISE_HD BitsOf<T> from_double(double value) {
     asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(value));
     return bits;
   } else {
+    static_assert(std::is_same_v<T, bf16>, "shardwise: add this element type's conversion here.");
 #if __CUDA_ARCH__ >= 900
     std::uint16_t bits;
     asm("cvt.rn.bf16.f64 %0, %1;" : "=h"(bits) : "d"(value));
@@ -130,13 +133,13 @@ SHARDWISE_HD To as(From value) {
   return bit_cast<To>(value);
 }
 
-/// For constants of the source, which the compiler converts.
+/// Use this for literal constants, which the compiler converts.
 template <class V = double>
 SHARDWISE_HD V splat(double value) {
   return V{static_cast<LaneOf<V>>(value)};
 }
 
-/// For numbers that are known only at run time, and may round to a subnormal float.
+/// Use this for numbers that are known only at run time, since they may round to a subnormal float.
 template <class V>
 SHARDWISE_HD V splat_variable(double value) {
   return as<V>(from_double<LaneOf<V>>(value));
@@ -150,26 +153,27 @@ SHARDWISE_HD V narrowed(double first, double /*second*/) {
 SHARDWISE_HD inline double multiply_add(double a, double b, double c) { return a * b + c; }
 
 template <class V>
-SHARDWISE_HD V pinned(V value) {
+SHARDWISE_HD V opaque(V value) {
   if constexpr (std::is_same_v<V, double>) {
-    return opaque(value);
+    return detail::opaque(value);
   } else {
-    return bit_cast<V>(static_cast<BitsOf<V>>(opaque(std::uint64_t{bit_cast<BitsOf<V>>(value)})));
+    return bit_cast<V>(static_cast<BitsOf<V>>(detail::opaque(std::uint64_t{bit_cast<BitsOf<V>>(value)})));
   }
 }
 
-/// Never fused with a sum. ptxas would fuse across `pinned`, unless the instruction names its rounding.
+/// A product that is never fused with a sum. ptxas would fuse across `opaque`, unless the instruction names its
+/// rounding.
 template <class V>
 SHARDWISE_HD V rounded_product(V a, V b) {
 #if defined(__CUDA_ARCH__)
   if constexpr (std::is_same_v<V, double>) return __dmul_rn(a, b);
 #endif
-  return pinned(pinned(a) * b);
+  return opaque(opaque(a) * b);
 }
 
 template <class V>
 SHARDWISE_HD V rounded_quotient(V a, V b) {
-  return pinned(a / b);
+  return opaque(a / b);
 }
 
 template <class V>
@@ -214,7 +218,7 @@ SHARDWISE_HD V each_lane(const Function& function, Values... values) {
 }
 
 template <std::size_t Bytes>
-SHARDWISE_HD void prefetch_ahead(const void* /*at*/, int /*lead*/) {}
+SHARDWISE_HD void prefetch_ahead(const void* /*at*/, int /*bytes*/) {}
 
 #define SHARDWISE_KERNEL SHARDWISE_HD inline
 // clang-format off: each part uses those above it

@@ -8,11 +8,11 @@ namespace shardwise::detail::baseline {
 #define SHARDWISE_KERNEL inline
 inline constexpr int vector_bytes = 16;
 #include "vectors.inl"
-// After the types.
+// This comes second, because it uses the vector types.
 #include "portable.inl"
 
 template <class V>
-SHARDWISE_KERNEL V pinned(V vector) {
+SHARDWISE_KERNEL V opaque(V vector) {
 #if defined(__x86_64__)
   asm("" : "+x"(vector));
 #else

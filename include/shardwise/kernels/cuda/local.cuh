@@ -56,11 +56,12 @@ struct Local<Device> {
     return gpu::resident_blocks(gpu::update_kernel<Kind>);
   }
 
-  /// Enqueues one update of a list of parameters, which is in device memory, as `live` is unless it is null.
+  /// Enqueues one update. The list is in device memory. So is `live`, which replaces `settings` unless it is null.
   template <class Kind>
   static void update(const UpdateList& list, const UpdateSettings& settings, const UpdateSettings* live, int blocks,
                      CudaStream stream) {
-    gpu::launch(gpu::update_kernel<Kind>, {list, settings, live}, smaller<std::int64_t>(list.tiles, blocks), stream);
+    gpu::launch(gpu::update_kernel<Kind>, {.list = list, .settings = settings, .live = live},
+                smaller<std::int64_t>(list.tiles, blocks), stream);
   }
 
   static void zero(void* data, std::size_t bytes, CudaStream stream) {
@@ -90,7 +91,8 @@ struct Local<Device> {
   template <class C, class Op, class Formula>
   static void reduce(const Formula& formula, Space<Formula::inputs + 1>& space, const ExecContext& context,
                      double* total) {
-    gpu::enqueue_reduction<C, Op, double, Formula, gpu::Unchanged>(formula, space, true, {total, {}}, context.stream);
+    gpu::enqueue_reduction<C, Op, double, Formula, gpu::Unchanged>(formula, space, true, {.out = total, .finish = {}},
+                                                                   context.stream);
   }
 
   template <class C, class Op, class Out, class Formula, class Finish>
@@ -99,16 +101,18 @@ struct Local<Device> {
     for (int dim = 0; dim + 1 < space.dims; ++dim) {
       if (space.extent[dim] == 0) return;
     }
-    gpu::enqueue_reduction<C, Op, Out, Formula, Finish>(formula, space, false, {out, finish}, context.stream);
+    gpu::enqueue_reduction<C, Op, Out, Formula, Finish>(formula, space, false, {.out = out, .finish = finish},
+                                                        context.stream);
   }
 
   template <class Work>
   static void for_each(std::int64_t count, std::int64_t /*bytes*/, const Work& work, const ExecContext& context) {
     if (count > 0)
-      gpu::launch(gpu::each_kernel<Work>, {work, count}, ceil_div(count, gpu::block_threads), context.stream);
+      gpu::launch(gpu::each_kernel<Work>, {.work = work, .count = count}, ceil_div(count, gpu::block_threads),
+                  context.stream);
   }
 
-  /// In either direction. Outside a capture, a pageable source has been read by the time that it returns.
+  /// Copies to or from the device. Outside a capture, a pageable source has been read by the time that it returns.
   static void enqueue_copy(void* to, const void* from, std::size_t bytes, CudaStream stream) {
     copy_async(to, from, bytes, stream);
   }

@@ -20,8 +20,8 @@ struct ReductionPlan {
   bool aligned = false;  // every whole chunk of every operand is dense and aligned, or a broadcast
   int row_dims = 0;
   std::int64_t width = 1;
-  std::int64_t steps = 0;  // along the reduced dimension: chunks, or by columns, elements
-  int last_slots = 0;      // of the last of those chunks
+  std::int64_t steps = 0;  // the reduced extent in chunks, or in elements if `by_columns`
+  int last_slots = 0;      // how many elements the last of those chunks has
   std::int64_t steps_per_part = 1;
   std::int64_t parts = 1;
   std::int64_t strips = 1;
@@ -31,7 +31,8 @@ struct ReductionPlan {
 
   [[nodiscard]] SHARDWISE_HD int group() const { return columns * depth; }
 
-  /// `length` is that of a chunk. Each thread gets at least `fewest_steps`, unless there are fewer.
+  /// Divides the work into tasks, for chunks of `length`. Each thread gets at least `fewest_steps`, if there are
+  /// enough.
   void divide(std::int64_t rows, std::int64_t extent, int length, int fewest_steps) {
     const auto power_of_two_up_to = [](std::int64_t count, int most) {
       return 1 << top_bit(larger<std::int64_t>(1, smaller<std::int64_t>(count, most)));
@@ -98,7 +99,7 @@ __device__ V folded(Op op, V total, V value) {
   return scalar::compute(op, total, value);
 }
 
-// One instruction each, which keeps NaN.
+// Each of these is one instruction, which returns NaN if either operand is NaN.
 
 __device__ inline IeeeFloat folded(op::Maximum /*op*/, IeeeFloat total, IeeeFloat value) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(total.value) : "f"(value.value));
@@ -123,7 +124,7 @@ struct SlotTotals {
     for (Total& total : of_slot) total = scalar::identity_of<Total>(Op{});
   }
 
-  __device__ void add(const Formula& formula, const Loaded<Formula, length>& inputs, int valid_slots) {
+  __device__ void add(const Formula& formula, const LoadedInputs<Formula, length>& inputs, int valid_slots) {
 #pragma unroll
     for (int slot = 0; slot < length; ++slot) {
       const auto value = static_cast<Total>(inputs.template value<scalar::VectorOf<C>>(formula, slot));
@@ -131,7 +132,7 @@ struct SlotTotals {
     }
   }
 
-  /// Adds this thread's chunks, which are the cursor's and every `plan.depth`-th of the `left` that start there.
+  /// Adds this thread's chunks: of the `left` chunks from the cursor on, it takes one in every `plan.depth`.
   __device__ void add_all(const Formula& formula, Cursor<Formula::inputs + 1> cursor, const ReductionPlan& plan,
                           int left, int usual_slots, int last_slots) {
     constexpr int batch = InputSizes<Formula>::total * length == packet_bytes ? 4 : ChunkShape<Formula>::batch;
@@ -140,7 +141,7 @@ struct SlotTotals {
 #pragma unroll 1
     for (; plan.aligned && usual_slots == length && left > batch * plan.depth - (last_slots == length ? plan.depth : 0);
          left -= batch * plan.depth) {
-      Loaded<Formula, length> inputs[batch];
+      LoadedInputs<Formula, length> inputs[batch];
 #pragma unroll
       for (auto& loaded : inputs) {
         loaded.load(AlignedCursor<Formula::inputs + 1>{cursor});
@@ -151,7 +152,7 @@ struct SlotTotals {
     }
 #pragma unroll 1
     for (; left > 0; left -= plan.depth) {
-      Loaded<Formula, length> inputs;
+      LoadedInputs<Formula, length> inputs;
       cursor.valid = {0, left == 1 ? last_slots : usual_slots};
       inputs.load(cursor);
       cursor.advance(plan.row_dims, distance);
@@ -264,9 +265,10 @@ void enqueue_reduction(const Formula& formula, Space<Formula::inputs + 1> space,
   const std::int64_t totals = to_one ? 1 : rows;
   const Storage partials = allocate_from_pool(parts > 1 ? totals * parts * plan.width * sizeof(double) : 0, stream);
   const ReductionTarget<Out, Finish> first_target{target.out, target.finish, static_cast<double*>(partials.get())};
-  launch(reduce_kernel<C, Op, Out, Formula, Finish>, {formula, space, plan, first_target}, plan.blocks(), stream);
+  launch(reduce_kernel<C, Op, Out, Formula, Finish>,
+         {.formula = formula, .space = space, .plan = plan, .target = first_target}, plan.blocks(), stream);
   if (parts == 1) return;
-  const Operand of_parts{partials.get(), 0, sizeof(double), {parts * plan.width, 1, plan.width}};
+  const Operand of_parts{.data = partials.get(), .size = sizeof(double), .stride = {parts * plan.width, 1, plan.width}};
   constexpr int steps_worth_a_launch = 32;
   enqueue_reduction<double, Op>(Input<double>{}, Space<2>{3, {totals, plan.width, parts}, {{}, of_parts}}, false,
                                 target, stream, steps_worth_a_launch);

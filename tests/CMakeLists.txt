@@ -129,6 +129,8 @@ foreach(compiler g++ clang++-22)
 endforeach()
 
 add_check(layers COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/compile/layers.py)
+add_check(element_table COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/compile/element_table.py
+          ${CMAKE_CXX_COMPILER})
 add_check(snippets COMMAND Python3::Interpreter ${PROJECT_SOURCE_DIR}/scripts/snippets.py --check)
 add_check(gpu_script COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/gpu_script.py)
 add_check(packaging COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/packaging/check.sh)

@@ -29,4 +29,5 @@
 #include "norm/grad_set.hpp"
 #include "norm/scale_grads.hpp"
 #include "reductions/along.hpp"
+#include "reductions/item.hpp"
 #include "reductions/whole.hpp"

@@ -7,7 +7,7 @@
 TEST_CASE("blocks are reported exactly when they share a byte") {
   std::mt19937 random(3);
   const auto pick = [&](int low, int choices) { return static_cast<int>(low + random() % choices); };
-  sw::detail::Array<sw::detail::Keyed> scratch;
+  sw::detail::Array<sw::detail::KeyedIndex> scratch;
   int wrong = 0;
   for (int trial = 0; trial < 3000; ++trial) {
     std::vector<sw::detail::Footprint> blocks;

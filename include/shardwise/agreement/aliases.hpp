@@ -14,7 +14,7 @@ class Aliases {
   void find(const Array<Entry>& entries, Problems& problems) {
     if (ascend_without_touching(entries)) return;
     originals_.resize(entries.size());
-    Keyed* order = order_.resize(std::size_t{2} * entries.size());
+    KeyedIndex* order = order_.resize(std::size_t{2} * entries.size());
     std::size_t count = 0;
     for (int i = 0; i < entries.size(); ++i) {
       originals_[i] = i;
@@ -54,9 +54,9 @@ class Aliases {
   }
 
   /// Takes entries whose address ranges form a chain, sorted by their first address.
-  SHARDWISE_COLD void untangle(const Array<Entry>& entries, std::span<Keyed> chain, Problems& problems) {
+  SHARDWISE_COLD void untangle(const Array<Entry>& entries, std::span<KeyedIndex> chain, Problems& problems) {
     blocks_.clear();
-    for (const Keyed item : chain) {
+    for (const KeyedIndex item : chain) {
       const Footprint block = entries[item.index].footprint();
       const int last = blocks_.size() - 1;
       if (last >= 0 && block.begin == blocks_[last].begin && block.strides == blocks_[last].strides &&
@@ -75,8 +75,8 @@ class Aliases {
   }
 
   Array<int> originals_;
-  Array<Keyed> order_;
-  Array<Keyed> scratch_;
+  Array<KeyedIndex> order_;
+  Array<KeyedIndex> scratch_;
   Array<Footprint> blocks_;
 };
 

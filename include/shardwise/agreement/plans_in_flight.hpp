@@ -15,14 +15,14 @@ class PlanMemory {
   const void* sequence = nullptr;
 
   void set(const Array<Entry>& entries) {
-    Array<Keyed> order;
+    Array<KeyedIndex> order;
     for (int i = 0; i < entries.size(); ++i) {
       if (entries[i].count() > 0) order.push_back({entries[i].footprint().begin, i});
     }
     order.reserve(std::size_t{2} * order.size());
     sort_by_key({order.begin(), order.end()}, order.end());
     std::uintptr_t end = 0;
-    for (const Keyed& item : order) {
+    for (const KeyedIndex& item : order) {
       end = larger(end, entries[item.index].footprint().end());
       entries_.push_back(entries[item.index]);
       ends_.push_back(end);
@@ -40,7 +40,7 @@ class PlanMemory {
       const int middle = (first + last) / 2;
       ends_[middle] <= block.begin ? first = middle + 1 : last = middle;
     }
-    Array<Keyed> spare;
+    Array<KeyedIndex> spare;
     for (int i = first; i < entries_.size() && entries_[i].footprint().begin < block.end(); ++i) {
       if ((is_written || entries_[i].position.is_overwritten) && share_bytes(entries_[i].footprint(), block, spare))
         return true;

@@ -33,7 +33,7 @@ struct MoveLists {
   Array<Move> moves;
   Array<CudaStream> streams;
   Array<Footprint> footprints;
-  Array<Keyed> spare;
+  Array<KeyedIndex> spare;
   TensorList made;  // holds the views that a call makes for itself
 
   static MoveLists& of(MeshState& state) { return state.root().scratch.get<MoveLists>(); }

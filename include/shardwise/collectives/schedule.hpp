@@ -127,10 +127,10 @@ class Schedule {
     std::size_t length = 0;
   };
 
-  template <class Kernel, class Job>
+  template <class Kernel, class NormContext>
   struct Launch {
     Kernel kernel;
-    Job job;
+    NormContext job;
   };
 
   struct Offsets {

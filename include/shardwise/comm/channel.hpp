@@ -133,7 +133,7 @@ class Channel {
   /// In this channel's numbers, ascending.
   [[nodiscard]] SHARDWISE_COLD Array<int> members_of(const RankGroup& group) const {
     const auto count = static_cast<std::size_t>(group.size());
-    Array<Keyed> order;
+    Array<KeyedIndex> order;
     order.resize(2 * count);
     for (int i = 0; i < group.size(); ++i) order[i] = {static_cast<std::uint64_t>(group.rank_of(i)), i};
     sort_by_key({order.data(), count}, order.data() + count);

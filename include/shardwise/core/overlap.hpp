@@ -34,9 +34,9 @@ class OverlapSearch {
 
   OverlapSearch(std::span<const Footprint> blocks, Report report) : blocks_(blocks), report_(report) {}
 
-  SHARDWISE_COLD void run(Array<Keyed>& scratch) {
+  SHARDWISE_COLD void run(Array<KeyedIndex>& scratch) {
     const std::size_t count = blocks_.size();
-    Keyed* items = scratch.resize(2 * count);
+    KeyedIndex* items = scratch.resize(2 * count);
     spare_ = items + count;
     for (std::size_t i = 0; i < count; ++i) items[i].index = static_cast<int>(i);
     divide({items, count}, 0);
@@ -46,9 +46,9 @@ class OverlapSearch {
   static constexpr int most_divisions = 6;
 
   /// The longest row that divides all strides, so that each block keeps to the same columns in every row. 0 if none.
-  [[nodiscard]] std::uint64_t common_row(std::span<const Keyed> items) const {
+  [[nodiscard]] std::uint64_t common_row(std::span<const KeyedIndex> items) const {
     std::uint64_t row = 0;
-    for (const Keyed& item : items) {
+    for (const KeyedIndex& item : items) {
       const Footprint& block = blocks_[item.index];
       for (int dim = 0; dim < block.strides.dims; ++dim) {
         if (block.strides.stride[dim] == 1) continue;
@@ -60,15 +60,15 @@ class OverlapSearch {
     return row;
   }
 
-  SHARDWISE_COLD void divide(std::span<Keyed> items, int depth) {
+  SHARDWISE_COLD void divide(std::span<KeyedIndex> items, int depth) {
     if (items.size() < 2) return;
     if (depth == most_divisions) return walk(items);
     const std::uint64_t row = depth % 2 == 0 ? 0 : common_row(items);
-    const auto end_of = [&](const Keyed& item) {
+    const auto end_of = [&](const KeyedIndex& item) {
       return row != 0 ? item.key + blocks_[item.index].run_bytes() : blocks_[item.index].end();
     };
     std::uint64_t end = 0;
-    for (Keyed& item : items) {
+    for (KeyedIndex& item : items) {
       item.key = row != 0 ? blocks_[item.index].begin % row : blocks_[item.index].begin;
       end = larger<std::uint64_t>(end, end_of(item));
     }
@@ -92,11 +92,11 @@ class OverlapSearch {
   }
 
   /// Visits all runs in the order of their addresses, through a heap of each block's next one.
-  SHARDWISE_COLD void walk(std::span<Keyed> heap) {
-    for (Keyed& item : heap) item.key = blocks_[item.index].begin;
+  SHARDWISE_COLD void walk(std::span<KeyedIndex> heap) {
+    for (KeyedIndex& item : heap) item.key = blocks_[item.index].begin;
     sort_by_key(heap, spare_);
-    for (const Keyed& item : heap) spare_[item.index].key = 0;  // how many of its elements have been visited
-    Keyed previous{0, 0};                                       // the last run's end, and its block
+    for (const KeyedIndex& item : heap) spare_[item.index].key = 0;  // how many of its elements have been visited
+    KeyedIndex previous{0, 0};                                       // the last run's end, and its block
     while (heap.size() > 1 || (heap.size() == 1 && heap[0].key < previous.key)) {
       const Footprint& block = blocks_[heap[0].index];
       const auto visited = static_cast<std::int64_t>(spare_[heap[0].index].key += block.strides.run());
@@ -119,15 +119,15 @@ class OverlapSearch {
 
   std::span<const Footprint> blocks_;
   Report report_;
-  Keyed* spare_ = nullptr;
+  KeyedIndex* spare_ = nullptr;
 };
 
 /// Calls `report(i, j)` for blocks that share a byte, at least once if any do.
-inline void find_overlaps(std::span<const Footprint> blocks, Array<Keyed>& scratch, OverlapSearch::Report report) {
+inline void find_overlaps(std::span<const Footprint> blocks, Array<KeyedIndex>& scratch, OverlapSearch::Report report) {
   OverlapSearch(blocks, report).run(scratch);
 }
 
-SHARDWISE_COLD inline bool share_bytes(const Footprint& a, const Footprint& b, Array<Keyed>& scratch) {
+SHARDWISE_COLD inline bool share_bytes(const Footprint& a, const Footprint& b, Array<KeyedIndex>& scratch) {
   if (a.end() <= b.begin || b.end() <= a.begin) return false;
   const Footprint pair[] = {a, b};
   bool shared = false;

@@ -8,13 +8,13 @@
 
 namespace shardwise::detail {
 
-struct Keyed {
+struct KeyedIndex {
   std::uint64_t key;
   int index;
 };
 
 /// `spare` is as long as `items`, and is overwritten.
-[[gnu::noinline]] inline void sort_by_key(std::span<Keyed> items, Keyed* spare) {
+[[gnu::noinline]] inline void sort_by_key(std::span<KeyedIndex> items, KeyedIndex* spare) {
   const std::size_t count = items.size();
   if (count <= 32) {
     for (std::size_t i = 1; i < count; ++i) {
@@ -23,8 +23,8 @@ struct Keyed {
     return;
   }
   std::uint64_t varying = 0;
-  for (const Keyed& item : items) varying |= item.key ^ items[0].key;
-  Keyed* from = items.data();
+  for (const KeyedIndex& item : items) varying |= item.key ^ items[0].key;
+  KeyedIndex* from = items.data();
   for (; varying != 0; std::swap(from, spare)) {
     const int shift = __builtin_ctzll(varying);
     varying &= ~(std::uint64_t{0xff} << shift);

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "../norm/dispatch.hpp"
+#include "../norm/run_call.hpp"
 
 namespace shardwise {
 

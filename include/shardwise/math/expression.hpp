@@ -264,8 +264,8 @@ struct Binding {
   const E& expression;
   std::array<const ViewData*, Formula::inputs> operands = operands_of(expression);
 
-  void include_in(Outline& outline, int dims = E::dims) const {
-    for (const ViewData* view : operands) outline.include(*view, shifted(dims - view->local.dims));
+  void include_in(ResultShape& result_shape, int dims = E::dims) const {
+    for (const ViewData* view : operands) result_shape.include(*view, shifted(dims - view->local.dims));
   }
 
   [[nodiscard]] Space<Formula::inputs + 1> space_over(const ViewData& frame) const {

@@ -65,20 +65,21 @@ constexpr bool require_product() {
 }
 
 template <class A, class B>
-Outline product_shape(const A& a, const B& b) {
-  Outline outline;
+ResultShape product_shape(const A& a, const B& b) {
+  ResultShape result_shape;
   if (a.shape()[A::dims - 1] != b.shape()[B::dims - 2]) {
     fail({"matmul: the columns of ", label_of(data_of(a)), " should be as many as the rows of ", label_of(data_of(b))});
   }
-  outline.include(data_of(a), Product<A, B>::a_map);
-  outline.include(data_of(b), Product<A, B>::b_map);
-  return outline;
+  result_shape.include(data_of(a), Product<A, B>::a_map);
+  result_shape.include(data_of(b), Product<A, B>::b_map);
+  return result_shape;
 }
 
 template <class Blas, class A, class B>
-void multiply(Blas& blas, const Outline& outline, const ViewData& target, const A& a, const B& b, bool accumulate) {
+void multiply(Blas& blas, const ResultShape& result_shape, const ViewData& target, const A& a, const B& b,
+              bool accumulate) {
   using P = Product<A, B>;
-  const ViewData frame = outline.frame<LayoutFrom<typename P::axes, typename P::Whole>>(P::dims + 1, DType::f32);
+  const ViewData frame = result_shape.frame<LayoutFrom<typename P::axes, typename P::Whole>>(P::dims + 1, DType::f32);
   require_sound(frame);
   Space<3> space{.dims = P::dims + 1,
                  .operand = {align(target, shifted(0), target), align(data_of(a), P::a_map, frame),
@@ -103,11 +104,11 @@ template <class Blas, AnyTensor A, AnyTensor B>
 [[nodiscard]] auto matmul(Blas&& blas, const A& a, const B& b) {
   if constexpr (detail::require_product<std::remove_cvref_t<Blas>, A, B>()) {
     using Result = detail::ProductTensor<A, B>;
-    const detail::Outline outline = detail::product_shape(a, b);
+    const detail::ResultShape result_shape = detail::product_shape(a, b);
     auto result = detail::allocate<Result>(
-        outline.frame<typename Result::layout>(Result::dims, dtype_of<typename A::element_type>),
-        outline.context().stream);
-    detail::multiply(blas, outline, data_of(result), a, b, false);
+        result_shape.frame<typename Result::layout>(Result::dims, dtype_of<typename A::element_type>),
+        result_shape.context().stream);
+    detail::multiply(blas, result_shape, data_of(result), a, b, false);
     return result;
   }
 }
@@ -125,20 +126,20 @@ auto matmul_into(Blas&& blas, Target&& target, const A& a, const B& b, MatmulOpt
                       dtype_of<typename To::element_type> == dtype_of<typename A::element_type>,
                   "shardwise: the target's placements or type are not the product's; declare it as matmul's result, "
                   "and call sw::redistribute on that.");
-    detail::Outline outline = detail::product_shape(a, b);
+    detail::ResultShape result_shape = detail::product_shape(a, b);
     const detail::ViewData& to = data_of(target);
-    const auto expected = outline.shape;
+    const auto expected = result_shape.shape;
     for (int dim = 0; dim < To::dims; ++dim) {
       if (to.shape[dim] != expected[dim]) {
         detail::fail({"matmul: the target ", detail::label_of(to), " should have the shape ",
                       std::span(expected).first(To::dims)});
       }
     }
-    outline.include(to, detail::shifted(0));
+    result_shape.include(to, detail::shifted(0));
     if (detail::overlap(to, data_of(a)) || detail::overlap(to, data_of(b)))
       detail::fail({"matmul: the target overlaps an operand"});
     to.note_write();
-    detail::multiply(blas, outline, to, a, b, options.accumulate);
+    detail::multiply(blas, result_shape, to, a, b, options.accumulate);
   }
 }
 

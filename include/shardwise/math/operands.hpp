@@ -55,7 +55,7 @@ inline ViewOptions ties_of(const ViewData& source, std::span<const PlacementInfo
 inline bool is_elsewhere(const ViewData& view) { return view.absent && view.problem.empty(); }
 
 /// A result's shape and grid, gathered from its operands. Extents of 1 broadcast.
-struct Outline {
+struct ResultShape {
   std::array<std::int64_t, max_dims> shape{1, 1, 1, 1, 1, 1, 1, 1};
   const ViewData* first = nullptr;
   const ViewData* on_mesh = nullptr;
@@ -120,7 +120,7 @@ inline Footprint footprint_of(const ViewData& view) {
     return !x.strided && start(x) + x.count * size_of(x.memory.type) <= start(y);
   };
   if (a.count == 0 || b.count == 0 || before(a, b) || before(b, a)) return false;
-  Array<Keyed> scratch;
+  Array<KeyedIndex> scratch;
   return share_bytes(footprint_of(a), footprint_of(b), scratch);
 }
 

@@ -74,10 +74,10 @@ template <class T, TensorLike X>
   using L = detail::LayoutFrom<typename E::layout::axes, detail::Broadcast<E>>;
   if constexpr (detail::require_elements<Element<T>>() && detail::require_kernels<typename E::device>()) {
     const detail::Binding bound{expression};
-    detail::Outline outline;
-    bound.include_in(outline);
-    auto result = detail::allocate<Tensor<T, E::dims, typename E::device, L>>(outline.frame<L>(E::dims, dtype_of<T>),
-                                                                              outline.context().stream);
+    detail::ResultShape result_shape;
+    bound.include_in(result_shape);
+    auto result = detail::allocate<Tensor<T, E::dims, typename E::device, L>>(
+        result_shape.frame<L>(E::dims, dtype_of<T>), result_shape.context().stream);
     detail::write_expression<T, typename E::device>(data_of(result), bound, false);
     return result;
   }
@@ -103,11 +103,11 @@ auto assign(Target&& target, Value&& value) {
     const detail::Binding bound{expression};
     const detail::ViewData& data = data_of(target);
     if (detail::is_elsewhere(data)) return;
-    detail::Outline outline;
-    outline.include(data, detail::shifted(0));
-    bound.include_in(outline, Bare::dims);
+    detail::ResultShape result_shape;
+    result_shape.include(data, detail::shifted(0));
+    bound.include_in(result_shape, Bare::dims);
     for (int dim = 0; dim < Bare::dims; ++dim) {
-      if (outline.shape[dim] != data.shape[dim])
+      if (result_shape.shape[dim] != data.shape[dim])
         detail::fail({"the value is larger than the target ", detail::label_of(data), " in dimension ", dim});
     }
     detail::write_expression<typename Bare::element_type, typename Bare::device>(data, bound, true);

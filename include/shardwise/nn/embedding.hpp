@@ -150,14 +150,15 @@ template <AnyTensor X, TokenRange R, AnyTensor D>
         detail::LayoutFrom<typename detail::CommonAxes<typename X::layout::axes, typename D::layout::axes>::type, Rule>;
     using Add = detail::AddRows<detail::NumberOf<D>, Real, detail::columns_at_once<Device>>;
     const detail::ViewData& upstream = data_of(d_rows);
-    detail::Outline outline;
-    outline.include(upstream, {2, 1});
-    outline.include(data_of(table), {0, 1});
+    detail::ResultShape result_shape;
+    result_shape.include(upstream, {2, 1});
+    result_shape.include(data_of(table), {0, 1});
     if (upstream.shape[1] != table.shape()[1])
       detail::fail({detail::label_of(upstream), " should be as wide as ", detail::label_of(data_of(table))});
-    const detail::ExecContext context = outline.context();
+    const detail::ExecContext context = result_shape.context();
     const detail::Tokens<Device> checked(tokens, upstream.local.extent[0], table.shape()[0], context.stream);
-    auto result = detail::allocate<Tensor<Real, 2, Device, L>>(outline.frame<L>(2, dtype_of<Real>), context.stream);
+    auto result =
+        detail::allocate<Tensor<Real, 2, Device, L>>(result_shape.frame<L>(2, dtype_of<Real>), context.stream);
     zero(result);
     const std::int64_t parts = detail::ceil_div(upstream.local.extent[1], detail::columns_at_once<Device>);
     const Add add{.table = detail::LocalMatrix<Real>(data_of(result)),

@@ -172,7 +172,8 @@ constexpr void require_routes() {
 }
 
 template <class Device, class T>
-void measure_pending(const Job& context, std::span<const Keyed> entries, const MeasureTask& task, Measurement& into);
+void measure_pending(const NormContext& context, std::span<const KeyedIndex> entries, const MeasureTask& task,
+                     Measurement& into);
 
 template <class Real>
 constexpr bool require_result_type() {
@@ -210,7 +211,7 @@ bool is_empty_container(const G& gradient) {
 }
 
 /// Flattens a call's arguments, with their ranges and tuples, into a `GradList`.
-struct Collector {
+struct GradListBuilder {
   GradList& list;
   Position position{};
   bool keeps_views = false;

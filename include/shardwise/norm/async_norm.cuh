@@ -5,12 +5,12 @@
 
 #include "../kernels/cuda/passes.cuh"
 #include "async_host_work.hpp"
+#include "blocking_norm.hpp"
 #include "clip_decision.cuh"
-#include "protocol.hpp"
 
 namespace shardwise::detail {
 
-struct AsyncScratch final : gpu::Passes::Extra {
+struct AsyncScratch final : gpu::Passes::AsyncState {
   /// The last slot of each array is this rank's own, before the gather.
   explicit AsyncScratch(int rank_count)
       : ranks(rank_count),
@@ -97,8 +97,8 @@ class AsyncNorm {
 
  private:
   static AsyncScratch& scratch_of(gpu::Passes& passes, int ranks) {
-    if (!passes.extra) passes.extra = std::make_unique<AsyncScratch>(ranks);
-    return static_cast<AsyncScratch&>(*passes.extra);
+    if (!passes.async_state) passes.async_state = std::make_unique<AsyncScratch>(ranks);
+    return static_cast<AsyncScratch&>(*passes.async_state);
   }
 
   void refuse_host_tensors(Problems& problems) const {

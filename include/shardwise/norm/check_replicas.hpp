@@ -1,7 +1,7 @@
 // The exact check that replicated tensors are equal on all ranks.
 #pragma once
 
-#include "dispatch.hpp"
+#include "run_call.hpp"
 
 namespace shardwise {
 

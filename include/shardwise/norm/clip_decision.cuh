@@ -104,7 +104,7 @@ __device__ inline Decision first_decision(const DecideArguments& args) {
 
 /// All threads of the block must call this.
 __device__ inline void fold_records(const DecideArguments& args) {
-  const Spaced<Record> records{args.records, sizeof(Record), args.ranks};
+  const StridedSpan<Record> records{args.records, sizeof(Record), args.ranks};
   if (args.ranks == 1) {
     if (thread_number() == 0) *args.total = records[0];
     return;

@@ -1,7 +1,7 @@
 // Clipping each element of the gradients by its value.
 #pragma once
 
-#include "dispatch.hpp"
+#include "run_call.hpp"
 
 namespace shardwise {
 namespace detail {
@@ -14,7 +14,7 @@ inline NormCall clamp_call(const double& limit) {
           .takes_partials = false};
 }
 
-inline void clamp_all(const Job& context) {
+inline void clamp_all(const NormContext& context) {
   measure_and_agree(context, nullptr);
   context.table.edit({Edit::Kind::clamp, bit_cast<double>(context.call.limit_bits)});
 }

@@ -38,16 +38,17 @@ struct TreeNeighbours {
 };
 
 /// The entries that have copies, grouped by their holders, in an order that all holders arrive at.
-SHARDWISE_COLD inline Array<Keyed> entries_with_copies(const GradTable& table) {
-  Array<Keyed> order;
+SHARDWISE_COLD inline Array<KeyedIndex> entries_with_copies(const GradTable& table) {
+  Array<KeyedIndex> order;
   for (int i = 0; i < table.states.size(); ++i) {
     const ListPosition list_position = table.states[i].list_position;
     if (table.sharings.copy_of(list_position).count > 1)
       order.push_back({table.sharings.listing_of(list_position).ranks.id(), i});
   }
-  Array<Keyed> spare;
+  Array<KeyedIndex> spare;
   sort_by_key({order.begin(), order.end()}, spare.resize(order.size()));
-  for (Keyed& item : order) item.key = table.sharings.kinds[table.states[item.index].list_position.sharing].copies.id();
+  for (KeyedIndex& item : order)
+    item.key = table.sharings.kinds[table.states[item.index].list_position.sharing].copies.id();
   sort_by_key({order.begin(), order.end()}, spare.data());
   return order;
 }
@@ -62,7 +63,7 @@ class CopyCheck {
   SHARDWISE_COLD void run(std::string_view operation) {
     if (table_.uses_cuda() && table_.has_copies)
       table_.device->profile(device_profiles_.resize(table_.on_cuda.pieces.size()));
-    const Array<Keyed> order = entries_with_copies(table_);
+    const Array<KeyedIndex> order = entries_with_copies(table_);
     for (int first = 0, last = 0; first < order.size(); first = last) {
       while (last < order.size() && order[last].key == order[first].key) ++last;
       compare_group({order.data() + first, order.data() + last});
@@ -77,7 +78,7 @@ class CopyCheck {
 
  private:
   struct Summary {
-    Profile profile;
+    PieceSketch profile;
     std::int64_t count = 0;
   };
 
@@ -91,7 +92,7 @@ class CopyCheck {
             table_.list.entries[index].count()};
   }
 
-  SHARDWISE_COLD void compare_group(std::span<const Keyed> group) {
+  SHARDWISE_COLD void compare_group(std::span<const KeyedIndex> group) {
     const TreeNeighbours tree(table_.sharings.kinds[table_.states[group[0].index].list_position.sharing].copies);
     const std::size_t count = group.size();
     Summary* mine = summaries_.resize(2 * count);
@@ -208,14 +209,14 @@ class CopyCheck {
   GradTable& table_;
   const PowerSum* global_squares_;
   Problems findings_;
-  Array<Profile> device_profiles_;
+  Array<PieceSketch> device_profiles_;
   Array<Summary> summaries_;
   Array<std::byte> wanted_;
   Array<std::byte> chunks_;
 };
 
 /// Collective. Throws if copies differ by enough to matter. `global_squares` is the global 2-norm's sum of squares.
-inline void check_copies(const Job& context, const Record& record, const PowerSum& global_squares) {
+inline void check_copies(const NormContext& context, const Record& record, const PowerSum& global_squares) {
   if (context.channel == nullptr || context.channel->size() == 1 || !context.call.options.check_replicas) return;
   if (record.agreement.has(Agreement::compare_each_tensor) || record.measurement.hash != 0 ||
       sketch_exceeds(record.measurement.sketch, suspicion_limit(global_squares))) {
@@ -225,7 +226,7 @@ inline void check_copies(const Job& context, const Record& record, const PowerSu
 }
 
 /// Collective. Throws if copies differ in any bit.
-inline void compare_copies_exactly(const Job& context) {
+inline void compare_copies_exactly(const NormContext& context) {
   const IeeeMode ieee;
   measure_and_agree(context, nullptr);
   CopyCheck(*context.channel, context.table, nullptr).run(context.call.operation);

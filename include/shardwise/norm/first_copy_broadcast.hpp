@@ -16,7 +16,7 @@ class FirstCopyBroadcast {
     groups_.clear();
     balance_ = 0;
     if (!table.problems.empty()) return;
-    for (const Keyed& item : entries_with_copies(table)) {
+    for (const KeyedIndex& item : entries_with_copies(table)) {
       const Entry& entry = table.list.entries[item.index];
       const RankGroup& holders = table.sharings.kinds[table.states[item.index].list_position.sharing].copies;
       if (groups_.empty() || groups_[groups_.size() - 1].holders.id() != holders.id())
@@ -74,7 +74,7 @@ class FirstCopyBroadcast {
   void run_through_host(Channel& channel, DevicePasses* device) {
     send_down_trees(channel, host_buffer_.resize(buffer_bytes()), [device](const Memory& memory, const Transfer& part) {
       if (memory.on_cuda) return device->transfer_with_host(memory.type, part);
-      transfer(part.direction, part.block, part.strides, size_of(memory.type), part.first, part.count, part.buffer);
+      transfer(part, size_of(memory.type));
     });
   }
 

@@ -1,7 +1,7 @@
 // The global gradient norm.
 #pragma once
 
-#include "dispatch.hpp"
+#include "run_call.hpp"
 
 namespace shardwise {
 namespace detail {

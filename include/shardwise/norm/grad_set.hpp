@@ -29,7 +29,7 @@ struct CallableItem final : SetItem {
 
   void find(GradList& list) override {
     decltype(auto) found = finder();
-    Collector{.list = list, .position = {name.c_str()}, .keeps_views = true, .found_anew = true}.add(found);
+    GradListBuilder{.list = list, .position = {name.c_str()}, .keeps_views = true, .found_anew = true}.add(found);
   }
 
   Finder finder;
@@ -55,7 +55,8 @@ struct GradSetState {
   template <class G>
   void add(std::string_view name, G& gradient) {
     const SetItem& item = add_item(std::make_unique<SetItem>(name));
-    Collector{.list = fixed, .position = {item.name.c_str()}, .keeps_views = true, .remembers = true}.add(gradient);
+    GradListBuilder{.list = fixed, .position = {item.name.c_str()}, .keeps_views = true, .remembers = true}.add(
+        gradient);
   }
 
   void add_to(GradList& list) {

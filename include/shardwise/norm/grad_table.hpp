@@ -11,10 +11,10 @@
 
 namespace shardwise::detail {
 
-struct Job;
+struct NormContext;
 /// Reduces and measures the Partial entries of one device and element type. Only programs that have any compile it.
-using PendingMeasurer = void (*)(const Job& context, std::span<const Keyed> entries, const MeasureTask& task,
-                                 Measurement& into);
+using PendingMeasurer = void (*)(const NormContext& context, std::span<const KeyedIndex> entries,
+                                 const MeasureTask& task, Measurement& into);
 
 /// The gradients as they were passed, before any check.
 struct GradList : TensorList {
@@ -77,7 +77,7 @@ struct GradTable : CheckedList {
   Pieces on_cuda;
   HostPasses host;
   std::unique_ptr<DevicePasses> device;
-  Array<Keyed> pending_order;
+  Array<KeyedIndex> pending_order;
   bool has_copies = false;
   bool has_copies_on_host = false;
   bool counts_f64 = false;

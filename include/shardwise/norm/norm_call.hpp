@@ -74,7 +74,7 @@ struct NormCall {
 };
 
 /// What one rank needs to carry out one call.
-struct Job {
+struct NormContext {
   const NormCall& call;
   GradTable& table;
   Channel* channel = nullptr;  // null without a mesh
@@ -129,7 +129,7 @@ inline Agreement propose(const CallDescription& call, const GradTable& table) {
 
 /// Collective. Measures this rank's gradients, unless `task` is null, and folds the ranks' records into one. Returns
 /// that record if all ranks agree, and otherwise throws on all of them.
-[[gnu::noinline]] inline Record measure_and_agree(const Job& context, const MeasureTask* task) {
+[[gnu::noinline]] inline Record measure_and_agree(const NormContext& context, const MeasureTask* task) {
   Problems problems;
   if (context.more_problems != nullptr && !context.more_problems->empty()) problems = *context.more_problems;
   check_call(context.call, context.table, problems);

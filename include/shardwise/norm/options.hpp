@@ -12,15 +12,15 @@ inline constexpr double inf = detail::bit_cast<double>(detail::infinity_bits);
 
 namespace detail {
 
-struct Job;
+struct NormContext;
 
 /// Replaces a call's pass over the gradients, to gather statistics too or to reuse what a `NormStream` has summed.
 class CustomPass {
  public:
   /// It must not throw an `Error`, since the other ranks would not.
-  virtual Measurement measure(const Job& context, const MeasureTask& task) = 0;
+  virtual Measurement measure(const NormContext& context, const MeasureTask& task) = 0;
   /// All ranks call it, so it may communicate.
-  virtual void after_agreement(const Job& /*context*/) {}
+  virtual void after_agreement(const NormContext& /*context*/) {}
 
  protected:
   ~CustomPass() = default;

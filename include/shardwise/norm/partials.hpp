@@ -5,12 +5,13 @@
 #include <type_traits>
 
 #include "../collectives/mover.hpp"
-#include "protocol.hpp"
+#include "blocking_norm.hpp"
 
 namespace shardwise::detail {
 
 template <class Device, class T>
-void measure_pending(const Job& job, std::span<const Keyed> entries, const MeasureTask& task, Measurement& into) {
+void measure_pending(const NormContext& job, std::span<const KeyedIndex> entries, const MeasureTask& task,
+                     Measurement& into) {
   GradTable& table = job.table;
   auto measure = [&](double* values, std::int64_t count) {
     if constexpr (std::is_same_v<Device, Cuda>) {
@@ -23,7 +24,7 @@ void measure_pending(const Job& job, std::span<const Keyed> entries, const Measu
   struct PartialMoves : Array<Move> {};
   Array<Move>& moves = job.mesh->scratch.get<PartialMoves>();
   moves.clear();
-  for (const Keyed& entry : entries)
+  for (const KeyedIndex& entry : entries)
     moves.push_back({table.list.entries[entry.index].view, table.list.entries[entry.index].view});
   const AxisMask axes = moves[0].from->partial;
   MoveKernels kernels = MoveKernels::of<Device, T>();

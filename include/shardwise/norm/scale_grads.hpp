@@ -1,7 +1,7 @@
 // Multiplying gradients by a scale that the caller already has.
 #pragma once
 
-#include "dispatch.hpp"
+#include "run_call.hpp"
 
 namespace shardwise {
 
@@ -10,7 +10,7 @@ namespace shardwise {
 template <class... G>
 auto scale_grads(const double& scale, G&&... gradients) {
   if constexpr (detail::require_gradients<detail::Use::write, G...>()) {
-    const auto scale_all = [&scale](const detail::Job& context) {
+    const auto scale_all = [&scale](const detail::NormContext& context) {
       if (!detail::is_finite(scale)) detail::fail({"scale_grads: the scale must be finite, but is ", scale});
       detail::measure_and_agree(context, nullptr);
       context.table.edit({detail::Edit::Kind::scale, scale});

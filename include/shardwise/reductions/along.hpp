@@ -53,15 +53,15 @@ auto reduce_along(X&& x, int correction = -1, double root = 1) {
     using Whole = LayoutFrom<typename E::layout::axes, Broadcast<E>>;
     using L = LayoutFrom<typename E::layout::axes, ReducedAlong<Whole, Dim, reduction_for<Op>>>;
     const Binding bound{expression};
-    Outline outline;
-    bound.include_in(outline);
-    auto space = bound.space_over(outline.frame<Whole>(E::dims, dtype_of<T>));
+    ResultShape result_shape;
+    bound.include_in(result_shape);
+    auto space = bound.space_over(result_shape.frame<Whole>(E::dims, dtype_of<T>));
     space.move_dim(Dim, E::dims - 1);
-    const std::int64_t length = outline.shape[Dim];
-    for (int dim = Dim; dim + 1 < E::dims; ++dim) outline.shape[dim] = outline.shape[dim + 1];
-    const ExecContext context = outline.context();
+    const std::int64_t length = result_shape.shape[Dim];
+    for (int dim = Dim; dim + 1 < E::dims; ++dim) result_shape.shape[dim] = result_shape.shape[dim + 1];
+    const ExecContext context = result_shape.context();
     auto result =
-        allocate<Tensor<T, E::dims - 1, Device, L>>(outline.frame<L>(E::dims - 1, dtype_of<T>), context.stream);
+        allocate<Tensor<T, E::dims - 1, Device, L>>(result_shape.frame<L>(E::dims - 1, dtype_of<T>), context.stream);
     const ScaleAndRoot finish{
         correction < 0 ? 1 : 1 / static_cast<double>(larger<std::int64_t>(0, length - correction)), root};
     in_stream_order<Device>(bound.operands, context.stream, [&] {

@@ -13,7 +13,6 @@
 #include "../agreement/collective_call.hpp"
 #include "../math/pointwise.hpp"
 #include "../norm/grad_norm.hpp"
-#include "item.hpp"
 
 namespace shardwise {
 namespace detail {
@@ -120,13 +119,13 @@ Total reduce_whole(const M& mesh, const char* operation, X&& x, const TotalOptio
   return collectively(mesh, operation, [&](CollectiveCall& call) {
     const Binding bound{expression};
     const auto prepare = [&] {
-      Outline outline;
-      bound.include_in(outline);
+      ResultShape result_shape;
+      bound.include_in(result_shape);
       for (std::size_t i = 0; i != bound.operands.size(); ++i) {
         call.add(*bound.operands[i], static_cast<int>(i));
       }
-      const Grid& grid = outline.on_mesh != nullptr ? outline.grid() : call.grid;
-      ViewData frame(grid, L::placements, {outline.shape.data(), outline.shape.data() + E::dims}, DType::f32,
+      const Grid& grid = result_shape.on_mesh != nullptr ? result_shape.grid() : call.grid;
+      ViewData frame(grid, L::placements, {result_shape.shape.data(), result_shape.shape.data() + E::dims}, DType::f32,
                      no_options);
       const std::int64_t count = std::exchange(frame.count, 0);  // it has no memory to check
       call.add_copy(frame, static_cast<int>(bound.operands.size()));
@@ -136,7 +135,7 @@ Total reduce_whole(const M& mesh, const char* operation, X&& x, const TotalOptio
                  frame.ragged | frame.partial, grid);
       const double terms = ranks_along(grid, frame.partial);
       const double part = reduce_locally<Op, std::conditional_t<std::is_void_v<C>, AccumulatorOf<Op, E>, C>>(
-          bound, frame, {call.state.cores, outline.context().stream}, call.state);
+          bound, frame, {call.state.cores, result_shape.context().stream}, call.state);
       const std::int64_t counted =
           index_along(grid, frame.partial, grid.coord) != 0 ? 0 : (options.count < 0 ? count : options.count);
       CopyTotals<Op>::fill(
@@ -250,7 +249,7 @@ template <class Real = void, AnyMesh M, class X>
   return detail::collectively(mesh, call.operation, [&](detail::CollectiveCall& ranks) {
     detail::GradTable& table = ranks.state.scratch.get<detail::GradTable>();
     table.build({&ranks.grid, &ranks.state, true},
-                [&](detail::GradList& list) { detail::Collector{list, {.is_gradient = false}}.add(x); });
+                [&](detail::GradList& list) { detail::GradListBuilder{list, {.is_gradient = false}}.add(x); });
     return detail::result_of<Result>(detail::take_norm({call, table, &ranks.channel(), &ranks.state})).norm;
   });
 }

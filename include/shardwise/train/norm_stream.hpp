@@ -70,7 +70,7 @@ class NormStreamState final : public CustomPass {
     return fed;
   }
 
-  Measurement measure(const Job& context, const MeasureTask& task) override {
+  Measurement measure(const NormContext& context, const MeasureTask& task) override {
     const Measurement total = streamed();
     // Elements that were fed twice must count once, the options may have changed since a bucket was fed, and a step
     // needs hashes of replicas where other calls need sketches. Then the pass is made after all.
@@ -224,7 +224,7 @@ class NormStream {
     if constexpr (detail::require_gradients<detail::Use::write, G...>()) {
       detail::require_routes<M, G...>();
       state_->feed([&](detail::GradList& list) {
-        detail::Collector{.list = list, .position = {.argument = list.entries.size()}, .keeps_views = true}
+        detail::GradListBuilder{.list = list, .position = {.argument = list.entries.size()}, .keeps_views = true}
             .add_arguments(gradients...);
       });
     }

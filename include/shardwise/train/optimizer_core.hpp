@@ -95,7 +95,7 @@ class OptimizerCore {
     return static_cast<int>(clip_groups.size()) - 1;
   }
 
-  /// Views are in the order of `UpdateStreams`. The gradient has just been added to its clip group.
+  /// Views are in the order of `UpdateOperands`. The gradient has just been added to its clip group.
   void add(std::string_view name, std::span<const ViewData* const> views, const BatchKey& key,
            std::shared_ptr<ManagedGradient> managed) {
     // Stages may have their own names for a tied parameter, and must still round it alike.
@@ -292,7 +292,7 @@ class OptimizerCore {
       if (norm_stream != nullptr) table = fed = &norm_stream->finish_for(*table, count, step_problems_);
       const ProfilerRange range(table->device.get(), call.operation);
       await_offloads(*mesh, *table);
-      Job context = context_for_set(call, *table, *mesh);
+      NormContext context = context_for_set(call, *table, *mesh);
       context.more_problems = &step_problems_;
       context.shared = shared;
       context.step_record = &records_[i];

@@ -114,7 +114,7 @@ void add_with_rule(const std::shared_ptr<OptimizerCore>& core, const NewParamete
     const std::string name = text({added.name, suffixes[i]});
     core->state.add(name, state, note_load);
     core->replicas.state.add(name, state);
-    views.set(UpdateStreams::first + i, data_of(state));
+    views.set(UpdateOperands::first + i, data_of(state));
   }
 
   if constexpr (std::is_same_v<Device, Cuda>) core->order_streams = Local<Device>::order;

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "../norm/dispatch.hpp"
+#include "../norm/run_call.hpp"
 
 namespace shardwise::detail {
 

@@ -43,32 +43,33 @@ class GradStats final : public GradStatsBase {
   }
 
  private:
-  using Census = detail::Census;
+  using TensorSums = detail::TensorSums;
 
   struct WorkerResult {
     detail::Measurement measurement;
     int first = 0;  // a piece that the worker before may share
-    Census of_first;
+    TensorSums of_first;
   };
 
-  detail::Measurement measure(const detail::Job& context, const detail::MeasureTask& plain) override {
+  detail::Measurement measure(const detail::NormContext& context, const detail::MeasureTask& plain) override {
     detail::GradTable& table = context.table;
     detail::MeasureTask task = plain;
-    task.census = true;
+    task.tensor_sums = true;
     on_host_.assign(table.on_host.pieces.size() + 1, {});
     on_cuda_.assign(table.on_cuda.pieces.size(), {});
     workers_.assign(table.host.workers(), {});
-    if (table.uses_cuda()) table.device->start_census(task);
-    const detail::RunVisitor visitors[] = {SHARDWISE_DISPATCH(census_run<float>), SHARDWISE_DISPATCH(census_run<bf16>),
-                                           SHARDWISE_DISPATCH(census_run<f16>), SHARDWISE_DISPATCH(census_run<double>)};
+    if (table.uses_cuda()) table.device->start_tensor_sums(task);
+    const auto visitor = [](auto number) -> detail::RunVisitor {
+      return SHARDWISE_DISPATCH(add_peak_and_zeros<decltype(number)>);
+    };
     const detail::PieceList list = table.on_host.list();
     detail::run_workers(workers_.size(), [&](int worker) {
-      const detail::Share share(list, worker, workers_.size());
+      const detail::WorkerShare share(list, worker, workers_.size());
       WorkerResult mine{{}, share.first(), {}};
       for (int i = share.first(); i <= share.last(); ++i) {
         detail::Sums sums;
         table.host.measure(share.part_of(i), task, sums, mine.measurement,
-                           visitors[static_cast<int>(list.pieces[i].type)]);
+                           detail::with_number(list.pieces[i].type, visitor));
         mine.measurement.sums_for(list.pieces[i]).add(sums, task.p);
         (i == share.first() ? mine.of_first : on_host_[i]).add(sums);
       }
@@ -79,11 +80,11 @@ class GradStats final : public GradStatsBase {
       total.add(worker.measurement, task.p);
       on_host_[worker.first].add(worker.of_first);
     }
-    if (table.uses_cuda()) total.add(table.device->finish_census(task, on_cuda_.data()), task.p);
+    if (table.uses_cuda()) total.add(table.device->finish_tensor_sums(task, on_cuda_.data()), task.p);
     return total;
   }
 
-  void after_agreement(const detail::Job& context) override {
+  void after_agreement(const detail::NormContext& context) override {
     const std::uint64_t names = group_pieces(context.table);
     if (context.channel != nullptr) {
       require_same_names(context, names);
@@ -91,15 +92,15 @@ class GradStats final : public GradStatsBase {
     }
     const auto loss_scale = detail::Wide::of(context.call.options.loss_scale);
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
-      const Census& census = groups_[i];
+      const TensorSums& tensor_sums = groups_[i];
       TensorStats& stats = tensors_[i];
       const auto unscaled = [&](detail::Wide value) {
-        return detail::bit_cast<double>(stats.finite ? double_bits(value / loss_scale) : census.peak);
+        return detail::bit_cast<double>(stats.finite ? double_bits(value / loss_scale) : tensor_sums.peak);
       };
-      stats.finite = census.peak < detail::infinity_bits;
-      stats.norm = unscaled(two_norm(census.squares));
-      stats.max_magnitude = unscaled(detail::Wide::of(detail::bit_cast<double>(stats.finite ? census.peak : 0)));
-      stats.zeros = census.zeros;
+      stats.finite = tensor_sums.peak < detail::infinity_bits;
+      stats.norm = unscaled(two_norm(tensor_sums.squares));
+      stats.max_magnitude = unscaled(detail::Wide::of(detail::bit_cast<double>(stats.finite ? tensor_sums.peak : 0)));
+      stats.zeros = tensor_sums.zeros;
     }
   }
 
@@ -118,11 +119,12 @@ class GradStats final : public GradStatsBase {
       const detail::EntryState& entry_state = table.states[i];
       const int original = table.original_of(i);
       if (entry_state.piece < 0 || (original != i && original >= group_start)) continue;
-      const Census& census = (entry_state.on_cuda ? on_cuda_ : on_host_)[entry_state.piece];
+      const TensorSums& tensor_sums = (entry_state.on_cuda ? on_cuda_ : on_host_)[entry_state.piece];
       const bool first_in_stage = entry_state.list_position.sharing < 0 ||
                                   table.sharings.kinds[entry_state.list_position.sharing].copies.is_first_in_stage();
       groups_[groups_.size() - 1].add(
-          first_in_stage ? census : Census{{}, census.peak >= detail::infinity_bits ? census.peak : 0});
+          first_in_stage ? tensor_sums
+                         : TensorSums{{}, tensor_sums.peak >= detail::infinity_bits ? tensor_sums.peak : 0});
     }
     tensors_.resize(groups_.size());
     if (names != indexed_names_ || by_name_.size() != tensors_.size()) {
@@ -143,7 +145,7 @@ class GradStats final : public GradStatsBase {
   }
 
   /// Every stage hears of a mismatch in any, so that none goes on to write.
-  void require_same_names(const detail::Job& context, std::uint64_t names) const {
+  void require_same_names(const detail::NormContext& context, std::uint64_t names) const {
     struct Check {
       std::uint64_t names;
       std::uint64_t differ;
@@ -166,21 +168,21 @@ class GradStats final : public GradStatsBase {
       const int count = detail::smaller(1024, groups_.size() - first);
       const auto add = [count](void* total, const std::byte* bytes) {
         for (int i = 0; i < count; ++i) {
-          Census next;
+          TensorSums next;
           std::memcpy(&next, bytes + i * sizeof next, sizeof next);
-          static_cast<Census*>(total)[i].add(next);
+          static_cast<TensorSums*>(total)[i].add(next);
         }
       };
-      detail::fold_bytes(channel, &groups_[first], count * sizeof(Census), add);
+      detail::fold_bytes(channel, &groups_[first], count * sizeof(TensorSums), add);
     }
   }
 
   std::vector<TensorStats> tensors_;
   std::vector<int> by_name_;  // indices into `tensors_`
   std::uint64_t indexed_names_ = 0;
-  detail::Array<Census> on_host_;
-  detail::Array<Census> on_cuda_;
-  detail::Array<Census> groups_;
+  detail::Array<TensorSums> on_host_;
+  detail::Array<TensorSums> on_cuda_;
+  detail::Array<TensorSums> groups_;
   detail::Array<WorkerResult> workers_;
 };
 

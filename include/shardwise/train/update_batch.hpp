@@ -21,9 +21,9 @@ class ParameterViews {
   /// Throws unless all have the parameter's elements. `copy` is null if there is no 16-bit copy.
   ParameterViews(std::string_view name, const ViewData& parameter, const ViewData& gradient,
                  const ViewData* copy = nullptr) {
-    name_and_check(set(UpdateStreams::param, parameter), text({name}), parameter);
-    name_and_check(set(UpdateStreams::grad, gradient), text({name, ".grad"}), parameter);
-    if (copy != nullptr) name_and_check(set(UpdateStreams::copy, *copy), text({name, ".copy"}), parameter);
+    name_and_check(set(UpdateOperands::param, parameter), text({name}), parameter);
+    name_and_check(set(UpdateOperands::grad, gradient), text({name, ".grad"}), parameter);
+    if (copy != nullptr) name_and_check(set(UpdateOperands::copy, *copy), text({name, ".copy"}), parameter);
   }
   ParameterViews(const ParameterViews&) = delete;
 
@@ -33,7 +33,7 @@ class ParameterViews {
     return kept;
   }
 
-  /// In the order of `UpdateStreams`, and null for an array that is not used.
+  /// In the order of `UpdateOperands`, and null for an array that is not used.
   [[nodiscard]] std::span<const ViewData* const> all() const { return pointers_; }
 
  private:
@@ -48,13 +48,13 @@ class ParameterViews {
     if (!flat && !same) fail({label_of(view), " should have the shape and block of ", label_of(parameter)});
   }
 
-  std::optional<ViewData> views_[UpdateStreams::count];
-  const ViewData* pointers_[UpdateStreams::count] = {};
+  std::optional<ViewData> views_[UpdateOperands::count];
+  const ViewData* pointers_[UpdateOperands::count] = {};
 };
 
 /// How one kind of parameter is updated on one device.
 struct UpdateKernels {
-  bool (*on_host)(const UpdateSettings&, const UpdateStreams&, std::int64_t) = nullptr;
+  bool (*on_host)(const UpdateSettings&, const UpdateOperands&, std::int64_t) = nullptr;
   void (*on_cuda)(const UpdateList&, const UpdateSettings&, const UpdateSettings*, int, CudaStream) = nullptr;
   int (*count_blocks)() = nullptr;
   Storage (*allocate_pinned)(std::size_t, CudaStream) = nullptr;
@@ -62,16 +62,15 @@ struct UpdateKernels {
   void (*enqueue_copy)(void*, const void*, std::size_t, CudaStream) = nullptr;
   void (*wait)(CudaStream) = nullptr;
   bool has_f16 = false;
-  int sizes[UpdateStreams::count] = {};  // 0 for an array that is not used
+  int sizes[UpdateOperands::count] = {};  // 0 for an array that is not used
 
   template <class Device, class Kind>
   static UpdateKernels of() {
     constexpr int state = sizeof(typename Kind::State);
-    UpdateKernels kernels{
-        .has_f16 = std::is_same_v<typename Kind::Param, f16> || std::is_same_v<typename Kind::Narrow, f16>,
-        .sizes = {sizeof(typename Kind::Param), sizeof(typename Kind::Grad),
-                  std::is_void_v<typename Kind::Narrow> ? 0 : 2, Kind::states > 0 ? state : 0,
-                  Kind::states > 1 ? state : 0}};
+    UpdateKernels kernels{.has_f16 = Kind::has_f16,
+                          .sizes = {sizeof(typename Kind::Param), sizeof(typename Kind::Grad),
+                                    std::is_void_v<typename Kind::Narrow> ? 0 : 2, Kind::states > 0 ? state : 0,
+                                    Kind::states > 1 ? state : 0}};
     if constexpr (std::is_same_v<Device, Cpu>) {
       kernels.on_host = SHARDWISE_DISPATCH(update_run<Kind>);
     } else {
@@ -99,7 +98,7 @@ struct ParameterPiece {
     piece.count = parameter.count;
     for (std::size_t i = 0; i < views.size(); ++i) {
       if (views[i] == nullptr) continue;
-      piece.streams.at[i] = views[i]->memory.data;
+      piece.operands.at[i] = views[i]->memory.data;
       if (i < UpdatePiece::may_be_strided && views[i]->strided) set(static_cast<int>(i), views[i]->local.merged());
     }
     Strides in_whole = parameter.local;
@@ -108,7 +107,7 @@ struct ParameterPiece {
       in_whole.stride[dim] = stride;
       rounding_key += parameter.offset[dim] * stride;
     }
-    piece.streams.counter = static_cast<std::uint32_t>(rounding_key);
+    piece.operands.counter = static_cast<std::uint32_t>(rounding_key);
     if (piece.count > 0 && size_of(parameter.memory.type) == 2 && !in_whole.merged().dense())
       set(UpdatePiece::in_whole_tensor, in_whole.merged());
   }
@@ -209,7 +208,7 @@ class UpdateBatch {
       for (std::int64_t begin = (tile - piece.start) * UpdatePiece::tile, next = 0; begin < end; begin = next) {
         next = smaller(end, begin - begin % run + run);
         run_range(piece, begin, next,
-                  piece.streams.counter + (in_whole >= 0 ? strides_[in_whole].offset_of(begin) : begin));
+                  piece.operands.counter + (in_whole >= 0 ? strides_[in_whole].offset_of(begin) : begin));
       }
       tile = piece.start + ceil_div(piece.count, UpdatePiece::tile);
     }
@@ -222,14 +221,14 @@ class UpdateBatch {
 
   [[nodiscard]] bool* flag_for_gpu() const { return static_cast<bool*>(staged_.get()) + list_bytes(); }
 
-  void run_kernel(const UpdateStreams& arrays, std::int64_t count) const {
+  void run_kernel(const UpdateOperands& arrays, std::int64_t count) const {
     if (key.kernels.on_host(settings, arrays, count)) __atomic_store_n(&saturated_on_host_, true, __ATOMIC_RELAXED);
   }
 
   SHARDWISE_COLD void zero_gradient(const UpdatePiece& piece, std::int64_t begin, std::int64_t end) const {
-    const int size = key.kernels.sizes[UpdateStreams::grad];
-    const int strides = piece.strides[UpdateStreams::grad];
-    auto* data = static_cast<std::byte*>(piece.streams.at[UpdateStreams::grad]);
+    const int size = key.kernels.sizes[UpdateOperands::grad];
+    const int strides = piece.strides[UpdateOperands::grad];
+    auto* data = static_cast<std::byte*>(piece.operands.at[UpdateOperands::grad]);
     if (strides < 0) return void(std::memset(data + begin * size, 0, (end - begin) * size));
     std::byte zeros[UpdatePiece::tile * sizeof(double)] = {};
     for (; begin < end; begin += UpdatePiece::tile)
@@ -243,9 +242,9 @@ class UpdateBatch {
     counter -= begin;
     if (piece.strides[0] < 0 && piece.strides[1] < 0 && piece.strides[2] < 0) {
       const std::int64_t whole_steps = (end - begin) & -step;
-      UpdateStreams arrays{.counter = static_cast<std::uint32_t>(counter + begin)};
-      for (int i = 0; i < UpdateStreams::count; ++i)
-        arrays.at[i] = static_cast<std::byte*>(piece.streams.at[i]) + begin * key.kernels.sizes[i];
+      UpdateOperands arrays{.counter = static_cast<std::uint32_t>(counter + begin)};
+      for (int i = 0; i < UpdateOperands::count; ++i)
+        arrays.at[i] = static_cast<std::byte*>(piece.operands.at[i]) + begin * key.kernels.sizes[i];
       run_kernel(arrays, whole_steps);
       begin += whole_steps;
     }
@@ -256,27 +255,27 @@ class UpdateBatch {
   /// Strided elements and ragged ends pass through buffers, so that every element meets the same vector code.
   [[gnu::noinline]] void run_buffered(const UpdatePiece& piece, std::int64_t first, std::int64_t count,
                                       std::int64_t step, std::int64_t counter) const {
-    alignas(64) std::byte buffers[UpdateStreams::count][UpdatePiece::tile * sizeof(double)];
+    alignas(64) std::byte buffers[UpdateOperands::count][UpdatePiece::tile * sizeof(double)];
     const std::int64_t padded = ceil_div(count, step) * step;
-    UpdateStreams arrays{.counter = static_cast<std::uint32_t>(counter)};
+    UpdateOperands arrays{.counter = static_cast<std::uint32_t>(counter)};
     const auto move = [&](Direction direction, int i) {
       const bool strided = i < UpdatePiece::may_be_strided && piece.strides[i] >= 0;
-      std::byte* dense = static_cast<std::byte*>(piece.streams.at[i]) + (strided ? 0 : first * key.kernels.sizes[i]);
+      std::byte* dense = static_cast<std::byte*>(piece.operands.at[i]) + (strided ? 0 : first * key.kernels.sizes[i]);
       if (strided)
-        return transfer(direction, piece.streams.at[i], strides_[piece.strides[i]], key.kernels.sizes[i], first, count,
+        return transfer(direction, piece.operands.at[i], strides_[piece.strides[i]], key.kernels.sizes[i], first, count,
                         buffers[i]);
       const bool packs = direction == Direction::pack;
       std::memcpy(packs ? buffers[i] : dense, packs ? dense : buffers[i], count * key.kernels.sizes[i]);
     };
-    for (int i = 0; i < UpdateStreams::count; ++i) {
+    for (int i = 0; i < UpdateOperands::count; ++i) {
       if (key.kernels.sizes[i] == 0) continue;
       move(Direction::pack, i);
       std::memset(buffers[i] + count * key.kernels.sizes[i], 0, (padded - count) * key.kernels.sizes[i]);
       arrays.at[i] = buffers[i];
     }
     run_kernel(arrays, padded);
-    for (int i = 0; i < UpdateStreams::count; ++i) {
-      if (key.kernels.sizes[i] != 0 && (i != UpdateStreams::grad || settings.zeroes_gradients))
+    for (int i = 0; i < UpdateOperands::count; ++i) {
+      if (key.kernels.sizes[i] != 0 && (i != UpdateOperands::grad || settings.zeroes_gradients))
         move(Direction::unpack, i);
     }
   }

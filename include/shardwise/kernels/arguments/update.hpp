@@ -45,11 +45,13 @@ struct UpdateKind {
   /// The state has the parameter's type, as in PyTorch, except that f16 has too little range for squares.
   using State = std::conditional_t<std::is_same_v<P, f16>, float, P>;
   using Real = std::conditional_t<std::is_same_v<P, double>, double, float>;
+  /// A store to f16 may overflow.
+  static constexpr bool has_f16 = std::is_same_v<P, f16> || std::is_same_v<Copy, f16>;
   static constexpr int states = Rule == UpdateRule::adamw ? 2 : (Rule == UpdateRule::sgd ? 0 : 1);
 };
 
 /// The addresses of one parameter, its gradient, its 16-bit copy and its two moments.
-struct UpdateStreams {
+struct UpdateOperands {
   enum Index : std::uint8_t { param, grad, copy, first, second, count };
   void* at[count] = {};
   /// For stochastic rounding: the parameter's key, plus the first element's index in the whole tensor.
@@ -65,7 +67,7 @@ struct UpdatePiece {
   static constexpr int in_whole_tensor = may_be_strided;
   static constexpr int stride_count = may_be_strided + 1;
 
-  UpdateStreams streams;
+  UpdateOperands operands;
   std::int64_t count = 0;
   std::int64_t start = 0;                        // in tiles
   int strides[stride_count] = {-1, -1, -1, -1};  // indices of row-major strides; -1 if dense

@@ -118,7 +118,7 @@ class HostPasses {
     Measurement total;
     run_workers(workers_, [&](int worker) {
       Measurement mine;
-      const Share share(list, worker, workers_);
+      const WorkerShare share(list, worker, workers_);
       for (int i = share.first(); i <= share.last(); ++i) measure(share.part_of(i), task, mine);
       (worker == 0 ? total : partials_[worker - 1].measurement) = mine;
     });
@@ -147,8 +147,8 @@ class HostPasses {
 
   [[nodiscard]] int workers() const { return workers_; }
 
-  [[nodiscard]] Profile profile(const PieceList& list, int index) const {
-    Profile profile;
+  [[nodiscard]] PieceSketch profile(const PieceList& list, int index) const {
+    PieceSketch profile;
     Sums sums;
     read(whole_piece(list, index), {}, sums, profile.sketch, nullptr);
     profile.squares = sums.squares;
@@ -160,7 +160,7 @@ class HostPasses {
     ExactSum total;
     run_workers(workers_, [&](int worker) {
       ExactSum mine;
-      const Share share(list, worker, workers_);
+      const WorkerShare share(list, worker, workers_);
       for (int i = share.first(); i <= share.last(); ++i) {
         if (list.pieces[i].counted()) sum_exactly(share.part_of(i), squared, mine);
       }
@@ -184,7 +184,7 @@ class HostPasses {
   void edit(const PieceList& list, const Edit& change) const {
     constexpr std::int64_t chunk = std::int64_t{256} * block_size;
     run_workers(workers_, [&](int worker) {
-      const Share share(list, worker, workers_);
+      const WorkerShare share(list, worker, workers_);
       for (int i = share.last(); i >= share.first(); --i) {
         const PieceRange part = share.part_of(i);
         for (std::int64_t end = part.end; end > part.begin; end -= chunk) {

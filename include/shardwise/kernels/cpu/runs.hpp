@@ -28,9 +28,9 @@ inline PieceRange whole_piece(const PieceList& list, int index) {
 }
 
 /// One worker's equal part of a list's bytes. Pieces are cut only between blocks.
-class Share {
+class WorkerShare {
  public:
-  Share(const PieceList& list, int worker, int workers)
+  WorkerShare(const PieceList& list, int worker, int workers)
       : list_(list),
         from_(list.length / workers * worker),
         to_(worker + 1 == workers ? list.length : list.length / workers * (worker + 1)),

@@ -43,7 +43,7 @@ SHARDWISE_KERNEL void saturate_run(T* at, std::int64_t count, bool& changed) {
 /// One loop updates a block's state, and a second its parameters. In a single loop each element's instructions depend
 /// on each other for so long that the processor cannot start on the next element.
 template <class Kind>
-SHARDWISE_KERNEL bool update_run(const UpdateSettings& settings, const UpdateStreams& operands, std::int64_t count) {
+SHARDWISE_KERNEL bool update_run(const UpdateSettings& settings, const UpdateOperands& operands, std::int64_t count) {
   using Lanes = UpdateLanes<Kind>;
   using V = typename Lanes::V;
   constexpr int parts = Lanes::parts;
@@ -51,11 +51,11 @@ SHARDWISE_KERNEL bool update_run(const UpdateSettings& settings, const UpdateStr
   const Updater<V> updater(settings);
   const bool zeroes = settings.zeroes_gradients;
   const bool rounds = updater.rounds_stochastically;
-  auto* param = static_cast<typename Kind::Param*>(operands.at[UpdateStreams::param]);
-  auto* grad = static_cast<typename Kind::Grad*>(operands.at[UpdateStreams::grad]);
-  auto* copy = static_cast<typename Kind::Narrow*>(operands.at[UpdateStreams::copy]);
-  auto* first = static_cast<typename Kind::State*>(operands.at[UpdateStreams::first]);
-  auto* second = static_cast<typename Kind::State*>(operands.at[UpdateStreams::second]);
+  auto* param = static_cast<typename Kind::Param*>(operands.at[UpdateOperands::param]);
+  auto* grad = static_cast<typename Kind::Grad*>(operands.at[UpdateOperands::grad]);
+  auto* copy = static_cast<typename Kind::Narrow*>(operands.at[UpdateOperands::copy]);
+  auto* first = static_cast<typename Kind::State*>(operands.at[UpdateOperands::first]);
+  auto* second = static_cast<typename Kind::State*>(operands.at[UpdateOperands::second]);
   Uints block_noise = rounding_noise(lane_numbers() * parts + operands.counter, updater.rounding_key);
   IntsLike<V> largest{};
   for (std::int64_t begin = 0; begin < count;
@@ -106,7 +106,7 @@ SHARDWISE_KERNEL bool update_run(const UpdateSettings& settings, const UpdateStr
 }
 
 template <class T>
-SHARDWISE_KERNEL void census_run(DenseRun run, Sums& sums) {
+SHARDWISE_KERNEL void add_peak_and_zeros(DenseRun run, Sums& sums) {
   using P = SignedBits<T>;
   const T* at = static_cast<const T*>(run.data);
   decltype(P::load_from(at)) top{};

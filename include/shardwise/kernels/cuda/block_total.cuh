@@ -50,7 +50,7 @@ __device__ T group_total(T value, int columns, int group, Add add) {
 
 /// Objects that lie at a fixed distance from each other, such as one member of each struct in an array.
 template <class T>
-struct Spaced {
+struct StridedSpan {
   const T* first;
   std::size_t pitch;
   int count;
@@ -61,14 +61,14 @@ struct Spaced {
 
   /// The same member of each object, given that member of the first.
   template <class Member>
-  __device__ Spaced<Member> member(const Member& of_first) const {
+  __device__ StridedSpan<Member> member(const Member& of_first) const {
     return {&of_first, pitch, count};
   }
 };
 
 /// Thread 0 gets the total. All threads of the block must call this.
 template <class T, class Add>
-__device__ T block_total(Spaced<T> values, T total, Add add) {
+__device__ T block_total(StridedSpan<T> values, T total, Add add) {
 #pragma unroll 1
   for (int i = thread_number(); i < values.count; i += block_threads) add(total, values[i]);
   // Most members of a measurement are zero in all threads, and need no adding up.
@@ -82,20 +82,20 @@ __device__ T block_total(Spaced<T> values, T total, Add add) {
 }
 
 template <class = void>
-__device__ __noinline__ PowerSum total_of(Spaced<PowerSum> sums, double p) {
+__device__ __noinline__ PowerSum total_of(StridedSpan<PowerSum> sums, double p) {
   return block_total(sums, PowerSum{}, [p](PowerSum& total, const PowerSum& next) {
     if (next.high != 0) total.add(next, p);
   });
 }
 
 template <class = void>
-__device__ __noinline__ void add_up(Spaced<Sums> parts, const MeasureTask& task, Sums& out) {
+__device__ __noinline__ void add_up(StridedSpan<Sums> parts, const MeasureTask& task, Sums& out) {
   const Sums& first = *parts.first;
   Sums total{total_of(parts.member(first.squares), 2)};
   if (task.order != Order::two) total.powers = total_of(parts.member(first.powers), task.p);
   total.peak = block_total(parts.member(first.peak), std::uint64_t{0},
                            [](std::uint64_t& peak, std::uint64_t next) { peak = larger(peak, next); });
-  if (task.census) {
+  if (task.tensor_sums) {
     total.zeros = block_total(parts.member(first.zeros), std::int64_t{0},
                               [](std::int64_t& zeros, std::int64_t next) { zeros += next; });
   }
@@ -105,7 +105,7 @@ __device__ __noinline__ void add_up(Spaced<Sums> parts, const MeasureTask& task,
 /// Writes the total of some measurements to `out`, which the block may read once this returns. All threads of the block
 /// must call it.
 template <class = void>
-__device__ __noinline__ void add_up(Spaced<Measurement> parts, const MeasureTask& task, bool has_sketches,
+__device__ __noinline__ void add_up(StridedSpan<Measurement> parts, const MeasureTask& task, bool has_sketches,
                                     Measurement& out) {
   add_up(parts.member(parts.first->counted), task, out.counted);
   add_up(parts.member(parts.first->later_copies), task, out.later_copies);

@@ -70,10 +70,10 @@ __device__ void add_order_and_zeros(const Tile<T>& tile, const MeasureTask& task
     const double sum = task.order == Order::one ? sum_of<false>(tile, task) : 0;
     is_ordinary_sum<T>(sum) ? sums.powers.add({1, sum, 0}, 1) : add_slowly(tile, task.order, task.p, sums, nullptr);
   }
-  if (!task.census && task.order != Order::infinity) return;
+  if (!task.tensor_sums && task.order != Order::infinity) return;
   const PeakAndZeros<T> found = peak_and_zeros_of(tile);
   sums.peak = larger(sums.peak, widen_bits<T>(found.peak));
-  if (task.census) sums.zeros += found.zeros - (thread_number() == 0 ? tile.empty_slots() : 0);
+  if (task.tensor_sums) sums.zeros += found.zeros - (thread_number() == 0 ? tile.empty_slots() : 0);
 }
 
 /// With more tiles in a row, a plain sum would take too many terms.
@@ -101,7 +101,7 @@ __device__ void read_run(const Piece& piece, const Strides* strides, std::int64_
       }
     }
     if (task.wants_hash(piece)) hash += hash_of_tile(tile, piece.copy.seed);
-    if (task.census || task.wants_order(piece)) add_order_and_zeros(tile, task, task.wants_order(piece), sums);
+    if (task.tensor_sums || task.wants_order(piece)) add_order_and_zeros(tile, task, task.wants_order(piece), sums);
   }
   if (hash != 0) target.total->hash += hash * hash_factor(piece.copy);
   if (is_zero(squares)) return;
@@ -111,7 +111,7 @@ __device__ void read_run(const Piece& piece, const Strides* strides, std::int64_
 
 /// Adds up the threads' measurements, and in the last block to finish, the blocks'.
 template <class = void>
-__device__ __noinline__ void finish_measuring(const MeasureArguments& job, Spaced<Measurement> of_threads,
+__device__ __noinline__ void finish_measuring(const MeasureArguments& job, StridedSpan<Measurement> of_threads,
                                               Measurement& total) {
   __syncthreads();
   add_up(of_threads, job.task, job.task.sketch, job.partials[blockIdx.x]);

@@ -36,8 +36,8 @@ namespace gpu {
 class Passes final : public DevicePasses {
  public:
   /// What the asynchronous form keeps here, so that it lives as long as the list that graphs refer to.
-  struct Extra {
-    virtual ~Extra() = default;
+  struct AsyncState {
+    virtual ~AsyncState() = default;
   };
 
   static std::unique_ptr<DevicePasses> make(WorkStream* work) {
@@ -116,9 +116,9 @@ class Passes final : public DevicePasses {
     });
   }
 
-  void start_census(const MeasureTask& task) override { start_by_piece(task, true); }
+  void start_tensor_sums(const MeasureTask& task) override { start_by_piece(task, true); }
 
-  Measurement finish_census(const MeasureTask& task, Census* each) override {
+  Measurement finish_tensor_sums(const MeasureTask& task, TensorSums* each) override {
     Measurement total;
     finish_by_piece([&](int piece, const Measurement& part) {
       total.add(part, task.p);
@@ -128,7 +128,7 @@ class Passes final : public DevicePasses {
     return total;
   }
 
-  void profile(Profile* profiles) override {
+  void profile(PieceSketch* profiles) override {
     start_by_piece({.sketch = true, .allows_float_sums = true}, false);
     for (int piece = 0; piece < resident_.list().count; ++piece) profiles[piece] = {};
     finish_by_piece([&](int piece, const Measurement& part) {
@@ -201,7 +201,7 @@ class Passes final : public DevicePasses {
   [[nodiscard]] bool empty() const { return resident_.list().count == 0; }
   [[nodiscard]] Streams& streams() { return streams_; }
 
-  std::unique_ptr<Extra> extra;
+  std::unique_ptr<AsyncState> async_state;
 
  private:
   /// One element type's kernels, and how many blocks of each the GPU runs at once.

@@ -30,10 +30,10 @@ class OperandChunks {
   /// All operands are loaded before any is used, so that they are in flight together.
   __device__ void update(const scalar::Updater<Real>& updater, bool* saturated) const {
     using State = Chunk<typename Kind::State, length>;
-    const auto param = load<typename Kind::Param>(UpdateStreams::param);
-    const auto grad = load<typename Kind::Grad>(UpdateStreams::grad);
-    const State first = Kind::states > 0 ? load<typename Kind::State>(UpdateStreams::first) : State{};
-    const State second = Kind::states > 1 ? load<typename Kind::State>(UpdateStreams::second) : State{};
+    const auto param = load<typename Kind::Param>(UpdateOperands::param);
+    const auto grad = load<typename Kind::Grad>(UpdateOperands::grad);
+    const State first = Kind::states > 0 ? load<typename Kind::State>(UpdateOperands::first) : State{};
+    const State second = Kind::states > 1 ? load<typename Kind::State>(UpdateOperands::second) : State{};
     scalar::ParamAndState<Real> next[length];
 #pragma unroll
     for (int slot = 0; slot < length; ++slot) {
@@ -50,30 +50,30 @@ class OperandChunks {
         const auto index = in_whole < 0 ? static_cast<std::uint32_t>(first_ + slot)
                                         : index_in_whole(all_strides_[in_whole], first_ + slot);
         next[slot] = updater.template rounded<Kind>(
-            next[slot], scalar::rounding_noise(piece_.streams.counter + index, updater.rounding_key));
+            next[slot], scalar::rounding_noise(piece_.operands.counter + index, updater.rounding_key));
       }
     }
-    store<typename Kind::Param>(UpdateStreams::param, [&](int slot) { return next[slot].param; });
+    store<typename Kind::Param>(UpdateOperands::param, [&](int slot) { return next[slot].param; });
     if constexpr (!std::is_void_v<typename Kind::Narrow>)
-      store<Copy>(UpdateStreams::copy, [&](int slot) { return next[slot].param; });
+      store<Copy>(UpdateOperands::copy, [&](int slot) { return next[slot].param; });
     if constexpr (Kind::states > 0)
-      store<typename Kind::State>(UpdateStreams::first, [&](int slot) { return next[slot].first; });
+      store<typename Kind::State>(UpdateOperands::first, [&](int slot) { return next[slot].first; });
     if constexpr (Kind::states > 1)
-      store<typename Kind::State>(UpdateStreams::second, [&](int slot) { return next[slot].second; });
+      store<typename Kind::State>(UpdateOperands::second, [&](int slot) { return next[slot].second; });
     scalar::IntsLike<Real> largest = 0;
 #pragma unroll
     for (const auto& values : next) largest = larger(largest, scalar::abs_bits(values.param));
     if (!scalar::may_overflow<Kind>(largest)) return;
-    saturate<typename Kind::Param>(block(UpdateStreams::param), first_, valid_, saturated);
+    saturate<typename Kind::Param>(block(UpdateOperands::param), first_, valid_, saturated);
     if constexpr (!std::is_void_v<typename Kind::Narrow>)
-      saturate<Copy>(block(UpdateStreams::copy), first_, valid_, saturated);
+      saturate<Copy>(block(UpdateOperands::copy), first_, valid_, saturated);
 #pragma unroll
     for (int i = 0; i < Kind::states; ++i)
-      saturate<typename Kind::State>(block(UpdateStreams::first + i), first_, valid_, saturated);
+      saturate<typename Kind::State>(block(UpdateOperands::first + i), first_, valid_, saturated);
   }
 
   __device__ void zero_gradient() const {
-    Chunk<typename Kind::Grad, length>{}.store(block(UpdateStreams::grad), first_, valid_);
+    Chunk<typename Kind::Grad, length>{}.store(block(UpdateOperands::grad), first_, valid_);
   }
 
  private:
@@ -95,7 +95,7 @@ class OperandChunks {
 
   [[nodiscard]] __device__ Block block(int operand) const {
     const bool strided = operand < UpdatePiece::may_be_strided && piece_.strides[operand] >= 0;
-    return {piece_.streams.at[operand], strided ? all_strides_ + piece_.strides[operand] : nullptr};
+    return {piece_.operands.at[operand], strided ? all_strides_ + piece_.strides[operand] : nullptr};
   }
 
   template <class T>

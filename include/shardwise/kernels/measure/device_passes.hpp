@@ -43,8 +43,8 @@ class DevicePasses {
   virtual void measure_more(const MeasureTask& task, bool first) = 0;
 
   /// Measures, and in the same pass takes each piece's own sums, which finishing adds to `each`.
-  virtual void start_census(const MeasureTask& task) = 0;
-  virtual Measurement finish_census(const MeasureTask& task, Census* each) = 0;
+  virtual void start_tensor_sums(const MeasureTask& task) = 0;
+  virtual Measurement finish_tensor_sums(const MeasureTask& task, TensorSums* each) = 0;
 
   /// Measures doubles that lie outside the list, in order on the mesh's stream.
   virtual Measurement measure_doubles(double* values, std::int64_t count, const MeasureTask& task) = 0;
@@ -56,7 +56,7 @@ class DevicePasses {
   virtual void finish_edit() = 0;
 
   /// Writes one result for each piece. Only pieces that have copies get a sketch.
-  virtual void profile(Profile* profiles) = 0;
+  virtual void profile(PieceSketch* profiles) = 0;
 
   /// Packs or unpacks a block with a buffer in host memory, and waits for that.
   virtual void transfer_with_host(DType type, const Transfer& transfer) = 0;

@@ -41,14 +41,15 @@ struct MeasureTask {
   /// Sketch the pieces that have copies, and sum squares whatever the order, to judge the sketches by.
   bool sketch = false;
   /// Also find every piece's squares, peak and zeros.
-  bool census = false;
+  bool tensor_sums = false;
   /// A GPU may sum in compensated floats, to within 2^-39, instead of in double.
   bool allows_float_sums = false;
   /// With `sketch`, hash the pieces instead, which tells whether copies differ at all, but not by how much.
   bool hashes = false;
 
   [[nodiscard]] SHARDWISE_HD bool wants_squares(const Piece& piece) const {
-    return order == Order::two || sketch || census || !piece.counted();  // squares also reveal a NaN in a later copy
+    return order == Order::two || sketch || tensor_sums ||
+           !piece.counted();  // squares also reveal a NaN in a later copy
   }
   [[nodiscard]] SHARDWISE_HD bool wants_sketch(const Piece& piece) const {
     return sketch && !hashes && piece.copy.count > 1;
@@ -67,7 +68,7 @@ struct Sums {
   /// The bits, as a double, of the largest magnitude. As integers, NaN sorts above infinity. Orders other than
   /// infinity look for it only where a sum is out of range, which every non-finite element causes.
   std::uint64_t peak = 0;
-  std::int64_t zeros = 0;  // counted only if the task asks for `census`
+  std::int64_t zeros = 0;  // counted only if the task asks for `tensor_sums`
 
   SHARDWISE_HD void add(const Sums& other, double p) {
     squares.add(other.squares, 2);
@@ -94,24 +95,24 @@ struct Measurement {
 };
 
 /// One piece by itself: its sketch without the copy's factors, and its sum of squares.
-struct Profile {
+struct PieceSketch {
   double sketch[sketch_lanes] = {};
   PowerSum squares;
 };
 
 /// What statistics report of one tensor, or of a group of tensors.
-struct Census {
+struct TensorSums {
   PowerSum squares;
   std::uint64_t peak = 0;
   std::int64_t zeros = 0;
 
-  void add(const Census& other) {
+  void add(const TensorSums& other) {
     squares.add(other.squares, 2);
     peak = larger(peak, other.peak);
     zeros += other.zeros;
   }
 
-  void add(const Sums& sums) { add(Census{sums.squares, sums.peak, sums.zeros}); }
+  void add(const Sums& sums) { add(TensorSums{sums.squares, sums.peak, sums.zeros}); }
 };
 
 /// An in-place change to every element.

@@ -6,9 +6,9 @@
 namespace shardwise::detail {
 
 /// Collective. Reduces the Partial entries, and returns all ranks' measurement of the results.
-SHARDWISE_COLD inline Measurement measure_partials(const Job& context, const MeasureTask& task) {
+SHARDWISE_COLD inline Measurement measure_partials(const NormContext& context, const MeasureTask& task) {
   const GradTable& table = context.table;
-  Array<Keyed>& order = context.table.pending_order;
+  Array<KeyedIndex>& order = context.table.pending_order;
   order.clear();
   for (int i = 0; i < table.states.size(); ++i) {
     const EntryState& entry_state = table.states[i];
@@ -36,7 +36,7 @@ SHARDWISE_COLD inline Measurement measure_partials(const Job& context, const Mea
 }
 
 /// Collective. Returns the norm and the scale, and multiplies the gradients by that scale if the call writes.
-[[gnu::noinline]] inline Decision take_norm(const Job& context) {
+[[gnu::noinline]] inline Decision take_norm(const NormContext& context) {
   const IeeeMode ieee;
   const NormTask task = context.call.task(context.table.has_copies);
 

@@ -35,7 +35,7 @@ GradTable& table_of(GradTable& spare, const Grid* grid, MeshState* mesh, G&... g
     GradSetState& set = (state_of(gradients), ...);
     if (mesh == nullptr || set.mesh.get() == mesh) return set.current();
   }
-  spare.build({grid, mesh}, [&](GradList& list) { Collector{list}.add_arguments(gradients...); });
+  spare.build({grid, mesh}, [&](GradList& list) { GradListBuilder{list}.add_arguments(gradients...); });
   return spare;
 }
 
@@ -45,11 +45,11 @@ inline void await_offloads(MeshState& state, const GradTable& table) {
 }
 
 /// For a call whose types do not say which devices its gradients are on.
-inline Job context_for_set(const NormCall& call, GradTable& table, MeshState& mesh) {
+inline NormContext context_for_set(const NormCall& call, GradTable& table, MeshState& mesh) {
   return {.call = call, .table = table, .channel = mesh.staged ? mesh.staged.get() : mesh.host.get(), .mesh = &mesh};
 }
 
-/// Lists and checks the gradients, and then runs `body(Job)` as one operation of the mesh.
+/// Lists and checks the gradients, and then runs `body(NormContext)` as one operation of the mesh.
 template <class M, class Body, class... G>
 auto run_on(const M& mesh, const NormCall& call, Body body, G&... gradients) {
   require_routes<M, G&...>();
@@ -59,7 +59,7 @@ auto run_on(const M& mesh, const NormCall& call, Body body, G&... gradients) {
     const ProfilerRange range(table.device.get(), call.operation);
     await_offloads(state, table);
     Channel* channel = record_takes_host<M, G&...> ? state.host.get() : state.staged.get();
-    return body(Job{.call = call, .table = table, .channel = channel, .mesh = &state});
+    return body(NormContext{.call = call, .table = table, .channel = channel, .mesh = &state});
   });
 }
 
@@ -68,7 +68,7 @@ auto run_alone(const NormCall& call, Body body, G&... gradients) {
   GradTable spare;
   GradTable& table = table_of(spare, nullptr, nullptr, gradients...);
   const ProfilerRange range(table.device.get(), call.operation);
-  return body(Job{.call = call, .table = table});
+  return body(NormContext{.call = call, .table = table});
 }
 
 /// Where a norm or a clip leaves its types behind. `mesh` is a null pointer for this process alone.

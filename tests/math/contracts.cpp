@@ -130,7 +130,8 @@ TEST_CASE("ranks that differ fail together, before bulk data moves") {
     check_error([&] { sw::all_reduce(mesh, mine); }, {"f32[4, 2]", "f32[4, 3]"});
     check_error([&] { std::ignore = sw::sum(mesh, mine); }, {"f32[4, 3]"});
     check_error([&] { sw::redistribute_into(mesh, table, same); }, {"should have the shape of f32[4, 2]"});
-    check_error([&] { sw::redistribute_into(mesh, same, same); }, {"overlaps"});
+    check_error([&] { sw::redistribute_into(mesh, sw::view(mesh, same.elements(), sw::shape(4, 2)), same); },
+                {"overlaps"});
     check_error([&] { std::ignore = sw::gather(mesh, mesh.rank(), same); }, {"root = 0", "root = 1"});
     check_error([&] { std::ignore = sw::gather(mesh, 2, same); }, {"the root must be"});
     check_error([&] { sw::scatter_into(mesh, 1, table, Floats(11)); }, {"rank 1", "should have 12 elements"});

@@ -139,6 +139,13 @@ constexpr bool require_extents() {
   return AxisCount == ExtentCount;
 }
 
+template <bool SplitOnlyWithin>
+constexpr bool require_spanned() {
+  static_assert(SplitOnlyWithin,
+                "shardwise: this tensor is split along an axis that the submesh does not span; pass the whole mesh.");
+  return SplitOnlyWithin;
+}
+
 /// Submeshes and plans need communicators of their own on CUDA.
 template <class M>
 constexpr void require_cuda_subgroups() {

@@ -46,6 +46,15 @@ constexpr bool has_kind(PlacementKind kind) {
   return found;
 }
 
+/// A bit for each axis along which ranks hold different elements, or different terms.
+template <class L>
+inline constexpr unsigned split_axes_of = [] {
+  unsigned axes = 0;
+  for (const PlacementInfo& placement : L::placements)
+    axes |= placement.kind != PlacementKind::tied ? 1U << placement.axis : 0;
+  return axes;
+}();
+
 enum LayoutFault : std::uint8_t {
   axis_used_twice = 1 << 0,
   dim_out_of_range = 1 << 1,

@@ -4,7 +4,7 @@
 #include <initializer_list>
 #include <type_traits>
 
-#include "../collectives/redistribute.hpp"
+#include "../collectives/move_rules.hpp"
 #include "../core/function_ref.hpp"
 #include "../reductions/along.hpp"
 
@@ -15,6 +15,7 @@ namespace detail {
 /// `prepare` runs before the ranks compare, so that what it throws reaches them all too.
 inline void agree_on_operands(CollectiveCall& call, std::initializer_list<NamedValue> values,
                               std::initializer_list<const ViewData*> operands, FunctionRef<void()> prepare = {}) {
+  call.allows_outer_splits = true;
   call.agree(values, [&] {
     int argument = 0;
     for (const ViewData* operand : operands) {
@@ -101,7 +102,8 @@ template <int Dim, AnyTensor X>
 
 template <int Dim, AnyTensor Y, AnyTensor D>
 [[nodiscard]] auto softmax_backward(const Y& y, const D& d_y) {
-  if constexpr (detail::require_whole<WholeAlong<Y, Dim> && WholeAlong<D, Dim>>()) {
+  if constexpr (detail::require_whole<WholeAlong<Y, Dim> && WholeAlong<D, Dim>>() &&
+                detail::require_linear<Reduced<const Y&>>()) {
     detail::require_same_shape(data_of(y), data_of(d_y));
     return detail::softmax_rows_backward<Dim>(nullptr, y, d_y);
   }

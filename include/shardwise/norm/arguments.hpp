@@ -50,6 +50,9 @@ enum ArgumentTrait : std::uint16_t {
   on_any_device = 1 << 11,
 };
 
+/// Above the traits lies a bit for each axis along which a tensor is split.
+inline constexpr int split_axes_shift = 16;
+
 constexpr unsigned trait_if(bool condition, ArgumentTrait trait) { return condition ? trait : 0; }
 
 template <class G>
@@ -83,7 +86,7 @@ constexpr unsigned traits_of() {
     return on_any_device | needs_mesh;
   } else if constexpr (AnyTensor<G>) {
     using L = typename Bare::layout;
-    return (std::is_same_v<typename Bare::device, Cuda> ? on_cuda : on_host) |
+    return (std::is_same_v<typename Bare::device, Cuda> ? on_cuda : on_host) | split_axes_of<L> << split_axes_shift |
            trait_if(std::is_const_v<std::remove_pointer_t<decltype(std::declval<G&>().data())>>, read_only) |
            trait_if(is_owning<Bare> && !std::is_lvalue_reference_v<G>, temporary) |
            trait_if(!L::placements.empty() || L::axes::stage_axis >= 0, needs_mesh) |
@@ -167,6 +170,7 @@ constexpr bool require_reduced() {
 /// Partial gradients are reduced between ranks, so the mesh needs a back end for their device.
 template <class M, class... G>
 constexpr void require_routes() {
+  require_spanned<!any_is<G...>(M::outer_axes << split_axes_shift)>();
   if constexpr (any_is<G...>(partial_on_host)) bulk_backend<M, Cpu>();
   if constexpr (any_is<G...>(partial_on_cuda)) bulk_backend<M, Cuda>();
 }

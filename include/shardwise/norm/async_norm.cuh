@@ -76,10 +76,10 @@ class AsyncNorm {
     if (target_.decision == nullptr) target_.decision = scratch_.decision.get();
     if (target.capturing && !table_.on_host.pieces.empty()) refuse_host_tensors(problems);
     if (call_.options.statistics != nullptr) problems.add({"statistics need a blocking call"});
-    check_call(call_, table_, problems);
+    check_call(call_, table_, mesh_, problems);
     Signature signature = call_.signature();
-    // A graph would repeat the report at each replay, so it is left to the next call outside one.
-    if (mesh_ != nullptr && !target.capturing) add_stage_failure(signature, *mesh_);
+    // A graph would report an earlier failure of this stage at each replay, so it is left to the next call outside one.
+    if (mesh_ != nullptr) add_mesh_to(signature, *mesh_, !target.capturing);
     Proposal proposal{propose({signature, table_, problems}, table_), target.live};
     proposal.agreement.sends = target.sends;
     if (problems.empty() && !table_.on_host.pieces.empty()) prepare_host_work();

@@ -104,16 +104,12 @@ SHARDWISE_COLD inline void check_uses(const NormCall& call, const GradTable& tab
 }
 
 /// Adds all that is wrong with this rank's call.
-inline void check_call(const NormCall& call, const GradTable& table, Problems& problems) {
+inline void check_call(const NormCall& call, const GradTable& table, MeshState* mesh, Problems& problems) {
   if (!table.problems.empty()) problems = table.problems;
+  if (mesh != nullptr && problems.empty()) PlansInFlight::of(*mesh).check(table.entries(), call.writes, problems);
   call.check(problems);
   if (table.lists_partials || table.any_read_only || (call.writes && call.options.loss_scale > 1))
     check_uses(call, table, problems);
-}
-
-/// A stage that failed alone may have skipped a batch. The next call over all stages tells the others.
-inline void add_stage_failure(Signature& signature, MeshState& mesh) {
-  if (std::exchange(mesh.stage_failed, false)) signature.add({"an earlier call failed on this stage", true});
 }
 
 /// This rank's side of the agreement.
@@ -132,11 +128,9 @@ inline Agreement propose(const CallDescription& call, const GradTable& table) {
 [[gnu::noinline]] inline Record measure_and_agree(const NormContext& context, const MeasureTask* task) {
   Problems problems;
   if (context.more_problems != nullptr && !context.more_problems->empty()) problems = *context.more_problems;
-  check_call(context.call, context.table, problems);
+  check_call(context.call, context.table, context.mesh, problems);
   Signature signature = context.call.signature();
-  if (context.mesh != nullptr) signature.add({"scratch limit", context.mesh->scratch_limit});
-  if (context.mesh != nullptr && context.channel != context.mesh->stage.get())
-    add_stage_failure(signature, *context.mesh);
+  if (context.mesh != nullptr) add_mesh_to(signature, *context.mesh, context.channel != context.mesh->stage.get());
   const CallDescription call{signature, context.table, problems, context.shared};
   Record record{.agreement = propose(call, context.table), .measurement = {}};
   if (task != nullptr && problems.empty()) {

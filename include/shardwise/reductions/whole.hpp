@@ -115,6 +115,7 @@ Total reduce_whole(const M& mesh, const char* operation, X&& x, const TotalOptio
   using E = std::remove_const_t<decltype(expression)>;
   using L = LayoutFrom<typename E::layout::axes, Broadcast<E>>;
   require_linear<commutes_with_pending<Op, L>()>();
+  require_spanned<(split_axes_of<L> & M::outer_axes) == 0>();
   require_kernels<typename E::device>();
   return collectively(mesh, operation, [&](CollectiveCall& call) {
     const Binding bound{expression};

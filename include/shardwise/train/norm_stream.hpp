@@ -22,13 +22,14 @@ class NormStreamState final : public CustomPass {
 
   template <class Fill>
   void feed(Fill fill) {
-    mesh->run("feed", [&] {
+    mesh->run_beside_plans("feed", [&] {
       if (std::exchange(finished_, false)) start_over();
       bucket_.build({&grid_, mesh.get()}, [&](GradList& list) {
         const int first = fed_.entries.size();
         fill(fed_);
         list.add_all_of(fed_, first);
       });
+      PlansInFlight::of(*mesh).check(bucket_.entries(), false, bucket_.problems);
       bucket_ends_.push_back(fed_.entries.size());
       measure_bucket(options);
       if (problems_.empty()) samples_ += samples_of(bucket_);

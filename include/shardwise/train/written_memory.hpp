@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "../agreement/checked_list.hpp"
+#include "../agreement/plans_in_flight.hpp"
 #include "update_batch.hpp"
 
 namespace shardwise::detail {
@@ -23,6 +24,7 @@ class WrittenMemory {
   /// neither the tensors nor the batches have changed since it last passed.
   void check(const CallScope& scope, std::span<UpdateBatch> batches, bool batches_are_new, Problems& found) {
     if (batches_are_new || !checked_ || list_.any_expired()) check_all(scope, batches, found);
+    PlansInFlight::of(*scope.state).check(list_.entries, true, found);
   }
 
  private:

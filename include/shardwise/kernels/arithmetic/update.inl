@@ -36,9 +36,8 @@ template <class T>
 /// Whether a parameter whose magnitude has these bits may be stored as an infinity, itself or in its copy.
 template <class Kind>
 SHARDWISE_KERNEL bool may_overflow(std::int64_t size) {
-  constexpr bool has_f16 = std::is_same_v<typename Kind::Param, f16> || std::is_same_v<typename Kind::Narrow, f16>;
-  return size >=
-         bit_cast<std::make_signed_t<BitsOf<typename Kind::Real>>>(typename Kind::Real{has_f16 ? 65504 : 0x1p127});
+  return size >= bit_cast<std::make_signed_t<BitsOf<typename Kind::Real>>>(
+                     typename Kind::Real{Kind::has_f16 ? 65504 : 0x1p127});
 }
 
 /// Replaces an infinity by the largest finite number of the same sign, and then sets `changed`.

@@ -37,7 +37,7 @@ void misuse(Flat& mesh, [[maybe_unused]] GpuOnly& gpu_only, [[maybe_unused]] OnG
   std::ignore = sw::grad_norm(gpu_only, sw::view<sw::Partial<dp>>(gpu_only, values));
 #elif CASE == 14  // made on another mesh
   std::ignore = sw::redistribute<sw::Replicate<dp>>(mesh, sw::view(gpu_only, values));
-#elif CASE == 15  // differ in element type or dimensions
+#elif CASE == 15  // differ in dimensions
   sw::redistribute_into(mesh, sw::view(mesh, values), rows);
 #elif CASE == 16  // cannot be read as a number
   std::ignore = sw::item(sw::sum<0>(sw::sum<1>(rows)));
@@ -101,5 +101,33 @@ void misuse(Flat& mesh, [[maybe_unused]] GpuOnly& gpu_only, [[maybe_unused]] OnG
 #elif CASE == 44  // yours would go stale
   sw::LossScaler scaler;
   sw::Sgd(mesh).set_loss_scale(scaler);
+#elif CASE == 45  // only through what is linear
+  std::ignore = sw::softmax_backward<1>(pending, whole);
+#elif CASE == 46  // moves a tensor along an axis that the submesh does not span
+  sw::all_reduce(sw::submesh<tp>(mesh), pending);
+#elif CASE == 47  // moves a tensor along an axis that the submesh does not span
+  std::ignore = sw::plan(sw::submesh<tp>(mesh), whole, rows);
+#elif CASE == 48  // moves a tensor along an axis that the submesh does not span
+  sw::scatter_into(sw::submesh<tp>(mesh), 0, rows, values);
+#elif CASE == 49  // is split along an axis that the submesh does not span
+  sw::clip_grad_norm(sw::submesh<tp>(mesh), 1, whole, rows);
+#elif CASE == 50  // is split along an axis that the submesh does not span
+  std::ignore = sw::sum(sw::submesh<tp>(mesh), rows * 2);
+#elif CASE == 51  // is split along an axis that the submesh does not span
+  sw::AdamW(sw::submesh<tp>(mesh)).add("w", ragged, ragged);
+#elif CASE == 52  // a submesh cannot be reshaped
+  std::ignore = sw::reshape<pp>(sw::submesh<tp>(mesh), {2});
+#elif CASE == 53  // this submesh does not span that axis
+  std::ignore = sw::submesh<dp>(sw::submesh<tp>(mesh));
+#elif CASE == 54  // this temporary owns its elements
+  std::ignore = sw::plan(mesh, whole, sw::eval(rows * 2));
+#elif CASE == 55  // this temporary owns its elements
+  std::ignore = sw::local_block<sw::Shard<0, dp>>(sw::eval(whole * 2));
+#elif CASE == 56  // an axis is used twice
+  std::ignore = sw::local_block<sw::Shard<0, dp>>(pending);
+#elif CASE == 57  // only one of them is a list
+  sw::redistribute_into(mesh, whole, std::vector{rows});
+#elif CASE == 58  // this is not a reduction
+  std::ignore = sw::over_ranks<dp>(mesh, 1);
 #endif
 }

@@ -21,7 +21,7 @@ VICTIM = str(Path(sys.argv.pop(1)).resolve())
 LONG = "--long" in sys.argv
 sys.argv = [argument for argument in sys.argv if argument != "--long"]
 MPIRUN = str(Path(__file__).resolve().parents[2] / "scripts/mpirun.sh")
-OPERATIONS = {"norm": "grad_norm", "redistribute": "redistribute", "step": "step"}
+OPERATIONS = {"norm": "grad_norm", "redistribute": "redistribute", "step": "step", "plan": "a plan's wait"}
 FOREVER = 10**9
 
 
@@ -134,6 +134,19 @@ class Faults(Case):
             for index, fault in enumerate(("kill", "stop", "throw", "skip")):
                 for operation in OPERATIONS if LONG else [list(OPERATIONS)[index % 3]]:
                     self.survives(backend, operation, fault)
+            self.survives(backend, "plan", "skip")
+        self.survives("gloo", "plan", "kill")
+
+    def test_plans_in_another_order(self):
+        for backend in ("gloo", "mpi"):
+            for length in (10, 5000, 10**6):
+                with self.start(backend, "plan", "order", length, ranks=2) as job:
+                    lines = job.finish(30)
+                    self.assertTrue(any(line.startswith("caught") and "another plan" in line for line in lines), lines)
+                    self.assertEqual(count("done", lines), 0, lines)
+
+    def test_a_plan_without_thread_support(self):
+        self.succeeds(self.start("mpi", "plan", "single", ranks=2), 2)
 
     def test_a_cut_network(self):
         if os.environ.get("OWN_NAMESPACE"):

@@ -45,8 +45,15 @@ class Work {
     sw::assign(shard_, value);
     if (operation == "norm") require(sw::grad_norm(mesh_, {.p = 1}, shard_) == norm, "the norm");
     if (operation == "step") require(optimizer_.step({.norm = {.p = 1}}).norm == norm, "the step's norm");
-    if (operation != "redistribute") return;
-    sw::redistribute_into(mesh_, whole_, shard_);
+    if (operation == "redistribute") {
+      sw::redistribute_into(mesh_, whole_, shard_);
+    } else if (operation == "plan") {
+      if (!gather_) gather_ = sw::plan(mesh_, whole_, shard_);
+      gather_->start();
+      gather_->wait();
+    } else {
+      return;
+    }
     require(sw::grad_norm({.p = 1}, whole_) == norm, "the gathered tensor");
   }
 
@@ -58,6 +65,7 @@ class Work {
   Shard weights_ = sw::zeros<float, sw::Shard<0, dp>>(mesh_, sw::shape(count_));
   sw::TensorOn<Mesh, float, 1, sw::Cpu> whole_ = sw::zeros<float>(mesh_, sw::shape(count_));
   sw::Sgd<Mesh> optimizer_{mesh_};
+  std::optional<sw::PlannedMove> gather_;
 };
 
 void misbehave(const std::string& fault) {
@@ -79,10 +87,10 @@ template <class Connect>
 void soak(Work& work, int steps, Connect connect) {
   std::pair<long, long> settled;
   for (int step = 0; step < steps; ++step) {
-    for (const char* operation : {"norm", "redistribute", "step"}) work.run(operation, step);
+    for (const char* operation : {"norm", "redistribute", "step", "plan"}) work.run(operation, step);
     if (step % 100 == 0) {
       const sw::AnyHostBackend fresh = connect();
-      Work(sw::make_mesh<dp>({fresh.size()}, fresh), 100).run("norm", step);
+      Work(sw::make_mesh<dp>({fresh.size()}, fresh), 100).run("plan", step);
     }
     if (step == steps / 4) settled = resident_pages_and_files();
   }
@@ -109,6 +117,7 @@ void fork_a_child(const sw::AnyHostBackend& backend) {
   const std::vector<float> ones(1 << 20, 1);
   static std::optional<Mesh> mesh;
   mesh = sw::make_mesh<dp>({backend.size()}, backend);
+  Work(*mesh, 10).run("plan", 0);  // so that the mesh has a thread
   require(sw::grad_norm(ones) == 1024, "the norm before the fork");
   if (fork() == 0) {
     alarm(10);
@@ -163,6 +172,33 @@ void call_from_two_threads(int level) {
   MPI_Barrier(MPI_COMM_WORLD);
 }
 
+/// The two ranks start different plans, of which the second is `count` elements long.
+void start_other_plans(const Mesh& mesh, std::int64_t count) {
+  auto first = sw::zeros<float>(mesh, sw::shape(10));
+  auto second = sw::zeros<float>(mesh, sw::shape(count));
+  sw::PlannedMove plans[] = {sw::plan(mesh, first, sw::local_block<sw::Shard<0, dp>>(first)),
+                             sw::plan(mesh, second, sw::local_block<sw::Shard<0, dp>>(second))};
+  plans[mesh.rank()].start();
+  plans[mesh.rank()].wait();
+}
+
+/// At this thread level, a call from a thread of the library's would be refused.
+void plan_on_one_thread() {
+  MPI_Init(nullptr, nullptr);
+  const Mesh mesh = sw::make_mesh<dp>({2}, sw::AnyHostBackend(sw::Mpi(MPI_COMM_WORLD)));
+  auto whole = sw::zeros<float>(mesh, sw::shape(1 << 20));
+  const auto mine = sw::local_block<sw::Shard<0, dp>>(whole);
+  sw::assign(mine, 1);
+  auto gather = sw::plan(mesh, whole, mine);
+  gather.start();
+  std::this_thread::sleep_for(20ms);
+  if (mesh.rank() == 0) sw::barrier(mesh);
+  gather.wait();
+  if (mesh.rank() == 1) sw::barrier(mesh);
+  require(sw::sum(mesh, whole) == 1 << 20, "the gathered tensor");
+  MPI_Finalize();
+}
+
 void run(const std::string& name, const std::string& operation, const std::string& fault, int steps) {
   if (operation == "launch") {
     const sw::Launch launch = sw::current_launch();
@@ -171,6 +207,7 @@ void run(const std::string& name, const std::string& operation, const std::strin
   }
   if (operation == "cores") return say(std::to_string(sw::make_mesh<dp>({1}, sw::Solo{}).core_share()));
   if (operation == "threads") return say(std::to_string(count_trainer_threads()));
+  if (fault == "single") return plan_on_one_thread();
   if (fault == "funneled") return call_from_two_threads(MPI_THREAD_FUNNELED);
   if (fault == "serialized") return call_from_two_threads(MPI_THREAD_SERIALIZED);
   const sw::Timeout timeout = sw::detail::count_in("TIMEOUT_MS", 60000) * 1ms;
@@ -194,6 +231,7 @@ void run(const std::string& name, const std::string& operation, const std::strin
   std::ignore = connect(60s);  // so that the short time-out need not cover start-up
   const sw::AnyHostBackend backend = connect(timeout);
   const Mesh mesh = sw::make_mesh<dp>({backend.size()}, backend);
+  if (fault == "order") return start_other_plans(mesh, steps);
   Work work(mesh, fault == "soak" ? 1000 : 300000);
   say("ready " + std::to_string(mesh.rank()) + " " + std::to_string(getpid()));
   if (fault == "soak") return soak(work, steps, [&] { return connect(timeout); });

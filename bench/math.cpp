@@ -87,6 +87,8 @@ class Table {
     });
   }
 
+  Matrices& inputs() { return *matrices_; }
+
   std::vector<Timing> timings;
 
  private:
@@ -98,6 +100,12 @@ template <class To, class Source, class Target>
 void add_move(Table& table, const std::string& row, sw::Step step, Source source, Target target) {
   table.add(row, "ours", [=](Matrices& m) { return sw::redistribute<To>(world(), m.*source); });
   table.add(row, "ours, into", [=](Matrices& m) { sw::redistribute_into(world(), m.*target, m.*source); });
+  const auto planned =
+      std::make_shared<sw::PlannedMove>(sw::plan(world(), table.inputs().*target, table.inputs().*source));
+  table.add(row, "ours, planned", [=](Matrices& /*m*/) {
+    planned->start();
+    planned->wait();
+  });
   if (backend_name() == "threads") return;  // it has no collectives but ours
   table.add(row, "limit", [=](Matrices& m) { bare_collective(m, step); });
 }

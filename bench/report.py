@@ -17,11 +17,13 @@ TITLES = {
     "gpu math": "Tensor math on one GPU",
     "step": "Clip and AdamW",
     "redistribute": "Redistribution, 2 ranks",
+    "lists": "Lists of tensors, 2 ranks",
     "math": "Tensor math, 2 ranks",
     "exact": "The exact pass",
     "statistics": "The norm with statistics",
     "tensors": "By number of tensors",
     "ranks": "By number of ranks (simulated)",
+    "sums": "A reduce-scatter of 1 GiB by number of ranks, 8 to a node (simulated)",
 }
 CHART = [
     ("GPT-2 norm, f32", "norm", "gpt2 f32 (list) norm"),
@@ -61,6 +63,10 @@ def ratios(row: Row) -> Row:
     found = {"times faster": speedup(row)}
     if "limit" in row:
         found["% of limit"] = 100 * row["limit"] / row.get("ours, into", row["ours"])
+    if "limit" in row and "ours, planned" in row:
+        found["% of limit, planned"] = 100 * row["limit"] / row["ours, planned"]
+    if "one flat buffer, planned" in row:
+        found["list over flat"] = row["planned"] / row["one flat buffer, planned"]
     if "ordinary pass" in row:
         found["in ordinary passes"] = row["ours"] / row["ordinary pass"]
     return {name: value for name, value in found.items() if value is not None}
@@ -68,7 +74,7 @@ def ratios(row: Row) -> Row:
 
 def print_table(title: str, table: Table) -> None:
     cells = {
-        name: {who: f"{value:.0f}" if "bytes" in who else duration(value) for who, value in row.items()}
+        name: {who: f"{value:.0f}" if "bytes" in who or "calls" in who else duration(value) for who, value in row.items()}
         | {what: f"{value:.0f}" if value >= 100 else f"{value:.3g}" for what, value in ratios(row).items()}
         for name, row in table.items()
     }

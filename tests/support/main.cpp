@@ -39,7 +39,9 @@ void TestBackend::exchange(std::span<const sw::Send> sends, std::span<const sw::
 void TestBackend::run(const sw::NativeCollective& call) {
   ++traffic_->native_calls;
   traffic_->bytes_received += call.bytes * (size() - 1);
-  traffic_->largest_message = std::max(traffic_->largest_message, call.bytes);
+  // An all-gather may go straight into its target, so the scratch limit does not bound it.
+  if (call.kind != sw::NativeCollective::Kind::all_gather)
+    traffic_->largest_message = std::max(traffic_->largest_message, call.bytes);
   inner_.run(call);
 }
 

@@ -63,7 +63,7 @@ class PlansInFlight {
   void remove(const PlanMemory& plan) {
     int index = 0;
     while (plans_[index] != &plan) ++index;
-    plans_[index] = plans_[plans_.size() - 1];
+    plans_[index] = plans_.back();
     plans_.resize(plans_.size() - 1);
   }
 

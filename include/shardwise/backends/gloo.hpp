@@ -7,6 +7,7 @@
 #include <gloo/transport/unbound_buffer.h>
 
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <utility>
@@ -15,6 +16,54 @@
 #include "gloo_connect.hpp"
 
 namespace shardwise {
+namespace detail {
+
+/// One message for each peer: a plan's number, and then the data. A second message would double the time. Gloo takes a
+/// message that is shorter than expected, but a longer one ends the process, so each receive has room for any plan's.
+class GlooEnvelopes {
+ public:
+  Array<Send> sends;
+  Array<Receive> receives;
+
+  void seal(std::span<const Send> outgoing, std::span<const Receive> incoming, std::uint64_t plan) {
+    sends.clear();
+    receives.clear();
+    for (const Receive& receive : incoming) {
+      if (receives.empty() || receives.back().peer != receive.peer) receives.push_back({receive.peer, nullptr, room});
+    }
+    std::size_t total = receives.size() * room;
+    for (const Send& send : outgoing) total += sizeof plan + send.bytes;
+    std::byte* next = memory_.resize(total);
+    for (Receive& receive : receives) receive.data = std::exchange(next, next + room);
+    const auto append = [&](const void* data, std::size_t bytes) {
+      std::memcpy(std::exchange(next, next + bytes), data, bytes);
+      sends.back().bytes += bytes;
+    };
+    for (const Send& send : outgoing) {
+      if (sends.empty() || sends.back().peer != send.peer) {
+        sends.push_back({send.peer, next, 0});
+        append(&plan, sizeof plan);
+      }
+      append(send.data, send.bytes);
+    }
+  }
+
+  void open(std::span<const Receive> incoming, std::uint64_t plan) const {
+    auto part = incoming.begin();
+    for (const Receive& envelope : receives) {
+      if (std::memcmp(envelope.data, &plan, sizeof plan) != 0) fail_on_other_plan(envelope.peer);
+      const std::byte* next = static_cast<const std::byte*>(envelope.data) + sizeof plan;
+      for (; part != incoming.end() && part->peer == envelope.peer; ++part)
+        std::memcpy(part->data, std::exchange(next, next + part->bytes), part->bytes);
+    }
+  }
+
+ private:
+  static constexpr std::size_t room = sizeof(std::uint64_t) + ExchangeOptions::most_numbered_bytes;
+  Array<std::byte> memory_;
+};
+
+}  // namespace detail
 
 /// Carries host memory over a Gloo context. Copies share it.
 class Gloo {
@@ -57,31 +106,11 @@ class Gloo {
   /// Each message costs a handshake and two wake-ups of the I/O thread.
   [[nodiscard]] static std::size_t round_bytes() { return std::size_t{16} << 20; }
 
-  /// Gloo ends the process if a message is longer than its receiver expects. So each plan's data has a slot of its own,
-  /// and only the plans' numbers can meet.
   void exchange(std::span<const Send> sends, std::span<const Receive> receives, const ExchangeOptions& options = {}) {
-    require_own_process();
-    const detail::SigpipeBlock no_sigpipe;
-    const detail::Deadline deadline(timeout_);
-    try {
-      std::size_t numbers = 0;
-      if (options.plan != 0) {
-        numbered_->lead(sends, receives, options.plan);
-        post(numbered_->sends, numbered_->receives, slot_);
-        numbers = numbered_->receives.size();
-      }
-      post(sends, receives, slot_ ^ (options.plan % (1U << 24) << 32));
-      if (options.meanwhile) options.meanwhile();
-      for (std::size_t i = 0; i < numbers; ++i) await(posted_[i], deadline);
-      if (numbers > 0) numbered_->check(options.plan);
-      for (std::size_t i = numbers; i < posted_.size(); ++i) await(posted_[i], deadline);
-    } catch (const std::exception& error) {
-      posted_.clear();  // waits until the I/O thread has let go of the caller's memory
-      if (deadline.passed()) deadline.expire(detail::text({"rank ", peer_}));
-      if (dynamic_cast<const MeshFailure*>(&error) != nullptr) throw;
-      detail::fail<MeshFailure>({"lost rank ", peer_, ": ", detail::reason_of(error)});
-    }
-    posted_.clear();
+    if (options.plan == 0) return transfer(sends, receives, options.meanwhile);
+    envelopes_->seal(sends, receives, options.plan);
+    transfer(envelopes_->sends, envelopes_->receives, options.meanwhile);
+    envelopes_->open(receives, options.plan);
   }
 
   /// Gloo has no reduce-scatter, and its all-to-all is an exchange. Its all-gather is a ring, which takes a step for
@@ -119,31 +148,35 @@ class Gloo {
   // Gloo's collectives put 1 to 8 in a slot's top byte.
   static constexpr std::uint64_t slot_prefix = std::uint64_t{'S'} << 56;
 
-  struct Posted {
-    std::shared_ptr<gloo::transport::UnboundBuffer> buffer;
-    int peer;
-    bool receives;
-  };
-
   void require_own_process() const {
     if (!owner_.is_this_one()) detail::fail<MeshFailure>({"a forked child cannot use its parent's Gloo back end"});
   }
 
-  void post(std::span<const Send> sends, std::span<const Receive> receives, std::uint64_t slot) {
-    const auto buffer_for = [&](int peer, const void* data, std::size_t bytes, bool is_receive) {
-      posted_.push_back({context_->createUnboundBuffer(const_cast<void*>(data), bytes), peer_ = peer, is_receive});
-      return posted_.back().buffer.get();
-    };
-    for (const Receive& receive : receives)
-      buffer_for(receive.peer, receive.data, receive.bytes, true)->recv(receive.peer, slot);
-    for (const Send& send : sends) buffer_for(send.peer, send.data, send.bytes, false)->send(send.peer, slot);
+  void transfer(std::span<const Send> sends, std::span<const Receive> receives, FunctionRef<void()> meanwhile) {
+    require_own_process();
+    const detail::SigpipeBlock no_sigpipe;
+    const detail::Deadline deadline(timeout_);
+    int peer = -1;
+    try {
+      for (const Receive& receive : receives) wrap(receive.data, receive.bytes).recv(peer = receive.peer, slot_);
+      for (const Send& send : sends) wrap(const_cast<void*>(send.data), send.bytes).send(peer = send.peer, slot_);
+      if (meanwhile) meanwhile();
+      for (std::size_t i = 0; i < buffers_.size(); ++i) {
+        const bool receiving = i < receives.size();
+        peer = receiving ? receives[i].peer : sends[i - receives.size()].peer;
+        const Timeout left = deadline.remaining();
+        if (!(receiving ? buffers_[i]->waitRecv(left) : buffers_[i]->waitSend(left))) detail::fail({"aborted"});
+      }
+    } catch (const std::exception& error) {
+      buffers_.clear();  // waits until the I/O thread has let go of the caller's memory
+      if (deadline.passed()) deadline.expire(detail::text({"rank ", peer}));
+      detail::fail<MeshFailure>({"lost rank ", peer, ": ", detail::reason_of(error)});
+    }
+    buffers_.clear();
   }
 
-  void await(const Posted& message, const detail::Deadline& deadline) {
-    peer_ = message.peer;
-    const Timeout left = deadline.remaining();
-    if (!(message.receives ? message.buffer->waitRecv(left) : message.buffer->waitSend(left)))
-      detail::fail({"aborted"});
+  gloo::transport::UnboundBuffer& wrap(void* data, std::size_t bytes) {
+    return *buffers_.emplace_back(context_->createUnboundBuffer(data, bytes));
   }
 
   /// The tag keeps a call apart from the trainer's own on a borrowed context.
@@ -168,9 +201,8 @@ class Gloo {
   detail::OwningProcess owner_;
   Timeout timeout_;
   std::uint64_t slot_ = 0;
-  std::vector<Posted> posted_;  // empty between calls
-  int peer_ = -1;               // the last one that was called or awaited
-  std::shared_ptr<detail::NumberedMessages> numbered_ = std::make_shared<detail::NumberedMessages>();
+  std::vector<std::shared_ptr<gloo::transport::UnboundBuffer>> buffers_;  // empty between calls
+  std::shared_ptr<detail::GlooEnvelopes> envelopes_ = std::make_shared<detail::GlooEnvelopes>();
 };
 
 }  // namespace shardwise

@@ -156,11 +156,13 @@ class PlanState final : WorkQueue::Work {
 
     const Leg leg{.peers = context.route.crossing | context.route.reduced};
     const int peers = ranks_along(context.grid, leg.peers);
-    std::int64_t bytes = 0;  // a bound on what goes to one peer
-    for (const Move& move : moves) bytes += aligned_length(longest_block(move, leg)) * size_of(move.from->memory.type);
+    std::size_t bytes = 0;  // a bound on what goes to one peer
+    for (const auto [from, to] : moves)
+      bytes += longest_block({from, to}, leg) * larger(size_of(from->memory.type), size_of(to->memory.type));
     is_urgent_ = bytes >= 1 << 19;
     // Once MPI has begun a large transfer it cannot be called off, and a native collective can carry no number.
-    checks_number_first_ = !device_.on_cuda && (sums_natively || 2 * bytes * (peers - 1) > 1 << 17);
+    checks_number_first_ =
+        !device_.on_cuda && (sums_natively || bytes * (peers - 1) > ExchangeOptions::most_numbered_bytes);
     settings.copies_natively = device_.on_cuda || checks_number_first_;
     if (checks_number_first_) list_number_messages(context.grid, leg, *lane.channel);
 

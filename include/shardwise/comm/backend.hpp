@@ -30,7 +30,10 @@ struct Receive {
 };
 
 struct ExchangeOptions {
+  static constexpr std::size_t most_numbered_bytes = std::size_t{64} * 1024;
+
   /// If not 0, the number of the plan that is running. The exchange must throw if a sender gave another number.
+  /// It then has at most `most_numbered_bytes` for each peer, and one peer's messages are neighbours in the lists.
   std::uint64_t plan = 0;
   /// If set, it must be called once, after the messages have been started and before they are awaited.
   FunctionRef<void()> meanwhile{};

@@ -54,10 +54,10 @@ class NumberedMessages {
     theirs_.clear();
     theirs_.reserve(incoming.size());
     for (const Send& send : outgoing) {
-      if (sends.empty() || sends[sends.size() - 1].peer != send.peer) sends.push_back({send.peer, &plan, sizeof plan});
+      if (sends.empty() || sends.back().peer != send.peer) sends.push_back({send.peer, &plan, sizeof plan});
     }
     for (const Receive& receive : incoming) {
-      if (receives.empty() || receives[receives.size() - 1].peer != receive.peer)
+      if (receives.empty() || receives.back().peer != receive.peer)
         receives.push_back({receive.peer, &theirs_.push_back(0), sizeof plan});
     }
   }

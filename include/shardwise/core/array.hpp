@@ -57,6 +57,8 @@ class Array : ArrayBytes {
   operator std::span<const T>() const { return {data(), size_}; }
   T& operator[](std::size_t index) const { return data()[index]; }
 
+  [[nodiscard]] T& back() const { return data()[size_ - 1]; }
+
   void clear() { size_ = 0; }
 
   void reserve(std::size_t count) {

@@ -89,6 +89,18 @@ class TorchGroup {
   [[nodiscard]] int size() const { return group_->getSize(); }
 
   /// Returns once all these transfers are done. Throws `MeshFailure` if a peer is lost or the time-out passes.
+  /// Plans' numbers go ahead of their data, since Gloo ends the process if a message is longer than expected.
+  void exchange(std::span<const Send> sends, std::span<const Receive> receives, const ExchangeOptions& options) {
+    if (options.meanwhile) options.meanwhile();
+    if (options.plan != 0) {
+      detail::NumberedMessages numbers;
+      numbers.lead(sends, receives, options.plan);
+      exchange(numbers.sends, numbers.receives);
+      numbers.check(options.plan);
+    }
+    exchange(sends, receives);
+  }
+
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
     std::vector<std::vector<at::Tensor>> tensors;
     tensors.reserve(sends.size() + receives.size());

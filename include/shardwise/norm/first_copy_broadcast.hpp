@@ -19,9 +19,9 @@ class FirstCopyBroadcast {
     for (const KeyedIndex& item : entries_with_copies(table)) {
       const Entry& entry = table.list.entries[item.index];
       const RankGroup& holders = table.sharings.kinds[table.states[item.index].list_position.sharing].copies;
-      if (groups_.empty() || groups_[groups_.size() - 1].holders.id() != holders.id())
+      if (groups_.empty() || groups_.back().holders.id() != holders.id())
         groups_.push_back({holders, TreeNeighbours(holders, 2)});
-      Group& group = groups_[groups_.size() - 1];
+      Group& group = groups_.back();
       gradients_.push_back({entry.memory, entry.strides(), entry.count(), groups_.size() - 1, group.bytes});
       group.bytes += ceil_div(entry.count() * size_of(entry.memory.type), alignment) * alignment;
     }

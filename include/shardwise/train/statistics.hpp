@@ -122,9 +122,9 @@ class GradStats final : public GradStatsBase {
       const TensorSums& tensor_sums = (entry_state.on_cuda ? on_cuda_ : on_host_)[entry_state.piece];
       const bool first_in_stage = entry_state.list_position.sharing < 0 ||
                                   table.sharings.kinds[entry_state.list_position.sharing].copies.is_first_in_stage();
-      groups_[groups_.size() - 1].add(
-          first_in_stage ? tensor_sums
-                         : TensorSums{{}, tensor_sums.peak >= detail::infinity_bits ? tensor_sums.peak : 0});
+      groups_.back().add(first_in_stage
+                             ? tensor_sums
+                             : TensorSums{{}, tensor_sums.peak >= detail::infinity_bits ? tensor_sums.peak : 0});
     }
     tensors_.resize(groups_.size());
     if (names != indexed_names_ || by_name_.size() != tensors_.size()) {

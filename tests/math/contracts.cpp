@@ -231,3 +231,13 @@ TEST_CASE("large operands are split among threads, and the into forms then alloc
     CHECK(sw::sum(mesh, sw::max<0>(columns)) + sw::sum(mesh, sw::min<1>(rows)) == 2 * (513 + 1001));
   });
 }
+
+TEST_CASE("a target too large for the cache is filled exactly, however its rows are aligned") {
+  on_line(2, [](const Line& mesh) {
+    auto whole = sw::zeros<sw::bf16>(mesh, sw::shape(4099, 4101));
+    for (std::size_t i = 0; i < whole.local_size(); ++i) whole.data()[i] = sw::bf16::from_bits(i % 30011);
+    const auto columns = sw::redistribute<sw::Shard<1, dp>>(mesh, sw::local_block<Rows>(whole));
+    const auto again = sw::redistribute<sw::Replicate<dp>>(mesh, columns);
+    CHECK(std::memcmp(again.data(), whole.data(), whole.elements().size_bytes()) == 0);
+  });
+}

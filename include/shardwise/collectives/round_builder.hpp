@@ -191,19 +191,19 @@ class RoundBuilder {
   void keep_own(const Part& part) {
     if (convert_own_ != nullptr) return store(part, convert_own_, {.first = read_source(part, unconverted(1))});
     if (BlockInMemory(*part.move.from, part.box) == BlockInMemory(*part.move.to, part.box)) return;
-    if (std::byte* target = dense_in(*part.move.to, part)) return transfer(Direction::pack, part, target);
+    if (std::byte* target = dense_in(*part.move.to, part)) return transfer(Direction::pack, part, target, true);
     const std::byte* source = dense_in(*part.move.from, part);
     store(part, nullptr, {.first = source != nullptr ? source : read_source(part, sums())});
   }
 
   /// Writes a part of the target: the result of `kernel`, or if that is null, the elements at `job.first`.
   void store(const Part& part, CombineKernel kernel, Combination job) {
-    if (kernel == nullptr) return transfer(Direction::unpack, part, const_cast<std::byte*>(job.first));
+    if (kernel == nullptr) return transfer(Direction::unpack, part, const_cast<std::byte*>(job.first), true);
     std::byte* target = dense_in(*part.move.to, part);
     job.count = part.count;
     job.out = target != nullptr ? target : sums();
     schedule_.combine(kernel, job);
-    if (target == nullptr) transfer(Direction::unpack, part, sums());
+    if (target == nullptr) transfer(Direction::unpack, part, sums(), true);
   }
 
   void write_outgoing(const Part& part, std::byte* out) {
@@ -219,20 +219,26 @@ class RoundBuilder {
   }
 
   /// Packs a part of the source into a buffer, or unpacks a buffer into a part of the target.
-  void transfer(Direction direction, const Part& part, std::byte* buffer) {
+  void transfer(Direction direction, const Part& part, std::byte* buffer, bool writes_target = false) {
     const bool packs = direction == Direction::pack;
     const ViewData& view = packs ? *part.move.from : *part.move.to;
     const BlockInMemory block(view, part.box);
     const std::size_t size = packs ? source_size_ : target_size_;
     if (block.data == nullptr) return schedule_.zero(buffer, part.count * size);
-    if (block.dense()) {
+    const bool uncached = writes_target && part.move.to->count * target_size_ >= 16 << 20;
+    if (block.dense() && !uncached) {
       std::byte* start = block.data + part.first * size;
       return schedule_.copy(packs ? buffer : start, packs ? start : buffer, part.count * size);
     }
     // A leg that gathers within the target reads elements of the target's type.
     const bool is_source = packs && part.move.from != part.move.to;
-    schedule_.transfer(is_source ? kernels_.transfer_source : kernels_.transfer_target,
-                       {direction, block.data, block.strides, part.first, part.count, buffer});
+    schedule_.transfer(is_source ? kernels_.transfer_source : kernels_.transfer_target, {.direction = direction,
+                                                                                         .block = block.data,
+                                                                                         .strides = block.strides,
+                                                                                         .first = part.first,
+                                                                                         .count = part.count,
+                                                                                         .buffer = buffer,
+                                                                                         .uncached = uncached});
   }
 
   /// Where a part lies in a tensor, or null if it is not dense there.

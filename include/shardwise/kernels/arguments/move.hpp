@@ -17,6 +17,7 @@ struct Transfer {
   std::int64_t count;
   void* buffer;
   const bool* skipped = nullptr;  // if not null, a flag in device memory that cancels the copy
+  bool uncached = false;          // on the host: what it writes is too large to be worth caching
 };
 
 /// The same dense elements from several ranks, to be reduced to one.

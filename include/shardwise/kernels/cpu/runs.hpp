@@ -8,6 +8,7 @@
 #include "../arguments/move.hpp"
 #include "../measure/measurement.hpp"
 #include "block_kernels.hpp"
+#include "uncached_copy.hpp"
 
 namespace shardwise::detail {
 
@@ -85,7 +86,7 @@ inline void copy_elements(std::byte* to, std::int64_t to_step, const std::byte* 
 
 /// Copies elements [first, first + count) of a strided block, in row-major order, to or from a dense buffer.
 [[gnu::noinline]] inline void transfer(Direction direction, void* block, const Strides& strides, int size,
-                                       std::int64_t first, std::int64_t count, void* buffer) {
+                                       std::int64_t first, std::int64_t count, void* buffer, bool uncached = false) {
   const int inner = strides.dims - 1;
   const std::int64_t step = strides.stride[inner];
   auto* dense = static_cast<std::byte*>(buffer);
@@ -98,7 +99,10 @@ inline void copy_elements(std::byte* to, std::int64_t to_step, const std::byte* 
     for (; rows > 0 && count > 0; --rows, column = 0, row += strides.stride[larger(inner - 1, 0)]) {
       const std::int64_t length = smaller(count, strides.extent[inner] - column);
       std::byte* strided = static_cast<std::byte*>(block) + (row + column * step) * size;
-      if (direction == Direction::pack) {
+      if (uncached && step == 1) {
+        direction == Direction::pack ? copy_uncached(dense, strided, length * size)
+                                     : copy_uncached(strided, dense, length * size);
+      } else if (direction == Direction::pack) {
         copy_elements(dense, 1, strided, step, length, size);
       } else {
         copy_elements(strided, step, dense, 1, length, size);
@@ -108,11 +112,12 @@ inline void copy_elements(std::byte* to, std::int64_t to_step, const std::byte* 
       count -= length;
     }
   }
+  if (uncached) finish_uncached_copies();
 }
 
 /// `size` is that of an element, in bytes.
 inline void transfer(const Transfer& job, int size) {
-  transfer(job.direction, job.block, job.strides, size, job.first, job.count, job.buffer);
+  transfer(job.direction, job.block, job.strides, size, job.first, job.count, job.buffer, job.uncached);
 }
 
 /// Gives a range's elements a dense run at a time. A run never crosses a multiple of `block_size`.

@@ -72,17 +72,21 @@ class MpiLink {
       tag_ = options.plan == 0 ? 0 : 1 + static_cast<int>(options.plan % (subgroup_tag - 1));
       std::byte* slot = direct ? nullptr : own_bytes(total);
       for (const Receive& receive : receives) {
-        void* to = direct ? receive.data : std::exchange(slot, slot + receive.bytes);
-        check_mpi(MPI_Irecv(to, count_of(receive.bytes), MPI_BYTE, receive.peer, tag_ == 0 ? 0 : MPI_ANY_TAG,
-                            own_->comm, next_request(receive.peer)),
-                  "MPI_Irecv");
+        auto* to = static_cast<std::byte*>(direct ? receive.data : std::exchange(slot, slot + receive.bytes));
+        for_each_piece(receive.bytes, [&](std::size_t at, int count) {
+          check_mpi(MPI_Irecv(to + at, count, MPI_BYTE, receive.peer, tag_ == 0 ? 0 : MPI_ANY_TAG, own_->comm,
+                              next_request(receive.peer)),
+                    "MPI_Irecv");
+        });
       }
-      numbered_receives_ = tag_ == 0 ? 0 : receives.size();
+      numbered_receives_ = tag_ == 0 ? 0 : requests_.size();
       for (const Send& send : sends) {
-        const void* from =
-            direct ? send.data : std::memcpy(std::exchange(slot, slot + send.bytes), send.data, send.bytes);
-        check_mpi(MPI_Isend(from, count_of(send.bytes), MPI_BYTE, send.peer, tag_, own_->comm, next_request(send.peer)),
-                  "MPI_Isend");
+        const auto* from = static_cast<const std::byte*>(
+            direct ? send.data : std::memcpy(std::exchange(slot, slot + send.bytes), send.data, send.bytes));
+        for_each_piece(send.bytes, [&](std::size_t at, int count) {
+          check_mpi(MPI_Isend(from + at, count, MPI_BYTE, send.peer, tag_, own_->comm, next_request(send.peer)),
+                    "MPI_Isend");
+        });
       }
       if (options.meanwhile) options.meanwhile();
     });
@@ -157,6 +161,15 @@ class MpiLink {
   static int count_of(std::size_t bytes) {
     if (bytes > INT_MAX) fail({"one MPI message holds at most ", INT_MAX, " bytes, but this one has ", bytes});
     return static_cast<int>(bytes);
+  }
+
+  /// MPIs send up to about 4 kB at once, and anything longer only after a handshake. A few short pieces are quicker
+  /// than that. Calls `post(offset, length)` for each piece of a message.
+  template <class Post>
+  static void for_each_piece(std::size_t bytes, Post post) {
+    constexpr std::size_t eager_bytes = 3968;
+    const std::size_t piece = bytes <= 5 * eager_bytes ? eager_bytes : bytes;
+    for (std::size_t at = 0; at < bytes; at += piece) post(at, count_of(smaller(piece, bytes - at)));
   }
 
   std::byte* own_bytes(std::size_t bytes) {

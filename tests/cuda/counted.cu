@@ -190,3 +190,50 @@ TEST_CASE("a captured all-reduce outlasts larger moves, captured or not") {
     CHECK(large.read() == Floats(5000, 4));
   });
 }
+
+TEST_CASE("a plan neither waits nor allocates, and leaves the mesh's stream and communicator free") {
+  std::atomic<bool> has_started = false;
+  on_gpus(2, [&](GpuRank& rank) {
+    const auto trainers = sw::detail::make_stream();
+    const OnDevice<float> values(Floats(1000, static_cast<float>(rank.mesh.rank())), trainers.get());
+    const auto whole = sw::view(rank.mesh, values.span());
+    auto gather = sw::plan(rank.mesh, whole, sw::local_block<sw::Shard<0, dp>>(whole));
+    // Rank 0 returns from both calls, and passes a barrier, before rank 1 starts.
+    if (rank.mesh.rank() == 1) has_started.wait(false);
+    if (rank.mesh.rank() == 1) sw::barrier(rank.mesh);
+    const int groups = emulator::status_of(rank.nccl.communicator()).groups;
+    const emulator::Counts counts = counted([&] {
+      gather.start();
+      gather.wait();
+    });
+    CHECK(counts.waits == 0);
+    CHECK(counts.allocations == 0);
+    CHECK(counts.copied_bytes == 0);
+    CHECK(emulator::status_of(rank.nccl.communicator()).groups == groups);
+    has_started = true;
+    has_started.notify_all();
+    if (rank.mesh.rank() == 0) sw::barrier(rank.mesh);
+    CHECK(std::ranges::count(values.read(), 1.0F) == 500);
+  });
+}
+
+TEST_CASE("a plan that a peer never starts is a failure of the next call that waits") {
+  std::atomic<bool> given_up = false;
+  sw::run_ranks(2, [&](const sw::Threads& threads) {
+    SHARDWISE_CUDA(cudaSetDevice, threads.rank());
+    const auto stream = sw::detail::make_stream();
+    const OnDevice<float> values(Floats(1000), stream.get());
+    const auto mesh = sw::make_mesh<dp>({2}, sw::Nccl::through(threads, stream.get(), 1s));
+    const auto whole = sw::view(mesh, values.span());
+    auto gather = sw::plan(mesh, whole, sw::local_block<sw::Shard<0, dp>>(whole));
+    sw::barrier(mesh);
+    if (mesh.rank() == 1) return given_up.wait(false);
+    gather.start();
+    gather.wait();
+    check_error([&] { sw::barrier(mesh); }, {"timed out after 1000 ms"});
+    // The plan's communicator was aborted too, or this would hang.
+    SHARDWISE_CUDA(cudaStreamSynchronize, stream.get());
+    given_up = true;
+    given_up.notify_all();
+  });
+}

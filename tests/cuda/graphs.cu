@@ -88,3 +88,31 @@ TEST_CASE("a captured product outlasts larger ones, and host indices cannot be c
     CHECK(OnDevice<float>::download(small.data(), 4, rig.stream) == Floats(4, 2));
   });
 }
+
+TEST_CASE("plans can be captured from their first run, with sums of either kind and in many rounds") {
+  for (const auto reductions : {sw::Reductions::ordered, sw::Reductions::native}) {
+    on_gpus(2, [=](GpuRank& rank) {
+      rank.mesh.set_scratch_limit(1000);
+      const auto trainers = sw::detail::make_stream();
+      OnDevice<float> terms(Floats(200), trainers.get());
+      const OnDevice<float> sums(Floats(200), trainers.get());
+      const auto whole = sw::view(rank.mesh, sums.span());
+      const auto mine = sw::local_block<Rows>(whole);
+      auto reduce = sw::plan(rank.mesh, mine, sw::view<sw::Partial<dp>>(rank.mesh, terms.span()), {reductions});
+      auto gather = sw::plan(rank.mesh, whole, mine);
+      const Graph graph(trainers.get(), [&] {
+        reduce.start();
+        gather.start();
+        reduce.wait();
+        gather.wait();
+      });
+      for (const float term : {1.0F, 5.0F}) {
+        stall(trainers.get());
+        terms.write(Floats(200, term + static_cast<float>(rank.mesh.rank())));
+        graph.replay();
+        CHECK(sums.read() == Floats(200, 2 * term + 1));
+      }
+      rank.mesh.set_scratch_limit(64 << 20);
+    });
+  }
+}

@@ -91,7 +91,8 @@ TEST_CASE("the manual's layer and step") {
         optimizer.step({.max_norm = 1, .norm = {.loss_scale = scaler.scale, .statistics = &stats}, .zero_grads = true});
     scaler.update(result);
     // [/step]
-    CHECK((!result.skipped && stats["w"].max_magnitude == 32));
+    CHECK(!result.skipped);
+    CHECK(stats["w"].max_magnitude == 32);
   });
 }
 

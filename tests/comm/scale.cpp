@@ -26,7 +26,8 @@ TEST_CASE("a tensor may have more than 2^32 elements" * doctest::test_suite("hug
   const auto mesh = sw::make_mesh<dp>({1}, sw::Solo{});
   CHECK(sw::count_zeros(mesh, values) == count - 2);
   CHECK(sw::clip_grad_norm(2.5F, {.eps = 0}, values).norm == 5);
-  CHECK((values[5] == 1.5 && values[count - 2] == 2));
+  CHECK(values[5] == 1.5);
+  CHECK(values[count - 2] == 2);
   munmap(memory, 2 * count);
 }
 

@@ -18,7 +18,9 @@ TEST_CASE("messages between two ranks match in order") {
       const sw::Receive receives[] = {
           {previous, long_in.data(), 400000}, {previous, &short_in[0], 4}, {previous, &short_in[1], 4}};
       backend.exchange(sends, receives);
-      CHECK((long_in == std::vector<int>(100000, previous + round) && short_in[0] == -round && short_in[1] == 7));
+      CHECK(long_in == std::vector<int>(100000, previous + round));
+      CHECK(short_in[0] == -round);
+      CHECK(short_in[1] == 7);
     }
   });
 }

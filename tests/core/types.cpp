@@ -54,7 +54,8 @@ static_assert(sw::f16::format::underflow == 0x1p-25 && sw::f16::format::overflow
 TEST_CASE("the last axis varies fastest") {
   on_square(2, 2, [](const Square& mesh) {
     CHECK(mesh.rank() == 2 * mesh.coord(dp{}) + mesh.coord(tp{}));
-    CHECK((mesh.size() == 4 && mesh.size(dp{}) == 2));
+    CHECK(mesh.size() == 4);
+    CHECK(mesh.size(dp{}) == 2);
     CHECK(sw::reshape<ep>(mesh, {std::size_t{4}}).coord(ep{}) == mesh.rank());
     check_error([&] { sw::reshape<ep>(mesh, {3}); }, {"[3]", "4"});
   });
@@ -77,7 +78,8 @@ TEST_CASE("reshape keeps the stages, wherever their axis stands") {
     auto named = sw::reshape<sw::Stages<pp>, ep>(mesh, {3, 4});
     static_assert(std::same_as<decltype(implicit), decltype(named)>);
     CHECK(mesh.coord(pp{}) == mesh.rank() / 2 % 3);
-    CHECK((implicit.coord(pp{}) == mesh.coord(pp{}) && named.coord(pp{}) == mesh.coord(pp{})));
+    CHECK(implicit.coord(pp{}) == mesh.coord(pp{}));
+    CHECK(named.coord(pp{}) == mesh.coord(pp{}));
     CHECK(implicit.coord(ep{}) == 2 * mesh.coord(dp{}) + mesh.coord(tp{}));
     Floats one{1};
     Floats stage{static_cast<float>(mesh.coord(pp{}))};

@@ -52,12 +52,15 @@ TEST_CASE("kernels load 16 bytes at a time, the norm needs next to no FP64, and 
       CHECK(norm.bytes_per_load > 12);
     }
     const Cost add = cost_of(rank, "map_kernel", [&] { a += b; });
-    CHECK((add.instructions < 10 && add.bytes_per_load == 16));
+    CHECK(add.instructions < 10);
+    CHECK(add.bytes_per_load == 16);
     auto pending = noise<sw::bf16, sw::Partial<dp>>(rank);
     const Cost sum = cost_of(rank, "reduce_kernel", [&] { std::ignore = sw::sum(rank.mesh, pending); });
-    CHECK((sum.instructions < 12 && sum.bytes_per_load > 15.9));
+    CHECK(sum.instructions < 12);
+    CHECK(sum.bytes_per_load > 15.9);
     const Cost combine = cost_of(rank, "combine_kernel", [&] { std::ignore = sw::all_reduce(rank.mesh, pending); });
-    CHECK((combine.instructions < 12 && combine.bytes_per_load == 16));
+    CHECK(combine.instructions < 12);
+    CHECK(combine.bytes_per_load == 16);
     auto master = noise<float>(rank);
     sw::AdamW optimizer(rank.mesh);
     optimizer.add("w", master, a, b);
@@ -100,7 +103,9 @@ TEST_CASE("an all-gather of dense shards sends aligned buffers, and takes no scr
     emulator::counts() = {};
     sw::redistribute_into(rank.mesh, whole, sw::view<sw::Shard<0, dp>>(rank.mesh, shard.span(), sw::shape(8 * 4096)));
     const emulator::CommunicatorStatus status = emulator::status_of(rank.nccl.communicator());
-    CHECK((status.sends > 7 && status.misaligned_sends == 0 && emulator::counts().allocations == 0));
+    CHECK(status.sends > 7);
+    CHECK(status.misaligned_sends == 0);
+    CHECK(emulator::counts().allocations == 0);
     const auto gathered = OnDevice<sw::bf16>::download(whole.data(), 8 * 4096, rank.stream);
     for (std::size_t i = 0; i < gathered.size(); i += 257) CHECK(static_cast<float>(gathered[i]) == i / 4096);
   });
@@ -144,7 +149,8 @@ TEST_CASE("the asynchronous step never waits, and the host can have its norm bef
       emulator::counts() = {};
       optimizer.group().lr /= 2;
       optimizer.step_async(out);
-      CHECK((emulator::counts().waits == 0 && emulator::counts().pageable_copies == 0));
+      CHECK(emulator::counts().waits == 0);
+      CHECK(emulator::counts().pageable_copies == 0);
       // Rank 1 has one more launch, which unpacks the first copy of the gradient.
       CHECK(
           (step == 0 || (emulator::counts().allocations == 0 && emulator::counts().launches == 7 + rank.mesh.rank())));
@@ -156,7 +162,9 @@ TEST_CASE("the asynchronous step never waits, and the host can have its norm bef
     if (rank.mesh.rank() == 0) {
       while (!out.norm_ready()) std::this_thread::yield();
     }
-    CHECK((out.wait_for_norm().norm == 5 && !later_work_ran));
-    CHECK((out.get().norm == 5 && later_work_ran));
+    CHECK(out.wait_for_norm().norm == 5);
+    CHECK(!later_work_ran);
+    CHECK(out.get().norm == 5);
+    CHECK(later_work_ran);
   });
 }

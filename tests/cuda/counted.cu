@@ -27,8 +27,11 @@ TEST_CASE("launches do not grow with the tensors, and no gradient is copied") {
         grads.add("part", sw::cuda_span(device.data() + i * 100, 100, rank.stream));
       std::ignore = sw::grad_norm(rank.mesh, grads);
       const emulator::Counts counts = counted([&] { sw::clip_grad_norm(rank.mesh, 1.0F, grads); });
-      CHECK((counts.launches == 2 && counts.allocations == 0 && counts.copied_bytes == 3 * sizeof(sw::detail::Record)));
-      CHECK((counts.ranges == 1 && counts.open_ranges == 0));
+      CHECK(counts.launches == 2);
+      CHECK(counts.allocations == 0);
+      CHECK(counts.copied_bytes == 3 * sizeof(sw::detail::Record));
+      CHECK(counts.ranges == 1);
+      CHECK(counts.open_ranges == 0);
     }
   });
 }
@@ -41,9 +44,13 @@ TEST_CASE("the asynchronous clip neither waits nor allocates, and its scratch is
     grads.add("all", device.span());
     sw::DeviceClipResult out;
     const emulator::Counts first = counted([&] { sw::clip_grad_norm_async(rank.mesh, out, 1.0F, grads); });
-    CHECK((first.waits == 0 && first.device_bytes < 1000000));
+    CHECK(first.waits == 0);
+    CHECK(first.device_bytes < 1000000);
     const emulator::Counts next = counted([&] { sw::clip_grad_norm_async(rank.mesh, out, 0.5F, grads); });
-    CHECK((next.waits == 0 && next.allocations == 0 && next.copied_bytes == 0 && next.launches == 5));
+    CHECK(next.waits == 0);
+    CHECK(next.allocations == 0);
+    CHECK(next.copied_bytes == 0);
+    CHECK(next.launches == 5);
     CHECK(out.get().norm == doctest::Approx(1));
   });
 }

@@ -46,7 +46,8 @@ TEST_CASE("a communicator of the library's own starts no thread for its calls, a
     CHECK(emulator::status_of(rank.nccl.communicator()).threads_started == 0);
     comm = rank.nccl.communicator();
   });
-  CHECK((emulator::status_of(comm).finalized && emulator::status_of(comm).destroyed));
+  CHECK(emulator::status_of(comm).finalized);
+  CHECK(emulator::status_of(comm).destroyed);
 }
 
 TEST_CASE("a communicator is destroyed after its graphs, and left alone if they outlive it") {

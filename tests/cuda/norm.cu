@@ -183,7 +183,8 @@ TEST_CASE("work is ordered among the tensors' streams, and results wait for it")
       if (way == 1) CHECK(sw::clip_grad_norm(2.5F, no_eps, a.span(), b.span()).norm == 5);
       if (way == 2) sw::clip_grad_norm_async(rank.mesh, out, 2.5F, no_eps, a.span(), b.span());
       if (way == 3) sw::clip_grad_norm_async(out, 2.5F, no_eps, a.span(), b.span());
-      CHECK((b.read()[0] == 2 && a.read()[0] == 1.5));
+      CHECK(b.read()[0] == 2);
+      CHECK(a.read()[0] == 1.5);
     }
     // Two lists in flight at once, led by different streams.
     sw::clip_grad_norm_async(out, 1.0F, no_eps, b.span());
@@ -191,7 +192,8 @@ TEST_CASE("work is ordered among the tensors' streams, and results wait for it")
     sw::clip_scale_async(out, 0.75F, no_eps, a.span());
     CHECK(out.get().norm == 1.5);
     CHECK(OnDevice<sw::DeviceClip>::download(out.device_data(), 1, streams[0].get())[0].scale == 0.5);
-    CHECK((a.read()[0] == 1.5 && b.read()[0] == 1));
+    CHECK(a.read()[0] == 1.5);
+    CHECK(b.read()[0] == 1);
   });
 }
 

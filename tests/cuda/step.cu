@@ -60,7 +60,10 @@ void check_same(const M& a, const M& b) {
 }
 
 void check_same(const sw::StepResult& a, const sw::StepResult& b) {
-  CHECK((a.skipped == b.skipped && a.finite == b.finite && a.norm == b.norm && a.scale == b.scale));
+  CHECK(a.skipped == b.skipped);
+  CHECK(a.finite == b.finite);
+  CHECK(a.norm == b.norm);
+  CHECK(a.scale == b.scale);
   REQUIRE(a.clip_groups.size() == b.clip_groups.size());
   CHECK(a.clip_groups.back().scale == b.clip_groups.back().scale);
 }
@@ -104,7 +107,8 @@ void check_against_blocking(GpuRank& rank, Way way, const Options& usual, const 
     CHECK(OnDevice<char>::download(reinterpret_cast<const char*>(out.device_skipped()), 1, trainers.get())[0] ==
           expected.skipped);
   }
-  CHECK((tested.steps() == 4 && tested.optimizer.loss_scaler().scale == scaler.scale));
+  CHECK(tested.steps() == 4);
+  CHECK(tested.optimizer.loss_scaler().scale == scaler.scale);
 }
 
 /// One weight of 1 with a gradient of 1, under SGD.
@@ -217,11 +221,14 @@ TEST_CASE("a replay fails on all ranks, and changes nothing, when one rank's pub
     one.optimizer.set_loss_scale(sw::LossScaler{.scale = second ? 2.0 : 1.0});
     graph.replay();
     one.fails({"rank 1 made another call, or passed other options"});
-    CHECK((one.w.read()[0] == 1 && one.g.read()[0] == 1 && one.optimizer.loss_scaler().scale == (second ? 2 : 1)));
+    CHECK(one.w.read()[0] == 1);
+    CHECK(one.g.read()[0] == 1);
+    CHECK(one.optimizer.loss_scaler().scale == (second ? 2 : 1));
     one.optimizer.set_loss_scale(1);
     graph.replay();
     CHECK_FALSE(one.out.get().skipped);
-    CHECK((one.w.read()[0] == 0.75 && one.g.read()[0] == 0));
+    CHECK(one.w.read()[0] == 0.75);
+    CHECK(one.g.read()[0] == 0);
   });
 }
 
@@ -239,7 +246,8 @@ TEST_CASE("an asynchronous step refuses what it cannot do") {
       if (why == "differ") one.g.write({1.0F + static_cast<float>(rank.mesh.rank())});
       one.optimizer.step_async(one.out, {.norm = {.statistics = why == "statistics" ? &statistics : nullptr}});
       one.fails({"step_async: nothing was changed", why});
-      CHECK((one.w.read()[0] == 1 && host_weight[0] == 1));
+      CHECK(one.w.read()[0] == 1);
+      CHECK(host_weight[0] == 1);
     }
     Single one(rank);
     const Graph graph(rank.stream, [&] {
@@ -305,7 +313,8 @@ TEST_CASE("asynchronous steps refuse unequal copies of a parameter until they ar
     CHECK(one.w.read()[0] == by_rank(rank.mesh.rank(), {1, 7}));
     one.w.write({1});
     one.optimizer.step_async(one.out);
-    CHECK((!one.out.get().skipped && one.w.read()[0] == 0.75));
+    CHECK(!one.out.get().skipped);
+    CHECK(one.w.read()[0] == 0.75);
 
     sw::StateDict saved = sw::gather_state(rank.mesh, one.optimizer.state());
     const OnDevice<float> own{{static_cast<float>(rank.mesh.rank())}, rank.stream};
@@ -335,7 +344,8 @@ TEST_CASE("an optimizer with no communicator steps on its first parameter's stre
       CHECK(b.read()[0] == -1);
       optimizer.step_async(out);
     }
-    CHECK((out.get().scale == 1 && a.read()[0] == -3.5));
+    CHECK(out.get().scale == 1);
+    CHECK(a.read()[0] == -3.5);
   });
 }
 
@@ -371,7 +381,8 @@ TEST_CASE("the manual's captured step") {
     }
     const sw::StepResult last = out.get();
     // [/graph]
-    CHECK((last.norm == 1 && weights.read()[0] == doctest::Approx(0.25)));
+    CHECK(last.norm == 1);
+    CHECK(weights.read()[0] == doctest::Approx(0.25));
     cudaGraphExecDestroy(replay);
     cudaGraphDestroy(graph);
   });
@@ -426,6 +437,8 @@ TEST_CASE("an asynchronous step zeroes a frozen parameter's gradient, and leaves
     Single one(rank);
     one.optimizer.freeze("w");
     one.optimizer.step_async(one.out, {.zero_grads = true});
-    CHECK((one.out.get().norm == 0 && one.w.read()[0] == 1 && one.g.read()[0] == 0));
+    CHECK(one.out.get().norm == 0);
+    CHECK(one.w.read()[0] == 1);
+    CHECK(one.g.read()[0] == 0);
   });
 }

@@ -125,7 +125,8 @@ TEST_CASE("reductions of a whole tensor give one number on all ranks") {
     CHECK(sw::count_zeros(rig.mesh, x) == std::ranges::count(a.values, 0));
     a.values[seed * 7919 % a.values.size()] = std::nan("");
     const auto spoilt = place<float, 2, Rows, Columns>(rig, a);
-    CHECK((std::isnan(sw::max(rig.mesh, spoilt)) && sw::count_non_finite(rig.mesh, spoilt) == 1));
+    CHECK(std::isnan(sw::max(rig.mesh, spoilt)));
+    CHECK(sw::count_non_finite(rig.mesh, spoilt) == 1);
   });
 }
 

@@ -42,7 +42,8 @@ TEST_CASE("sets, optimizers and dicts follow a tensor that is moved, and refuse 
     optimizer.add("w", w, g);
     auto moved = std::move(w);
     optimizer.step();
-    CHECK((sw::item(moved) == -2 && sw::grad_norm(mesh, set) == 2));
+    CHECK(sw::item(moved) == -2);
+    CHECK(sw::grad_norm(mesh, set) == 2);
     check_error([&] { std::ignore = sw::sum(mesh, w); }, {gone});  // NOLINT(bugprone-use-after-move)
 
     const sw::StateDict saved = sw::gather_state(mesh, optimizer.state());

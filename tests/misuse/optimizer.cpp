@@ -17,7 +17,8 @@ double count_in(const sw::StateDict& state, std::string_view name) {
 TEST_CASE("a group inherits the options that it does not name") {
   sw::AdamW optimizer(sw::make_mesh<dp>({1}, sw::Solo{}), {.lr = 1e-5});
   const sw::AdamWOptions& group = optimizer.group(optimizer.add_group({.weight_decay = 0}));
-  CHECK((group.lr == 1e-5 && group.weight_decay == 0));
+  CHECK(group.lr == 1e-5);
+  CHECK(group.weight_decay == 0);
   check_error([&] { optimizer.group(5); }, {"no group 5"});
 }
 
@@ -28,7 +29,8 @@ TEST_CASE("a parameter that sits out, is frozen or joins late counts its own ste
     optimizer.add("a", a, da);
     optimizer.add("b", b, db);
     optimizer.sit_out("b");
-    CHECK((optimizer.step({.zero_grads = false}).norm == 3 && b[0] == 1));
+    CHECK(optimizer.step({.zero_grads = false}).norm == 3);
+    CHECK(b[0] == 1);
     optimizer.freeze("b");
     optimizer.step();
     optimizer.step();
@@ -41,16 +43,20 @@ TEST_CASE("a parameter that sits out, is frozen or joins late counts its own ste
       db[0] = d_late[0] = d_alone[0] = gradient;
       optimizer.step();
       fresh.step();
-      CHECK((b == alone && late == alone));
+      CHECK(b == alone);
+      CHECK(late == alone);
     }
     const sw::StateDict saved = sw::gather_state(mesh, optimizer.state());
-    CHECK((count_in(saved, "step") == 5 && count_in(saved, "a.step") == 5 && count_in(saved, "b.step") == 2));
+    CHECK(count_in(saved, "step") == 5);
+    CHECK(count_in(saved, "a.step") == 5);
+    CHECK(count_in(saved, "b.step") == 2);
     optimizer.sit_out("late");
     optimizer.step();
     sw::load_state(mesh, optimizer.state(), saved);
     optimizer.step();
     fresh.step();
-    CHECK((b == alone && late == alone));
+    CHECK(b == alone);
+    CHECK(late == alone);
 
     check_error([&] { optimizer.freeze("c"); }, {"no parameter named \"c\""});
     if (mesh.rank() == 1) optimizer.sit_out("a");
@@ -91,7 +97,8 @@ TEST_CASE("a load cannot swap the target's own tensors") {
     swapped.add("a", b), swapped.add("b", a);
     check_error([&] { sw::load_state(mesh, target, swapped); }, {"overlaps its target or another"});
     sw::load_state(mesh, target, target);
-    CHECK((a[0] == 1 && b[0] == 2));
+    CHECK(a[0] == 1);
+    CHECK(b[0] == 2);
   });
 }
 
@@ -161,13 +168,15 @@ TEST_CASE("a step clears sharded gradients, and a parameter with none sits out")
     Floats half{0.5, 0.5};
     params.reduce_grad(w, sw::view<sw::Partial<dp>>(mesh, half));
     for (int step = 0; step < 10; ++step) optimizer.step();
-    CHECK((sw::sum(mesh, w.value) == -2 && count_in(optimizer.state(), "w.step") == 1));
+    CHECK(sw::sum(mesh, w.value) == -2);
+    CHECK(count_in(optimizer.state(), "w.step") == 1);
     if (mesh.rank() == 1) late.grad.data()[0] = 4;  // written directly, on one rank alone
     optimizer.step();
     CHECK(sw::sum(mesh, params.gather(late)) == -4);
     half[0] = std::nanf("");
     params.reduce_grad(w, sw::view<sw::Partial<dp>>(mesh, half));
-    CHECK((optimizer.step().skipped && sw::count_zeros(mesh, w.grad) == 2));
+    CHECK(optimizer.step().skipped);
+    CHECK(sw::count_zeros(mesh, w.grad) == 2);
 
     sw::Sgd other(mesh);
     other.add("late", late.value, late.grad);
@@ -182,7 +191,9 @@ TEST_CASE("a step whose state could overflow is skipped") {
     sw::AdamW optimizer(mesh);
     optimizer.add("w", w, g);
     const sw::StepResult result = optimizer.step();
-    CHECK((result.skipped && result.finite && w[0] == 1));
+    CHECK(result.skipped);
+    CHECK(result.finite);
+    CHECK(w[0] == 1);
     CHECK_FALSE(optimizer.step({.max_norm = 1}).skipped);
     CHECK_FALSE(optimizer.step({.norm = {.loss_scale = 1e10}}).skipped);
     std::vector<double> wide{1}, d_wide{1e22};
@@ -237,11 +248,13 @@ TEST_CASE("noise in a clip group of its own passes beside a larger norm, and a N
       optimizer.add_clip_group(10);
       optimizer.add("w", w, dw, {.clip_group = 1 - noisy});
       optimizer.add("b", b, db, {.clip_group = noisy});
-      CHECK((!optimizer.step().skipped && w[0] == 0.5));
+      CHECK(!optimizer.step().skipped);
+      CHECK(w[0] == 0.5);
       db[0] = mesh.rank() == 0 ? 0.1F : -0.1F;
       check_error([&] { optimizer.step(); }, {"replicated tensors differ", "\"b\""});
       db[0] = std::nanf("");
-      CHECK((optimizer.step().skipped && w[0] == 0.5));
+      CHECK(optimizer.step().skipped);
+      CHECK(w[0] == 0.5);
       sw::NormStream stream(mesh);
       stream.feed(dw, db);
       check_error([&] { optimizer.step({}, stream); }, {"2 clip groups"});
@@ -311,9 +324,11 @@ TEST_CASE("a weight that outgrows its type saturates, and the result says so") {
       w[at] = static_cast<T>(-static_cast<double>(largest));
       CHECK_FALSE(optimizer.step().saturated);
       g[at] = static_cast<T>(1.0F);
-      CHECK((optimizer.step().saturated && static_cast<double>(w[at]) == -static_cast<double>(largest)));
+      CHECK(optimizer.step().saturated);
+      CHECK(static_cast<double>(w[at]) == -static_cast<double>(largest));
       g[at] = static_cast<T>(-1.0F);
-      CHECK((!optimizer.step().saturated && static_cast<double>(w[at]) > -static_cast<double>(largest)));
+      CHECK(!optimizer.step().saturated);
+      CHECK(static_cast<double>(w[at]) > -static_cast<double>(largest));
     }
   };
   check(sw::f16{65504.0F}, 64);
@@ -325,7 +340,9 @@ TEST_CASE("a weight that outgrows its type saturates, and the result says so") {
   std::vector<sw::f16> copy(1);
   sw::Sgd optimizer(mesh, {.lr = 64});
   optimizer.add("w", master, g, copy);
-  CHECK((optimizer.step().saturated && master[0] == 65568 && static_cast<float>(copy[0]) == 65504));
+  CHECK(optimizer.step().saturated);
+  CHECK(master[0] == 65568);
+  CHECK(static_cast<float>(copy[0]) == 65504);
   sw::AdamW without_eps(mesh, {.eps = 0, .weight_decay = 0});
   without_eps.add("w", still, zero);
   without_eps.step();
@@ -361,7 +378,8 @@ TEST_CASE("a parameter that is left out of a load keeps its count of steps") {
     for (const char* name : {"u", "u.exp_avg", "u.exp_avg_sq", "u.step"}) target.erase(name);
     sw::load_state(mesh, target, saved);
     optimizer.step();
-    CHECK((count_in(optimizer.state(), "u.step") == 2 && count_in(optimizer.state(), "w.step") == 2));
+    CHECK(count_in(optimizer.state(), "u.step") == 2);
+    CHECK(count_in(optimizer.state(), "w.step") == 2);
   });
 }
 
@@ -379,7 +397,9 @@ TEST_CASE("two optimizers can divide a set of sharded parameters by freezing") {
       if (step == 2) second.freeze("b");
       first.step(), second.step();
     }
-    CHECK((sw::sum(mesh, a.value) == -6 && sw::sum(mesh, b.value) == -8 && sw::sum(mesh, b.grad) == 0));
+    CHECK(sw::sum(mesh, a.value) == -6);
+    CHECK(sw::sum(mesh, b.value) == -8);
+    CHECK(sw::sum(mesh, b.grad) == 0);
   });
 }
 
@@ -392,10 +412,14 @@ TEST_CASE("zero_grads covers parameters that are frozen or sit out, and all rank
     optimizer.freeze("a"), optimizer.sit_out("b");
     check_error([&] { optimizer.step({.zero_grads = mesh.rank() == 0}); }, {"zero_grads"});
     optimizer.step();
-    CHECK((da[0] == 1 && db[0] == 1));
+    CHECK(da[0] == 1);
+    CHECK(db[0] == 1);
     optimizer.sit_out("b");
     optimizer.step({.zero_grads = true});
-    CHECK((da == Floats{0} && db == Floats{0, 7, 0} && a[0] == 0 && b == Floats{0, 0}));
+    CHECK(da == Floats{0});
+    CHECK(db == Floats{0, 7, 0});
+    CHECK(a[0] == 0);
+    CHECK(b == Floats{0, 0});
   });
 }
 
@@ -444,7 +468,8 @@ TEST_CASE("a stream's bucket must be final, and placed as the optimizer's gradie
     sw::all_reduce(mesh, sw::view<sw::Partial<dp>>(mesh, g));
     check_error([&] { optimizer.step({}, stream); }, {"changed after it was fed"});
     stream.feed(g);
-    CHECK((optimizer.step({}, stream).norm == 7 && w[0] == -6));
+    CHECK(optimizer.step({}, stream).norm == 7);
+    CHECK(w[0] == -6);
   });
 }
 

@@ -30,7 +30,8 @@ TEST_CASE("the loss's gradient ignores the rows that the loss did, and the loss 
     const auto logits = sw::zeros<float, Rows>(mesh, sw::shape(4, 3));
     const Indices targets{mesh.rank(), 2};
     const auto forward = sw::cross_entropy(mesh, logits, targets, {.ignore_index = 0});
-    CHECK((forward.kept_rows == 3 && forward.mean_loss == doctest::Approx(std::log(3))));
+    CHECK(forward.kept_rows == 3);
+    CHECK(forward.mean_loss == doctest::Approx(std::log(3)));
     const auto gradient = sw::cross_entropy_backward(logits, targets, forward, 1);
     CHECK((gradient.data()[0] == 0) == (mesh.rank() == 0));
     CHECK(sw::count_zeros(mesh, gradient) == 3);
@@ -47,7 +48,8 @@ TEST_CASE("reduce_grad sums in the gradient's own precision") {
     const auto w = params.add<sw::bf16>("w", sw::shape(41));
     std::vector values(41, sw::bf16{mesh.coord(dp{}) == 0 ? 256 : 1});
     const auto check_all = [&](float expected) {
-      CHECK((sw::min(mesh, w.grad) == expected && sw::max(mesh, w.grad) == expected));
+      CHECK(sw::min(mesh, w.grad) == expected);
+      CHECK(sw::max(mesh, w.grad) == expected);
     };
     params.reduce_grad(w, sw::view<sw::Partial<dp>>(mesh, values));
     check_all(257);
@@ -85,7 +87,8 @@ TEST_CASE("a uniform fill stays within its range after rounding, and an impossib
     auto x = sw::zeros<sw::bf16>(mesh, sw::shape(20000));
     for (const auto& [low, high] : {std::pair{0.0, 1.0}, {0.1, 0.3}, {-0.3, -0.1}, {-1.0, 0.0}}) {
       sw::fill_uniform(x, 1, low, high);
-      CHECK((sw::min(mesh, x) >= low && sw::max(mesh, x) < high));
+      CHECK(sw::min(mesh, x) >= low);
+      CHECK(sw::max(mesh, x) < high);
       CHECK(std::fabs(sw::mean(mesh, x) - (low + high) / 2) < 0.01);
     }
     check_error([&] { sw::fill_uniform(x, 1, 2, 1); }, {"fill_uniform", "[2, 1)"});
@@ -108,7 +111,8 @@ TEST_CASE("on average, 16-bit weights and state follow f32 ones through steps to
       return std::pair(sw::mean(mesh, w), sw::mean(mesh, second));
     };
     const auto [weight, second] = train(sw::bf16{1}, {});
-    CHECK((std::fabs(weight + 0.005) < 0.005 && std::fabs(second - 0.632) < 0.005));
+    CHECK(std::fabs(weight + 0.005) < 0.005);
+    CHECK(std::fabs(second - 0.632) < 0.005);
     CHECK(train(sw::bf16{1}, {.rounding_seed = 1}).first != weight);
     CHECK(train(sw::bf16{1}, {.stochastic_rounding = false}).first == 1);
     CHECK(std::fabs(train(sw::f16{1}, {.lr = 1e-4, .weight_decay = 0}).first - 0.9) < 1e-3);

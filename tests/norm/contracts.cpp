@@ -53,8 +53,13 @@ TEST_CASE("one call takes any mix of buffers, tensors, lists, tuples and sets") 
     const auto result = sw::clip_grad_norm(mesh, 3.0F, no_eps, array, std::tie(doubles, list), std::views::values(map),
                                            theirs, tensor, set);
     CHECK(result.norm == 6);
-    CHECK((array[1] == 0.5 && doubles[0] == 1 && list.front()[0] == 1 && map[0][0] == 1 && theirs[0].raw == 0x3c00));
-    CHECK((tensor.data()[2] == 1.5 && named[0] == 1.5));
+    CHECK(array[1] == 0.5);
+    CHECK(doubles[0] == 1);
+    CHECK(list.front()[0] == 1);
+    CHECK(map[0][0] == 1);
+    CHECK(theirs[0].raw == 0x3c00);
+    CHECK(tensor.data()[2] == 1.5);
+    CHECK(named[0] == 1.5);
     const auto lazy =
         map | std::views::transform([&](auto& item) { return sw::view<S>(mesh, item.second, sw::shape(1)); });
     CHECK(sw::grad_norm<double>(mesh, lazy, std::as_const(tensor)) == std::sqrt(3.25));
@@ -66,7 +71,8 @@ TEST_CASE("plain tensors need no mesh") {
   CHECK(sw::grad_norm(values) == 5);
   CHECK(sw::grad_norm(sw::NormOptions{.p = 1}, Floats{3, -4}) == 7);
   const auto result = sw::clip_scale(2.5F, no_eps, std::as_const(values));
-  CHECK((result.scale == 0.5 && values[0] == 3));
+  CHECK(result.scale == 0.5);
+  CHECK(values[0] == 3);
   sw::scale_grads(result.scale, values);
   CHECK(values == Floats{1.5, -2});
   sw::GradSet set;
@@ -85,7 +91,8 @@ TEST_CASE("a set on a mesh is scaled and clamped without it") {
     sw::scale_grads(sw::clip_scale(mesh, 6.5F, no_eps, grads).scale, grads);
     CHECK(plain[0] == 6);
     sw::clip_grad_value(1, grads);
-    CHECK((shard[0] == 1 && plain[0] == 1));
+    CHECK(shard[0] == 1);
+    CHECK(plain[0] == 1);
   });
 }
 
@@ -100,7 +107,9 @@ TEST_CASE("the scale follows PyTorch's formula, in 24 bits") {
 TEST_CASE("a norm past float's range reads as infinity and still clips") {
   Floats values(16, 0x1p127F);
   const auto result = sw::clip_grad_norm(1.0F, no_eps, values);
-  CHECK((result.norm == INFINITY && result.finite && result.scale == 0x1p-129));
+  CHECK(result.norm == INFINITY);
+  CHECK(result.finite);
+  CHECK(result.scale == 0x1p-129);
   CHECK(values == Floats(16, 0.25));
 }
 
@@ -110,8 +119,14 @@ TEST_CASE("clip_grad_value clamps each type and keeps NaN") {
     std::vector<sw::bf16> halves(37, sw::bf16{-7});
     std::vector<double> doubles{1e300, -1e-300};
     sw::clip_grad_value(mesh, 2, sw::view<sw::Ragged<dp>>(mesh, floats), halves, doubles);
-    CHECK((floats[0] == -2 && floats[1] == 0.5 && floats[2] == 2 && std::isnan(floats[3])));
-    CHECK((halves[0] == -2 && halves[36] == -2 && doubles[0] == 2 && doubles[1] == -1e-300));
+    CHECK(floats[0] == -2);
+    CHECK(floats[1] == 0.5);
+    CHECK(floats[2] == 2);
+    CHECK(std::isnan(floats[3]));
+    CHECK(halves[0] == -2);
+    CHECK(halves[36] == -2);
+    CHECK(doubles[0] == 2);
+    CHECK(doubles[1] == -1e-300);
     check_error([&] { sw::clip_grad_value(mesh, -1, halves); }, {"limit must be 0 or more"});
     sw::clip_grad_value(1, halves);
     CHECK(halves[5] == -1);
@@ -197,7 +212,8 @@ TEST_CASE("rounding noise passes in one collective, also where the true gradient
     CHECK(sw::grad_norm(mesh, grads) == first);
     CHECK(sw::grad_norm(mesh, weights, key_bias) == first);
     const Traffic later = backend.take_traffic();
-    CHECK((later.collectives == 2 && later.exchanges == 0));
+    CHECK(later.collectives == 2);
+    CHECK(later.exchanges == 0);
   });
 }
 

@@ -136,7 +136,8 @@ void check_non_finite() {
       const std::uint64_t bits = format.overflow() + at % 2 + (at % 3 == 0 ? format.sign() : 0);
       std::memcpy(static_cast<void*>(&values[at]), &bits, sizeof(T));
       const auto result = sw::clip_grad_norm(1.0F, of_order(p), values);
-      CHECK((!result.finite && bits_of(values[at + 1]) == bits_of(T{1.0F})));
+      CHECK(!result.finite);
+      CHECK(bits_of(values[at + 1]) == bits_of(T{1.0F}));
       CHECK(sw::detail::opaque(bits_of(result.norm)) == (at % 2 == 0 ? 0x7f800000 : 0x7fc00000));
     }
   }

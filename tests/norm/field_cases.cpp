@@ -20,7 +20,9 @@ TEST_CASE("a replica counts once, and every copy of it is clipped") {
     auto w = sw::view<S>(mesh, shard, sw::shape(2));
     CHECK(sw::grad_norm(mesh, w, plain) == 13);
     const auto result = sw::clip_grad_norm(mesh, 6.5F, no_eps, w, plain);
-    CHECK((result.norm == 13 && result.scale == 0.5 && result.finite));
+    CHECK(result.norm == 13);
+    CHECK(result.scale == 0.5);
+    CHECK(result.finite);
     CHECK(plain[0] == 6);
     CHECK(shard[0] == by_rank(mesh.rank(), {1.5F, 2.0F}));
   });
@@ -184,7 +186,8 @@ TEST_CASE("NaN and infinity are seen on any rank, in any lane and in the tail, f
         const auto result = at % 2 == 0
                                 ? sw::clip_grad_norm(mesh, 1.0F, {.p = p}, values)
                                 : sw::clip_grad_norm(mesh, 1.0F, {.p = p}, sw::view<S>(mesh, values, sw::shape(134)));
-        CHECK((!result.finite && result.scale == 1));
+        CHECK(!result.finite);
+        CHECK(result.scale == 1);
         CHECK((nan ? std::isnan(result.norm) : result.norm == INFINITY));
         CHECK(std::memcmp(values.data(), before.data(), values.size() * sizeof(float)) == 0);
       }
@@ -216,7 +219,9 @@ TEST_CASE("all zeros have norm 0 and scale 1") {
     Floats shard{0};
     for (const float limit : {1.0F, 0.0F}) {
       const auto result = sw::clip_grad_norm(mesh, limit, no_eps, sw::view<S>(mesh, shard, sw::shape(2)));
-      CHECK((result.norm == 0 && result.scale == 1 && result.finite));
+      CHECK(result.norm == 0);
+      CHECK(result.scale == 1);
+      CHECK(result.finite);
     }
   });
 }
@@ -243,6 +248,8 @@ TEST_CASE("22,500 tensors take one collective, of the size that one tensor takes
     const Traffic one = backend.take_traffic();
     CHECK(sw::grad_norm(mesh, views) == 150);
     const Traffic all = backend.take_traffic();
-    CHECK((all.collectives == 1 && all.exchanges == 0 && all.bytes_received == one.bytes_received));
+    CHECK(all.collectives == 1);
+    CHECK(all.exchanges == 0);
+    CHECK(all.bytes_received == one.bytes_received);
   });
 }

@@ -23,9 +23,14 @@ TEST_CASE("all ranks skip a step together, and the loss scale follows") {
       return result;
     };
     const auto overflowed = step(std::nanf(""), 100);
-    CHECK((overflowed.skipped && !overflowed.finite && scaler.scale == 4));
+    CHECK(overflowed.skipped);
+    CHECK(!overflowed.finite);
+    CHECK(scaler.scale == 4);
     const auto spiked = step(4, 4.9);
-    CHECK((spiked.skipped && spiked.finite && spiked.norm == 5 && w[0] == 1));
+    CHECK(spiked.skipped);
+    CHECK(spiked.finite);
+    CHECK(spiked.norm == 5);
+    CHECK(w[0] == 1);
     CHECK_FALSE(step(4, 5).skipped);
     CHECK(w[0] == doctest::Approx(0.75));  // a first step moves by lr, so the skipped ones left no trace
     CHECK(scaler.scale == 8);
@@ -41,8 +46,12 @@ TEST_CASE("clip groups are clipped by their own norms, and 16-bit parameters wor
     optimizer.add("a", a, da);
     optimizer.add("b", b, db, {.clip_group = optimizer.add_clip_group(2)});
     const auto result = optimizer.step({.max_norm = 2.5, .norm = {.eps = 0}});
-    CHECK((result.norm == 5 && result.clip_groups[1].norm == 8));
-    CHECK((a == Floats{-1.5, -2} && b[39] == -1 && b[38] == 1 && da[0] == 3));
+    CHECK(result.norm == 5);
+    CHECK(result.clip_groups[1].norm == 8);
+    CHECK(a == Floats{-1.5, -2});
+    CHECK(b[39] == -1);
+    CHECK(b[38] == 1);
+    CHECK(da[0] == 3);
     CHECK(optimizer.state().find("b.momentum_buffer")->dtype() == sw::DType::f32);
   });
 }
@@ -180,7 +189,8 @@ TEST_CASE("the offloaded step uses the rank's cores though OpenMP was told one, 
     optimizer.step({.norm = {.statistics = &stats}});
     const std::size_t after = allocation_count();
     CHECK(after == allocations);
-    CHECK((sw::max(mesh, w.working) == sw::min(mesh, w.working) && sw::max(mesh, w.value) == doctest::Approx(-1.99)));
+    CHECK(sw::max(mesh, w.working) == sw::min(mesh, w.working));
+    CHECK(sw::max(mesh, w.value) == doctest::Approx(-1.99));
     CHECK(stats["w"].norm == std::sqrt(300001));
   });
 }

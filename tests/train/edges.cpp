@@ -41,7 +41,8 @@ TEST_CASE("an optimizer that keeps the loss scale refuses a second one") {
   optimizer.add("w", w, g);
   optimizer.set_loss_scale(8);
   check_error([&] { optimizer.step({.norm = {.loss_scale = 4}}); }, {"leave loss_scale out"});
-  CHECK((optimizer.step().norm == 1 && w[0] == 0));
+  CHECK(optimizer.step().norm == 1);
+  CHECK(w[0] == 0);
 }
 
 TEST_CASE("a step's statistics are those of its first clip group") {
@@ -51,7 +52,8 @@ TEST_CASE("a step's statistics are those of its first clip group") {
   optimizer.add("b", b, db, {.clip_group = optimizer.add_clip_group(1)});
   sw::GradStats stats;
   optimizer.step({.norm = {.statistics = &stats}});
-  CHECK((stats.tensors().size() == 1 && stats["a"].norm == 3));
+  CHECK(stats.tensors().size() == 1);
+  CHECK(stats["a"].norm == 3);
 }
 
 TEST_CASE("stages round a tied weight alike, whatever they call it") {
@@ -91,7 +93,8 @@ TEST_CASE("a stream may be fed the buffer that strided gradients fill between th
   optimizer.add("b", sw::view(mesh, b, sw::shape(2, 1)), sw::slice<1>(columns, 1, 2));
   sw::NormStream stream(mesh);
   stream.feed(grads);
-  CHECK((optimizer.step({}, stream).norm == 2 && b == Floats{-1, -1}));
+  CHECK(optimizer.step({}, stream).norm == 2);
+  CHECK(b == Floats{-1, -1});
 }
 
 TEST_CASE("a stream checks replicas if it is asked to after its buckets were fed") {
@@ -114,6 +117,8 @@ TEST_CASE("the first copy of a gradient travels in several rounds") {
     optimizer.add("small", small, d_small);
     optimizer.add("w", w, g);
     optimizer.step();
-    CHECK((w[0] == -0x1p-20 && w[count - 1] == -0x1p-30 && small[2] == -1));
+    CHECK(w[0] == -0x1p-20);
+    CHECK(w[count - 1] == -0x1p-30);
+    CHECK(small[2] == -1);
   });
 }

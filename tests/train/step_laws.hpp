@@ -110,13 +110,15 @@ TEST_CASE("a streamed norm has the ordinary bits, and statistics describe each t
           sw::grad_norm(rig.mesh, grads) / 2);
     CHECK(stats["x"].norm == doctest::Approx(norm_of(a) / 2).epsilon(1e-13));
     CHECK(stats["group"].norm == doctest::Approx(std::sqrt(2) * norm_of(b) / 2).epsilon(1e-13));
-    CHECK((stats["x"].zeros == std::ranges::count(a.values, 0) &&
-           stats["group"].zeros == 2 * std::ranges::count(b.values, 0)));
-    CHECK((stats["x"].max_magnitude == sw::max(rig.mesh, sw::abs(x)) / 2 && stats["group"].finite));
+    CHECK(stats["x"].zeros == std::ranges::count(a.values, 0));
+    CHECK(stats["group"].zeros == 2 * std::ranges::count(b.values, 0));
+    CHECK(stats["x"].max_magnitude == sw::max(rig.mesh, sw::abs(x)) / 2);
+    CHECK(stats["group"].finite);
     if (rig.mesh.rank() + 1 == rig.mesh.size()) b.values[2] = std::nan("");
     sw::assign(y, place<float, 2>(rig, b));
     CHECK_FALSE(sw::clip_grad_norm(rig.mesh, 1.0F, {.statistics = &stats}, grads).finite);
-    CHECK((stats.tensors()[0].finite && !stats.tensors()[1].finite));
+    CHECK(stats.tensors()[0].finite);
+    CHECK(!stats.tensors()[1].finite);
   });
 }
 

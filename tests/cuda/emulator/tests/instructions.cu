@@ -134,7 +134,8 @@ TEST_CASE("integer and bit instructions") {
   CHECK(run<Remainder>(INT32_MIN, -1) == 0);
   CHECK(run<ShiftRight>(-8, 99) == bits(-1));
   CHECK(run<SwapHalves>(0x100000002LL) == 0x200000001);
-  CHECK((run<Jump>(0) == 115 && run<Jump>(1) == 105));
+  CHECK(run<Jump>(0) == 115);
+  CHECK(run<Jump>(1) == 105);
 }
 
 TEST_CASE("floating-point instructions round, flush and compare as they say") {
@@ -146,9 +147,12 @@ TEST_CASE("floating-point instructions round, flush and compare as they say") {
   emulator::reset_kernel_counts();
   CHECK(run<RoughQuotient>(1.0F, 3.0F) == (bits(1.0F / 3) ^ 1));
   CHECK(emulator::kernel_total().inexact_instructions == 1);
-  CHECK((run<Maximum>(NAN, 2.0F) == bits(2.0F) && run<Maximum>(-0.0F, 0.0F) == 0));
+  CHECK(run<Maximum>(NAN, 2.0F) == bits(2.0F));
+  CHECK(run<Maximum>(-0.0F, 0.0F) == 0);
   CHECK(run<CopySign>(-1.0F, 2.0F) == bits(-2.0F));
-  CHECK((run<Unordered>(NAN, 1.0F) == 1 && run<Unordered>(2.0F, 1.0F) == 0 && run<Unordered>(NAN, 1.0F, 1) == 0));
+  CHECK(run<Unordered>(NAN, 1.0F) == 1);
+  CHECK(run<Unordered>(2.0F, 1.0F) == 0);
+  CHECK(run<Unordered>(NAN, 1.0F, 1) == 0);
 }
 
 TEST_CASE("conversions round once, in every mode") {
@@ -158,13 +162,21 @@ TEST_CASE("conversions round once, in every mode") {
       CHECK(run<Narrow>(value) == bits(static_cast<float>(value)));
     }
   }
-  CHECK((run<NarrowToZero>(1e300) == 0x7f7fffff && run<NarrowToZero>(-2 + 0x1p-40) == bits(-2.0F) - 1));
-  CHECK((run<NarrowDown>(-1e-300) == 0x80000001 && run<NarrowDown>(1e-300) == 0));
-  CHECK((run<ToHalf>(1 + 0x1p-11) == 0x3c00 && run<ToHalf>(1 + 0x1p-11 + 0x1p-40) == 0x3c01));
-  CHECK((run<ToHalf>(65520.0) == 0x7c00 && run<ToHalf>(0x1p-24) == 1 && run<ToHalf>(std::nan("")) == 0x7fff));
-  CHECK((run<FromHalf>(0x8001) == bits(-0x1p-24F) && run<FromHalf>(0x7c00) == bits(INFINITY)));
+  CHECK(run<NarrowToZero>(1e300) == 0x7f7fffff);
+  CHECK(run<NarrowToZero>(-2 + 0x1p-40) == bits(-2.0F) - 1);
+  CHECK(run<NarrowDown>(-1e-300) == 0x80000001);
+  CHECK(run<NarrowDown>(1e-300) == 0);
+  CHECK(run<ToHalf>(1 + 0x1p-11) == 0x3c00);
+  CHECK(run<ToHalf>(1 + 0x1p-11 + 0x1p-40) == 0x3c01);
+  CHECK(run<ToHalf>(65520.0) == 0x7c00);
+  CHECK(run<ToHalf>(0x1p-24) == 1);
+  CHECK(run<ToHalf>(std::nan("")) == 0x7fff);
+  CHECK(run<FromHalf>(0x8001) == bits(-0x1p-24F));
+  CHECK(run<FromHalf>(0x7c00) == bits(INFINITY));
   CHECK(run<ToPair>(1.0F, -2 - 0x3p-7F) == 0x3f80c002);
-  CHECK((run<ToInteger>(2.5F) == 2 && run<ToInteger>(-1e20F) == 0x80000000 && run<ToInteger>(NAN) == 0));
+  CHECK(run<ToInteger>(2.5F) == 2);
+  CHECK(run<ToInteger>(-1e20F) == 0x80000000);
+  CHECK(run<ToInteger>(NAN) == 0);
   CHECK(run<FromInteger>((1LL << 60) + (1LL << 36) + 1) == bits(0x1p60F) + 1);
 }
 
@@ -174,7 +186,8 @@ TEST_CASE("a kernel neither uses nor changes the host's floating-point mode") {
   const Bits third = run<Quotient>(1.0F, 3.0F);
   const bool unchanged = std::fegetround() == FE_DOWNWARD && std::fetestexcept(FE_ALL_EXCEPT) == 0;
   std::fesetround(FE_TONEAREST);
-  CHECK((third == 0x3eaaaaab && unchanged));
+  CHECK(third == 0x3eaaaaab);
+  CHECK(unchanged);
 }
 
 TEST_CASE("a device function has its own structs, shared memory and barriers") {
@@ -183,7 +196,9 @@ TEST_CASE("a device function has its own structs, shared memory and barriers") {
   const Buffer<Sums> out(64);
   call_twice<<<1, 64>>>(weights, out.data());
   const Sums last = out.read()[63];
-  CHECK((last.total == 100 + 128 * 128.5 && last.largest == 7 && last.count == 32));
+  CHECK(last.total == 100 + 128 * 128.5);
+  CHECK(last.largest == 7);
+  CHECK(last.count == 32);
 }
 
 TEST_CASE("shuffles, votes and reductions") {

@@ -203,9 +203,13 @@ TEST_CASE("the counts are those of the PTX") {
   ok(cudaDeviceSynchronize());
   const emulator::KernelCounts counts = emulator::kernel_total("double_four(float const*, double*)");
   constexpr std::uint64_t threads = 192;
-  CHECK((counts.launches == 2 && counts.blocks == 6 && counts.inexact_instructions == 0));
-  CHECK((counts.global_loads == threads && counts.loaded_bytes == 16 * threads));
-  CHECK((counts.global_stores == threads && counts.stored_bytes == 8 * threads));
+  CHECK(counts.launches == 2);
+  CHECK(counts.blocks == 6);
+  CHECK(counts.inexact_instructions == 0);
+  CHECK(counts.global_loads == threads);
+  CHECK(counts.loaded_bytes == 16 * threads);
+  CHECK(counts.global_stores == threads);
+  CHECK(counts.stored_bytes == 8 * threads);
   CHECK(counts.fp64_operations == 2 * threads);  // a conversion and a product
   const auto instructions = [&](int rounds) {
     emulator::reset_kernel_counts();

@@ -99,7 +99,9 @@ TEST_CASE("aborting and destroying wait for the graphs that captured the communi
       ok(cudaGraphExecDestroy(graph));
       succeed(released.get());
       const emulator::CommunicatorStatus status = emulator::status_of(comm);
-      CHECK((!status.releasing && status.aborted == (release == ncclCommAbort) && status.destroyed != status.aborted));
+      CHECK(!status.releasing);
+      CHECK(status.aborted == (release == ncclCommAbort));
+      CHECK(status.destroyed != status.aborted);
       check_fault([&] { ncclCommFinalize(comm); }, {"used after"});
     });
   }
@@ -121,7 +123,9 @@ TEST_CASE("a non-blocking communicator starts a thread for each group, and enque
     CHECK(buffer.read()[from + 1] == 7);
   }
   const emulator::CommunicatorStatus status = emulator::status_of(comm);
-  CHECK((status.threads_started == 2 && status.sends == 2 && status.misaligned_sends == 1));
+  CHECK(status.threads_started == 2);
+  CHECK(status.sends == 2);
+  CHECK(status.misaligned_sends == 1);
 }
 
 TEST_CASE("NCCL's buffers are checked when it runs") {

@@ -24,9 +24,13 @@ TEST_CASE("a query is no wait, and nothing runs beyond an event") {
     ok(cudaLaunchHostFunc(stream, increment, &done));
   }
   emulator::counts() = {};
-  for (int i = 0; i < 3; ++i) CHECK((done == i && cudaEventQuery(event) == cudaErrorNotReady));
+  for (int i = 0; i < 3; ++i) {
+    CHECK(done == i);
+    CHECK(cudaEventQuery(event) == cudaErrorNotReady);
+  }
   ok(cudaEventQuery(event));
-  CHECK((emulator::counts().event_queries == 4 && emulator::counts().waits == 0));
+  CHECK(emulator::counts().event_queries == 4);
+  CHECK(emulator::counts().waits == 0);
   ok(cudaEventSynchronize(event));
   CHECK(done == 3);
   // Freeing waits for the GPU's streams, whichever thread made them.
@@ -87,7 +91,8 @@ TEST_CASE("a pool gives its memory back at each synchronise, unless its threshol
   properties.location.type = cudaMemLocationTypeDevice;
   cudaMemPool_t pool = nullptr;
   ok(cudaMemPoolCreate(&pool, &properties));
-  CHECK((reservations(nullptr) == 3 && reservations(pool) == 3));
+  CHECK(reservations(nullptr) == 3);
+  CHECK(reservations(pool) == 3);
   std::uint64_t threshold = UINT64_MAX;
   ok(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &threshold));
   CHECK(reservations(pool) == 1);
@@ -128,7 +133,8 @@ TEST_CASE("external events are recorded and waited for at each launch") {
     ok(cudaEventRecord(before, other));
     ok(cudaGraphLaunch(graph, stream));
     ok(cudaEventSynchronize(after));
-    CHECK((produced == launch && later == launch - 1));
+    CHECK(produced == launch);
+    CHECK(later == launch - 1);
   }
   ok(cudaDeviceSynchronize());
   ok(cudaGraphExecDestroy(graph));

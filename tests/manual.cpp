@@ -96,6 +96,38 @@ TEST_CASE("the manual's layer and step") {
   });
 }
 
+TEST_CASE("the manual's submesh and plan") {
+  on_square(2, 2, [](const Square& mesh) {
+    const int micro_batches = 1 + mesh.coord(dp{});
+    std::vector<float> activations(4), weights(6);
+    const auto forward = [&] { std::ranges::fill(activations, micro_batches); };
+    // [submesh]
+    auto row = sw::submesh<tp>(mesh);
+    auto pending = sw::view<sw::Partial<tp>>(mesh, activations);  // a submesh takes its mesh's views
+    for (int i = 0; i < micro_batches; ++i) {                     // this count may differ along dp
+      forward();
+      sw::all_reduce(row, pending);
+    }
+    double mean = sw::over_ranks<sw::Avg>(mesh, activations[0]);
+    // [/submesh]
+    CHECK(mean == 3);
+
+    const auto other_work = [] {};
+    // [plan]
+    auto whole = sw::view(mesh, weights);
+    auto mine = sw::local_block<sw::Shard<0, dp>>(whole);
+    sw::PlannedMove gather = sw::plan(mesh, whole, mine);  // the target, and then the source
+
+    // Each step:
+    mine += 1;
+    gather.start();
+    other_work();
+    gather.wait();
+    // [/plan]
+    CHECK(weights == Floats(6, 1));
+  });
+}
+
 TEST_CASE("the manual's offload") {
   on_square(2, 2, [](const Square& mesh) {
     const auto backward = [&](const auto& weight) {

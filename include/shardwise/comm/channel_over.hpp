@@ -72,6 +72,11 @@ class NumberedMessages {
   Array<std::uint64_t> theirs_;
 };
 
+template <class B>
+concept HasSubgroups = requires(B backend, std::span<const int> members) {
+  { backend.subgroup(members) } -> std::convertible_to<std::optional<B>>;
+};
+
 template <class B, class Base = Channel>
 class ChannelOver : public Base {
  public:
@@ -104,7 +109,7 @@ class ChannelOver : public Base {
 
   std::shared_ptr<Channel> make_subgroup([[maybe_unused]] std::span<const int> members,
                                          Channel::Purpose /*purpose*/) override {
-    if constexpr (std::is_same_v<Base, Channel> && requires { std::optional<B>(backend_.subgroup(members)); }) {
+    if constexpr (std::is_same_v<Base, Channel> && HasSubgroups<B>) {
       if (std::optional<B> group = backend_.subgroup(members)) return std::make_shared<ChannelOver>(std::move(*group));
     }
     return nullptr;

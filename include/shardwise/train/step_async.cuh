@@ -144,7 +144,7 @@ class AsyncSteps final : public DeviceSteps {
     const OnGpu on(gpu_);
     if (streams_.capturing()) refuse_blocking_under_capture();
     // After a failure the communicator is gone and its kernels have ended, so the state can still be saved.
-    const bool alive = core_.mesh->why_ended.empty();
+    const bool alive = !core_.mesh->has_ended();
     WorkStream* mesh = alive ? core_.mesh->cuda.get() : nullptr;
     const auto wait = [&] {
       wait_for(streams_.finished(), mesh);

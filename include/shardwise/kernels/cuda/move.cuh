@@ -43,13 +43,17 @@ struct CombineArguments {
   const void* pair[2];
 };
 
+/// A chunk fills whole packets of both types.
+template <class T, class Out>
+inline constexpr int combined_length = larger(slots_in_packet<T>, slots_in_packet<Out>);
+
 /// In double and in rank order. `load(rank)` gives that rank's chunk.
 template <class T, class Out, class Load>
-__device__ Chunk<Out, slots_in_packet<T>> combine_ranks(const Combination& job, Load load) {
-  constexpr int length = slots_in_packet<T>;
+__device__ Chunk<Out, combined_length<T, Out>> combine_ranks(const Combination& job, Load load) {
+  constexpr int length = combined_length<T, Out>;
   double totals[length];
-  Chunk<T> chunk = load(0);
-  Chunk<T> next = job.ranks > 1 ? load(1) : chunk;
+  auto chunk = load(0);
+  auto next = job.ranks > 1 ? load(1) : chunk;
 #pragma unroll
   for (int slot = 0; slot < length; ++slot) totals[slot] = chunk.template value<double>(slot);
 #pragma unroll 1
@@ -71,33 +75,34 @@ __device__ Chunk<Out, slots_in_packet<T>> combine_ranks(const Combination& job, 
   return Chunk<Out, length>::of_values([&](int slot) { return totals[slot]; });
 }
 
-/// Each thread combines one packet from each rank.
+/// Each thread combines one chunk from each rank.
 template <class T, class Out>
 __global__ void __launch_bounds__(block_threads) combine_kernel(const __grid_constant__ CombineArguments arguments) {
   const Combination& job = arguments.job;
-  const std::int64_t index = global_thread_number() * slots_in_packet<T>;
+  const std::int64_t index = global_thread_number() * combined_length<T, Out>;
+  using In = Chunk<T, combined_length<T, Out>>;
   Out* out = static_cast<Out*>(job.out) + index;
   if constexpr (std::is_same_v<T, Out> && sizeof(T) < 8) {
     // One sum in float rounds to the same element as one in double, and needs no FP64.
     if (index < arguments.aligned_count && arguments.pair[0] != nullptr) {
-      const auto a = Chunk<T>::load(static_cast<const T*>(arguments.pair[0]) + index);
-      const auto b = Chunk<T>::load(static_cast<const T*>(arguments.pair[1]) + index);
+      const auto a = In::load(static_cast<const T*>(arguments.pair[0]) + index);
+      const auto b = In::load(static_cast<const T*>(arguments.pair[1]) + index);
       const auto sum = [&](int slot) { return a.template value<IeeeFloat>(slot) + b.template value<IeeeFloat>(slot); };
-      return Chunk<T>::of_values(sum).store(out);
+      return In::of_values(sum).store(out);
     }
   }
   if (index < arguments.aligned_count) {
-    combine_ranks<T, Out>(job, [&](int rank) { return Chunk<T>::load(job.input<T>(rank) + index); }).store(out);
+    combine_ranks<T, Out>(job, [&](int rank) { return In::load(job.input<T>(rank) + index); }).store(out);
   } else if (index < job.count) {
-    const SlotRange valid = SlotRange::of(index, job.count, slots_in_packet<T>);
-    const auto load = [&](int rank) { return Chunk<T>::load(job.input<T>(rank) + index, 1, valid); };
+    const SlotRange valid = SlotRange::of(index, job.count, combined_length<T, Out>);
+    const auto load = [&](int rank) { return In::load(job.input<T>(rank) + index, 1, valid); };
     combine_ranks<T, Out>(job, load).store(out, 1, valid);
   }
 }
 
 template <class T, class Out>
 void enqueue_combination(const Combination& job, cudaStream_t stream) {
-  constexpr int length = slots_in_packet<T>;
+  constexpr int length = combined_length<T, Out>;
   bool aligned = misalignment_of(job.out, 1) == 0;
   for (int rank = 0; rank < job.ranks; ++rank) aligned &= misalignment_of(job.input<T>(rank), 1) == 0;
   if (job.count == 0) return;

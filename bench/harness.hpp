@@ -77,10 +77,10 @@ std::vector<T> noise(std::int64_t count, float size = 0.01F) {
 }
 
 /// The hardware's limits: loops that only move bytes, on all of this rank's cores.
-struct Stream {
+struct Region {
   void* data;
   std::size_t bytes;
 };
-void bare_read(std::span<const Stream> streams);
-/// Reads the first `read_only` streams, and reads and writes the others, all in step.
-void bare_update(std::span<const Stream> streams, std::size_t read_only);
+void bare_read(std::span<const Region> regions);
+/// Reads the first `read_only` regions, and reads and writes the others, all in step.
+void bare_update(std::span<const Region> regions, std::size_t read_only);

@@ -35,37 +35,37 @@ int workers_for(std::size_t bytes) {
 
 }  // namespace
 
-void bare_read(std::span<const Stream> streams) {
+void bare_read(std::span<const Region> regions) {
   std::size_t total = 0;
-  for (const Stream& stream : streams) total += stream.bytes;
+  for (const Region& region : regions) total += region.bytes;
   const int workers = workers_for(total);
   sw::detail::run_workers(workers, [&](int worker) {
     const std::size_t from = total / workers * worker;
     const std::size_t to = from + total / workers;
     Lanes sum{};
     std::size_t start = 0;
-    for (const Stream& stream : streams) {
-      const std::size_t end = std::min(to, start + stream.bytes);
+    for (const Region& region : regions) {
+      const std::size_t end = std::min(to, start + region.bytes);
       for (std::size_t at = std::max(from, start); at + line <= end; at += line) {
-        touch_line<false>(static_cast<char*>(stream.data) + (at - start), sum);
+        touch_line<false>(static_cast<char*>(region.data) + (at - start), sum);
       }
-      start += stream.bytes;
+      start += region.bytes;
     }
     asm volatile("" : : "v"(sum));
   });
 }
 
-void bare_update(std::span<const Stream> streams, std::size_t read_only) {
+void bare_update(std::span<const Region> regions, std::size_t read_only) {
   std::size_t longest = 0;
-  for (const Stream& stream : streams) longest = std::max(longest, stream.bytes);
-  const int workers = workers_for(longest * streams.size());
+  for (const Region& region : regions) longest = std::max(longest, region.bytes);
+  const int workers = workers_for(longest * regions.size());
   const std::size_t steps = longest / (4 * line) / workers;
   sw::detail::run_workers(workers, [&](int worker) {
     Lanes sum{};
     for (std::size_t step = steps * worker; step < steps * (worker + 1); ++step) {
-      for (std::size_t i = 0; i < streams.size(); ++i) {
-        const std::size_t bytes = streams[i].bytes == longest ? 4 * line : 2 * line;  // 16-bit streams go half as fast
-        char* at = static_cast<char*>(streams[i].data) + step * bytes;
+      for (std::size_t i = 0; i < regions.size(); ++i) {
+        const std::size_t bytes = regions[i].bytes == longest ? 4 * line : 2 * line;  // 16-bit regions go half as fast
+        char* at = static_cast<char*>(regions[i].data) + step * bytes;
         for (const char* end = at + bytes; at < end; at += line)
           i < read_only ? touch_line<false>(at, sum) : touch_line<true>(at, sum);
       }

@@ -21,7 +21,7 @@ auto filled(std::int64_t n) {
 }
 
 template <class X>
-Stream stream_of(X& tensor) {
+Region region_of(X& tensor) {
   return {tensor.data(), tensor.elements().size_bytes()};
 }
 
@@ -78,12 +78,12 @@ class Table {
     timings.push_back({name_ + "/" + row + " " + side + " over " + backend_name() + "/" + who, timed(matrices_, call)});
   }
 
-  /// The last stream is written, unless `read_only` covers them all.
+  /// The last region is written, unless `read_only` covers them all.
   template <class... Members>
   void add_limit(const std::string& row, std::size_t read_only, Members... members) {
     add(row, "limit", [=](Matrices& m) {
-      const Stream streams[] = {stream_of(m.*members)...};
-      bare_update(streams, read_only);
+      const Region regions[] = {region_of(m.*members)...};
+      bare_update(regions, read_only);
     });
   }
 

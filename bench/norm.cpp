@@ -22,7 +22,7 @@ template <class T>
 struct Inputs {
   std::vector<std::vector<T>> buffers;
   std::vector<std::span<T>> list;
-  std::vector<Stream> streams;
+  std::vector<Region> regions;
   sw::GradSet<BenchMesh> set{world()};
   double limit = 0;
 
@@ -46,7 +46,7 @@ struct Inputs {
       if (i % 97 != 0) buffer[i] = T{0.0F};
     }
     const std::span<T> span = list.emplace_back(std::span(buffer).subspan(offset));
-    streams.push_back({span.data(), span.size_bytes() / spread});
+    regions.push_back({span.data(), span.size_bytes() / spread});
     if (row.way == Way::shards) {
       set.add("shard", sw::view<sw::Shard<0, dp>>(world(), span, sw::shape(size)));
     } else if (row.way == Way::found_anew) {
@@ -102,7 +102,7 @@ std::vector<Timing> timings_of(const Case& spec, const std::string& row) {
                                                                      ? sw::grad_norm({.p = p}, in.list)
                                                                      : sw::grad_norm(world(), {.p = p}, in.set);
                                                         })},
-                              {row + "norm/limit", timed(inputs, [](Inputs<T>& in) { bare_read(in.streams); })},
+                              {row + "norm/limit", timed(inputs, [](Inputs<T>& in) { bare_read(in.regions); })},
                               {row + "idle clip/ours", timed(inputs, [clip](Inputs<T>& in) { return clip(in, 1e30); })},
                               {row + "scaling clip/ours", timed(inputs, [clip](Inputs<T>& in) {
                                  const auto result = clip(in, in.limit > 0 ? in.limit : 1e30);
@@ -133,8 +133,8 @@ std::vector<Timing> mixed_timings() {
   const std::string row = "norm/vit f32+bf16 (pack) norm/";
   return {{row + "ours", timed(inputs, [](auto& in) { return sw::grad_norm(world(), in.first.list, in.second.list); })},
           {row + "limit", timed(inputs, [](auto& in) {
-             bare_read(in.first.streams);
-             bare_read(in.second.streams);
+             bare_read(in.first.regions);
+             bare_read(in.second.regions);
            })}};
 }
 

@@ -10,7 +10,7 @@ struct Model {
   std::vector<std::vector<T>> values, grads;
   std::vector<T> flat;  // as many bytes as the pass moves, for the bare loop
   sw::AdamW<BenchMesh> optimizer{world()};
-  sw::NormStream<BenchMesh> stream{world()};
+  sw::NormStream<BenchMesh> region{world()};
   sw::GradSet<BenchMesh> set{world()};
   sw::GradStats stats;
 
@@ -20,7 +20,7 @@ struct Model {
       const std::string label = std::to_string(values.size());
       optimizer.add(label, values.emplace_back(noise<T>(size)), grads.emplace_back(noise<T>(size)));
       set.add(label, grads.back());
-      total += size + 100;  // so that the four streams do not meet in one set of the cache
+      total += size + 100;  // so that the four regions do not meet in one set of the cache
     }
     flat = noise<T>(static_cast<std::int64_t>(4 * total));
   }
@@ -32,15 +32,15 @@ std::vector<Timing> timings_of(const std::string& name) {
   const std::string row = "/" + name + " " + sw::name_of(sw::dtype_of<T>);
   return {{"step" + row + "/ours", timed(model, [](auto& m) { return m.optimizer.step({.max_norm = 1}); })},
           {"step" + row + " streamed/ours",
-           timed(model, [](auto& m) { return m.optimizer.step({.max_norm = 1}, m.stream); }),
-           [model] { model->stream.feed(model->grads); }},
+           timed(model, [](auto& m) { return m.optimizer.step({.max_norm = 1}, m.region); }),
+           [model] { model->region.feed(model->grads); }},
           {"step" + row + " streamed/limit", timed(model,
                                                    [](auto& m) {
                                                      const std::size_t each = m.flat.size() / 4;
-                                                     Stream streams[4];
+                                                     Region regions[4];
                                                      for (std::size_t i = 0; i < 4; ++i)
-                                                       streams[i] = {m.flat.data() + i * each, each * sizeof(T)};
-                                                     bare_update(streams, 1);
+                                                       regions[i] = {m.flat.data() + i * each, each * sizeof(T)};
+                                                     bare_update(regions, 1);
                                                    })},
           {"statistics" + row + "/ours",
            timed(model, [](auto& m) { return sw::grad_norm(world(), {.statistics = &m.stats}, m.set); })},

@@ -20,12 +20,12 @@ namespace detail {
 
 /// One message for each peer: a plan's number, and then the data. A second message would double the time. Gloo takes a
 /// message that is shorter than expected, but a longer one ends the process, so each receive has room for any plan's.
-class GlooEnvelopes {
+class NumberedGlooMessages {
  public:
   Array<Send> sends;
   Array<Receive> receives;
 
-  void seal(std::span<const Send> outgoing, std::span<const Receive> incoming, std::uint64_t plan) {
+  void pack(std::span<const Send> outgoing, std::span<const Receive> incoming, std::uint64_t plan) {
     sends.clear();
     receives.clear();
     for (const Receive& receive : incoming) {
@@ -48,12 +48,12 @@ class GlooEnvelopes {
     }
   }
 
-  void open(std::span<const Receive> incoming, std::uint64_t plan) const {
+  void unpack(std::span<const Receive> incoming, std::uint64_t plan) const {
     auto part = incoming.begin();
-    for (const Receive& envelope : receives) {
-      if (std::memcmp(envelope.data, &plan, sizeof plan) != 0) fail_on_other_plan(envelope.peer);
-      const std::byte* next = static_cast<const std::byte*>(envelope.data) + sizeof plan;
-      for (; part != incoming.end() && part->peer == envelope.peer; ++part)
+    for (const Receive& message : receives) {
+      if (std::memcmp(message.data, &plan, sizeof plan) != 0) fail_on_other_plan(message.peer);
+      const std::byte* next = static_cast<const std::byte*>(message.data) + sizeof plan;
+      for (; part != incoming.end() && part->peer == message.peer; ++part)
         std::memcpy(part->data, std::exchange(next, next + part->bytes), part->bytes);
     }
   }
@@ -108,9 +108,9 @@ class Gloo {
 
   void exchange(std::span<const Send> sends, std::span<const Receive> receives, const ExchangeOptions& options = {}) {
     if (options.plan == 0) return transfer(sends, receives, options.meanwhile);
-    envelopes_->seal(sends, receives, options.plan);
-    transfer(envelopes_->sends, envelopes_->receives, options.meanwhile);
-    envelopes_->open(receives, options.plan);
+    numbered_->pack(sends, receives, options.plan);
+    transfer(numbered_->sends, numbered_->receives, options.meanwhile);
+    numbered_->unpack(receives, options.plan);
   }
 
   /// Gloo has no reduce-scatter, and its all-to-all is an exchange. Its all-gather is a ring, which takes a step for
@@ -202,7 +202,7 @@ class Gloo {
   Timeout timeout_;
   std::uint64_t slot_ = 0;
   std::vector<std::shared_ptr<gloo::transport::UnboundBuffer>> buffers_;  // empty between calls
-  std::shared_ptr<detail::GlooEnvelopes> envelopes_ = std::make_shared<detail::GlooEnvelopes>();
+  std::shared_ptr<detail::NumberedGlooMessages> numbered_ = std::make_shared<detail::NumberedGlooMessages>();
 };
 
 }  // namespace shardwise

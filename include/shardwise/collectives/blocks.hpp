@@ -14,17 +14,17 @@ struct Move {
 };
 
 /// Which block of a tensor a rank has, or is to get.
-struct Holding {
+struct Holders {
   int root = -1;        // if set, that rank alone holds anything
   AxisMask shared = 0;  // the ranks along these axes, which hold one block, take a part of it each
 };
 
 /// One exchange of blocks. A rank deals with those that differ from it only along `peers` and `reduced`.
-struct Leg {
+struct Phase {
   AxisMask peers = 0;
   AxisMask reduced = 0;
-  Holding from{};
-  Holding to{};
+  Holders from{};
+  Holders to{};
 };
 
 inline int ranks_along(const Grid& grid, AxisMask axes) {
@@ -49,8 +49,8 @@ struct Peer {
   explicit Peer(const Grid& grid) : at(grid.coord), rank(grid.rank) {}
 
   /// Peers are numbered so that those whose values are reduced together are neighbours, in rank order.
-  Peer(const Grid& grid, const Leg& leg, int number) : at(grid.coord) {
-    for (const AxisMask axes : {leg.reduced, leg.peers}) {
+  Peer(const Grid& grid, const Phase& phase, int number) : at(grid.coord) {
+    for (const AxisMask axes : {phase.reduced, phase.peers}) {
       for (int axis = grid.axes - 1; axis >= 0; --axis) {
         if (((axes >> axis) & 1) == 0) continue;
         at[axis] = number % grid.extent[axis];
@@ -61,29 +61,29 @@ struct Peer {
   }
 };
 
-inline Box held_by(const ViewData& view, const Holding& holding, const Coords& at, int rank) {
+inline Box held_by(const ViewData& view, const Holders& holders, const Coords& at, int rank) {
   Box box = view.block_at(at);
   if (box.dims == 0) box = {.dims = 1, .extent = {1}};
-  if (holding.root >= 0 && rank != holding.root) box.extent[0] = 0;
-  if (holding.shared == 0) return box;
+  if (holders.root >= 0 && rank != holders.root) box.extent[0] = 0;
+  if (holders.shared == 0) return box;
   // The outermost dimension that gives each rank a few rows keeps the parts dense and near equal. All blocks are cut
   // along the same one, so that the first rank's part is the largest.
-  const int parts = ranks_along(view.grid, holding.shared);
+  const int parts = ranks_along(view.grid, holders.shared);
   const Box first = view.block_at({});
   int dim = 0;
   for (int next = 1; next < first.dims && first.extent[dim] < std::int64_t{4} * parts; ++next) {
     if (first.extent[next] > first.extent[dim]) dim = next;
   }
-  box.split(dim, index_along(view.grid, holding.shared, at), parts);
+  box.split(dim, index_along(view.grid, holders.shared, at), parts);
   return box;
 }
 
-/// The elements that one rank sends to another in a leg.
-inline Box block_between(const Move& move, const Leg& leg, const Peer& sender, const Peer& receiver) {
+/// The elements that one rank sends to another in a phase.
+inline Box block_between(const Move& move, const Phase& phase, const Peer& sender, const Peer& receiver) {
   const Grid& grid = move.to->grid;
-  Box box = held_by(*move.from, leg.from, sender.at, sender.rank);
+  Box box = held_by(*move.from, phase.from, sender.at, sender.rank);
   const Box wanted =
-      held_by(*move.to, leg.to, grid == move.from->grid ? receiver.at : grid.coords_of(receiver.rank), receiver.rank);
+      held_by(*move.to, phase.to, grid == move.from->grid ? receiver.at : grid.coords_of(receiver.rank), receiver.rank);
   for (int dim = 0; dim < wanted.dims; ++dim) {
     const std::int64_t end = smaller(box.offset[dim] + box.extent[dim], wanted.offset[dim] + wanted.extent[dim]);
     box.offset[dim] = larger(box.offset[dim], wanted.offset[dim]);
@@ -93,9 +93,9 @@ inline Box block_between(const Move& move, const Leg& leg, const Peer& sender, c
 }
 
 /// A bound on the length of those blocks that all ranks arrive at. The first rank along each axis has the largest.
-inline std::int64_t longest_block(const Move& move, const Leg& leg) {
-  const Box from = held_by(*move.from, {.shared = leg.from.shared}, {}, 0);
-  const Box to = held_by(*move.to, {.shared = leg.to.shared}, {}, 0);
+inline std::int64_t longest_block(const Move& move, const Phase& phase) {
+  const Box from = held_by(*move.from, {.shared = phase.from.shared}, {}, 0);
+  const Box to = held_by(*move.to, {.shared = phase.to.shared}, {}, 0);
   std::int64_t count = 1;
   for (int dim = 0; dim < from.dims; ++dim) count *= smaller(from.extent[dim], to.extent[dim]);
   return count;

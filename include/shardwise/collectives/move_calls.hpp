@@ -176,7 +176,7 @@ inline CudaStream moving_stream(const MoveContext& context) {
 
 /// Moves what has been agreed on.
 inline void run_moves(const MoveContext& context, std::span<Move> moves, int root = -1) {
-  with_mover(context, moves, [&](Mover& mover) { follow(context.route, mover, moves, root); });
+  with_mover(context, moves, [&](Mover& mover) { move_along(context.route, mover, moves, root); });
 }
 
 }  // namespace shardwise::detail

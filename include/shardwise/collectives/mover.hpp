@@ -37,21 +37,22 @@ class Mover {
     schedule_.reset(channel, *kernels.device, settings.consumer);
   }
 
-  /// The back end's collective that would take this leg's sums, if there is one and it was asked for.
-  [[nodiscard]] Method native_sum(const Move& move, const Leg& leg) const {
+  /// The back end's collective that would take this phase's sums, if there is one and it was asked for.
+  [[nodiscard]] Method native_sum(const Move& move, const Phase& phase) const {
     const Reduction op = move.from->pending_op;
     // No back end keeps NaN in a maximum or a minimum.
     if (settings_.reductions != Reductions::native || kernels_.wide_to_target == nullptr || op == Reduction::max ||
-        op == Reduction::min || leg.peers != 0 || leg.to.root >= 0 || ranks_along(move.from->grid, leg.reduced) == 1)
+        op == Reduction::min || phase.peers != 0 || phase.to.root >= 0 ||
+        ranks_along(move.from->grid, phase.reduced) == 1)
       return {};
-    const bool to_all = is_same_for_all(move, leg);
-    return with_native({.same_for_all = to_all}, move, leg, {to_all ? Kind::all_reduce : Kind::reduce_scatter});
+    const bool to_all = is_same_for_all(move, phase);
+    return with_native({.same_for_all = to_all}, move, phase, {to_all ? Kind::all_reduce : Kind::reduce_scatter});
   }
 
-  [[gnu::noinline]] void run(std::span<const Move> moves, const Leg& leg) {
+  [[gnu::noinline]] void run(std::span<const Move> moves, const Phase& phase) {
     if (moves.empty()) return;
-    if (const Method sum = native_sum(moves[0], leg); sum.native != nullptr) return add_rounds(moves, leg, sum);
-    const Method exchange{.same_for_all = leg.reduced == 0 && is_same_for_all(moves[0], leg)};
+    if (const Method sum = native_sum(moves[0], phase); sum.native != nullptr) return add_rounds(moves, phase, sum);
+    const Method exchange{.same_for_all = phase.reduced == 0 && is_same_for_all(moves[0], phase)};
     const int size = size_of(moves[0].from->memory.type);
     // A message of its own costs about as much as copying this many bytes.
     const std::size_t least_large = smaller<std::size_t>(channel_.round_bytes() / 32, 1 << 20);
@@ -60,20 +61,20 @@ class Mover {
     scratch_.small_moves.clear();
     scratch_.large_moves.clear();
     for (const Move& move : moves) {
-      const std::size_t bytes = longest_block(move, leg) * size;
+      const std::size_t bytes = longest_block(move, phase) * size;
       const bool is_large = bytes >= least_large || moves.size() == 1;
-      if (is_large && exchange.same_for_all && gather_in_target(move, leg, bytes)) continue;
+      if (is_large && exchange.same_for_all && gather_in_target(move, phase, bytes)) continue;
       (is_large ? scratch_.large_moves : scratch_.small_moves).push_back(move);
       (is_large ? large_bytes : small_bytes) += bytes;
     }
     // A native collective needs its data packed. That costs little for small tensors, or on a GPU.
-    if (small_bytes > 0) add_rounds(scratch_.small_moves, leg, native_copy(exchange, moves[0], leg, small_bytes));
+    if (small_bytes > 0) add_rounds(scratch_.small_moves, phase, native_copy(exchange, moves[0], phase, small_bytes));
     if (large_bytes == 0) return;
     Method large = exchange;
     if (kernels_.device->on_cuda || large_bytes < least_large)
-      large = native_copy(exchange, moves[0], leg, large_bytes);
+      large = native_copy(exchange, moves[0], phase, large_bytes);
     large.separate_messages = large.native == nullptr;
-    add_rounds(scratch_.large_moves, leg, large);
+    add_rounds(scratch_.large_moves, phase, large);
   }
 
   void clear(const ViewData& target) {
@@ -102,21 +103,21 @@ class Mover {
  private:
   using Kind = NativeCollective::Kind;
 
-  static bool is_same_for_all(const Move& move, const Leg& leg) {
-    return (move.to->sharded & (leg.peers | leg.reduced)) == 0 && leg.to.root < 0 && leg.to.shared == 0 &&
+  static bool is_same_for_all(const Move& move, const Phase& phase) {
+    return (move.to->sharded & (phase.peers | phase.reduced)) == 0 && phase.to.root < 0 && phase.to.shared == 0 &&
            move.to->grid == move.from->grid;
   }
 
-  /// Adds the collective to `method` if the leg's ranks have a communicator that offers it. One is made only for sums,
-  /// which were asked for: on a GPU a communicator takes much time and memory.
-  [[nodiscard]] Method with_native(Method method, const Move& move, const Leg& leg,
+  /// Adds the collective to `method` if the phase's ranks have a communicator that offers it. One is made only for
+  /// sums, which were asked for: on a GPU a communicator takes much time and memory.
+  [[nodiscard]] Method with_native(Method method, const Move& move, const Phase& phase,
                                    const NativeCollective& call) const {
     const Grid& grid = move.from->grid;
-    const int ranks = ranks_along(grid, leg.peers | leg.reduced);
+    const int ranks = ranks_along(grid, phase.peers | phase.reduced);
     if (ranks == 1 || !channel_.offers(call)) return method;
     Channel* native = &channel_;
     if (ranks != channel_.size()) {
-      const auto group = RankGroup::in_own_stage(grid, ~(leg.peers | leg.reduced));
+      const auto group = RankGroup::in_own_stage(grid, ~(phase.peers | phase.reduced));
       native = (call.sums() ? channel_.subgroup(group) : channel_.find_subgroup(group)).get();
     }
     method.native = native != nullptr && native->offers(call) ? native : nullptr;
@@ -125,24 +126,26 @@ class Mover {
   }
 
   /// An ordered sum exchanges its terms as an all-to-all does.
-  [[nodiscard]] Method native_copy(const Method& exchange, const Move& move, const Leg& leg, std::size_t bytes) const {
-    if (!settings_.copies_natively || leg.from.root >= 0 || leg.to.root >= 0 || (leg.peers != 0 && leg.reduced != 0))
+  [[nodiscard]] Method native_copy(const Method& exchange, const Move& move, const Phase& phase,
+                                   std::size_t bytes) const {
+    if (!settings_.copies_natively || phase.from.root >= 0 || phase.to.root >= 0 ||
+        (phase.peers != 0 && phase.reduced != 0))
       return exchange;
-    return with_native(exchange, move, leg, {exchange.same_for_all ? Kind::all_gather : Kind::all_to_all, bytes});
+    return with_native(exchange, move, phase, {exchange.same_for_all ? Kind::all_gather : Kind::all_to_all, bytes});
   }
 
   /// Gathers with no scratch, if the peers' blocks have one length and lie in the target in rank order.
-  bool gather_in_target(const Move& move, const Leg& leg, std::size_t bytes) {
+  bool gather_in_target(const Move& move, const Phase& phase, std::size_t bytes) {
     if (!settings_.all_dense || bytes > std::size_t{1} << 29) return false;
-    Channel* native = native_copy({.same_for_all = true}, move, leg, bytes).native;
+    Channel* native = native_copy({.same_for_all = true}, move, phase, bytes).native;
     if (native == nullptr) return false;
     const Grid& grid = move.from->grid;
     const Peer self(grid);
-    const Box own = block_between(move, leg, self, self);
+    const Box own = block_between(move, phase, self, self);
     const std::size_t length = own.count() * size_of(move.to->memory.type);
     auto* target = static_cast<std::byte*>(move.to->memory.data);
     for (int number = 0; number < native->size(); ++number) {
-      const Box box = block_between(move, leg, Peer(grid, leg, number), self);
+      const Box box = block_between(move, phase, Peer(grid, phase, number), self);
       const BlockInMemory block(*move.to, box);
       if (box.extent != own.extent || !block.dense() || block.data != target + number * length) return false;
     }
@@ -159,11 +162,11 @@ class Mover {
     return true;
   }
 
-  void add_rounds(std::span<const Move> moves, const Leg& leg, const Method& method) {
-    RoundBuilder builder(schedule_, kernels_, moves[0], leg, method, static_cast<bool>(settings_.consumer));
+  void add_rounds(std::span<const Move> moves, const Phase& phase, const Method& method) {
+    RoundBuilder builder(schedule_, kernels_, moves[0], phase, method, static_cast<bool>(settings_.consumer));
     const auto room_for = [&](std::int64_t count) { return method.separate_messages ? aligned_length(count) : count; };
     std::int64_t left = 0;
-    for (const Move& move : moves) left += room_for(longest_block(move, leg));
+    for (const Move& move : moves) left += room_for(longest_block(move, phase));
     const std::size_t fitting =
         smaller(settings_.scratch_limit / builder.scratch_per_element(), channel_.round_bytes() / builder.wire_size());
     const std::int64_t capacity = smaller(aligned_length(left), larger<std::int64_t>(8, fitting / 8 * 8));
@@ -177,7 +180,7 @@ class Mover {
     segments.clear();
     std::int64_t used = 0;
     for (const Move& move : moves) {
-      for (std::int64_t first = 0, end = longest_block(move, leg); first < end;) {
+      for (std::int64_t first = 0, end = longest_block(move, phase); first < end;) {
         const std::int64_t count = smaller(end - first, capacity - used);
         segments.push_back({&move, std::exchange(first, first + count), count});
         used += room_for(count);

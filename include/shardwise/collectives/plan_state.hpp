@@ -13,8 +13,8 @@
 namespace shardwise::detail {
 
 /// What the plans of one group of ranks share on one device. They run one after the other.
-struct PlanLane {
-  std::uint64_t group = 0;
+struct PlanGroup {
+  std::uint64_t id = 0;
   bool on_cuda = false;
   std::shared_ptr<Channel> channel;
   MoveScratch scratch;
@@ -22,46 +22,46 @@ struct PlanLane {
   std::unique_ptr<WorkQueue> queue;  // null unless a thread advances them
 };
 
-class PlanLanes {
+class PlanGroups {
  public:
-  static PlanLanes& of(MeshState& mesh) { return mesh.root().scratch.get<PlanLanes>(); }
+  static PlanGroups& of(MeshState& mesh) { return mesh.root().scratch.get<PlanGroups>(); }
 
-  ~PlanLanes() {
+  ~PlanGroups() {
     // A forked child lacks the threads, and would wait for them for ever.
-    for (const auto& lane : lanes_) {
-      if (!process_.is_this_one()) std::ignore = lane->queue.release();
+    for (const auto& group : groups_) {
+      if (!process_.is_this_one()) std::ignore = group->queue.release();
     }
   }
 
   /// The first call for a group and a device is collective over that group.
-  PlanLane& lane_for(MeshState& root, const RankGroup& group, bool on_cuda) {
-    for (const auto& lane : lanes_) {
-      if (lane->group == group.id() && lane->on_cuda == on_cuda) return *lane;
+  PlanGroup& group_for(MeshState& root, const RankGroup& ranks, bool on_cuda) {
+    for (const auto& group : groups_) {
+      if (group->id == ranks.id() && group->on_cuda == on_cuda) return *group;
     }
     const std::shared_ptr<Channel> all = on_cuda ? root.cuda : root.host;
-    const std::shared_ptr<Channel> own = all->subgroup(group, Channel::Purpose::plans);
-    PlanLane& lane = *lanes_.emplace_back(std::make_unique<PlanLane>());
-    lane.group = group.id();
-    lane.on_cuda = on_cuda;
-    lane.channel = own ? own : all;
+    const std::shared_ptr<Channel> own = all->subgroup(ranks, Channel::Purpose::plans);
+    PlanGroup& group = *groups_.emplace_back(std::make_unique<PlanGroup>());
+    group.id = ranks.id();
+    group.on_cuda = on_cuda;
+    group.channel = own ? own : all;
     if (own) own->announce("a plan");
-    if (on_cuda) return lane;
+    if (on_cuda) return group;
     if (own && own->allows_threads()) {
-      lane.queue = std::make_unique<WorkQueue>();
-      lane.queue->start_thread();
+      group.queue = std::make_unique<WorkQueue>();
+      group.queue->start_thread();
     } else {
       root.finish_plans = [](MeshState& mesh) { of(mesh).unthreaded_.finish_all(mesh.cores); };
     }
-    return lane;
+    return group;
   }
 
-  /// Lanes with no thread share a queue, so that their plans run in the order in which they were started.
-  WorkQueue& queue_of(const PlanLane& lane) { return lane.queue ? *lane.queue : unthreaded_; }
+  /// Groups with no thread share a queue, so that their plans run in the order in which they were started.
+  WorkQueue& queue_of(const PlanGroup& group) { return group.queue ? *group.queue : unthreaded_; }
 
  private:
   OwningProcess process_;
   WorkQueue unthreaded_;
-  std::vector<std::unique_ptr<PlanLane>> lanes_;
+  std::vector<std::unique_ptr<PlanGroup>> groups_;
 };
 
 class PlanState final : WorkQueue::Work {
@@ -144,43 +144,43 @@ class PlanState final : WorkQueue::Work {
   }
 
   void build(const MoveContext& context, MoveSettings settings, std::span<Move> moves) {
-    const RankGroup group = mesh_->ranks_in_stage(context.grid);
-    PlanLanes& lanes = PlanLanes::of(*mesh_);
-    PlanLane& lane = lanes.lane_for(mesh_->root(), group, device_.on_cuda);
-    queue_ = &lanes.queue_of(lane);
-    memory_.sequence = &lane;
-    number_ = group.id() << 32 | ++lane.plans_made;
+    const RankGroup ranks = mesh_->ranks_in_stage(context.grid);
+    PlanGroups& groups = PlanGroups::of(*mesh_);
+    PlanGroup& group = groups.group_for(mesh_->root(), ranks, device_.on_cuda);
+    queue_ = &groups.queue_of(group);
+    memory_.sequence = &group;
+    number_ = ranks.id() << 32 | ++group.plans_made;
     const bool sums_natively = settings.reductions == Reductions::native && context.route.reduced != 0;
-    // Such sums may need another communicator, which is made over the lane's own.
+    // Such sums may need another communicator, which is made over the group's own.
     if (sums_natively) queue_->finish_all(mesh_->cores);
 
-    const Leg leg{.peers = context.route.crossing | context.route.reduced};
-    const int peers = ranks_along(context.grid, leg.peers);
+    const Phase phase{.peers = context.route.crossing | context.route.reduced};
+    const int peers = ranks_along(context.grid, phase.peers);
     std::size_t bytes = 0;  // a bound on what goes to one peer
     for (const auto [from, to] : moves)
-      bytes += longest_block({from, to}, leg) * larger(size_of(from->memory.type), size_of(to->memory.type));
+      bytes += longest_block({from, to}, phase) * larger(size_of(from->memory.type), size_of(to->memory.type));
     is_urgent_ = bytes >= 1 << 19;
     // Once MPI has begun a large transfer it cannot be called off, and a native collective can carry no number.
     checks_number_first_ =
         !device_.on_cuda && (sums_natively || bytes * (peers - 1) > ExchangeOptions::most_numbered_bytes);
     settings.copies_natively = device_.on_cuda || checks_number_first_;
-    if (checks_number_first_) list_number_messages(context.grid, leg, *lane.channel);
+    if (checks_number_first_) list_number_messages(context.grid, phase, *group.channel);
 
-    Mover mover(*lane.channel, context.kernels, lane.scratch, settings, {}, &schedule_);
-    follow(context.route, mover, moves);
+    Mover mover(*group.channel, context.kernels, group.scratch, settings, {}, &schedule_);
+    move_along(context.route, mover, moves);
     if (!device_.on_cuda) return;
-    const std::size_t spare_bytes = std::size_t{32} * lane.channel->size();
-    std::byte* spare = lane.scratch.reserve(spare_bytes, true, device_, nullptr);
+    const std::size_t spare_bytes = std::size_t{32} * group.channel->size();
+    std::byte* spare = group.scratch.reserve(spare_bytes, true, device_, nullptr);
     device_.zero(spare, spare_bytes, cuda().stream());
     schedule_.connect(spare);
   }
 
-  void list_number_messages(const Grid& grid, const Leg& leg, const Channel& channel) {
-    const int peers = ranks_along(grid, leg.peers);
+  void list_number_messages(const Grid& grid, const Phase& phase, const Channel& channel) {
+    const int peers = ranks_along(grid, phase.peers);
     std::byte* bytes = number_bytes_.resize(peers);
     for (int number = 0; number < peers; ++number) {
       bytes[number] = {};
-      const int peer = Peer(grid, leg, number).rank;
+      const int peer = Peer(grid, phase, number).rank;
       if (peer == grid.rank) continue;
       number_sends_.push_back({channel.member(peer), &number_, 1});
       number_receives_.push_back({channel.member(peer), bytes + number, 1});

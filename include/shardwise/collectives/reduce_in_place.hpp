@@ -40,7 +40,7 @@ inline bool stays_partial(const Route& route, Reduction op) {
         });
         context.all_dense = call.all_dense();
         with_mover(context, lists.moves, [&](Mover& mover) {
-          follow(context.route, mover, {lists.moves.begin(), lists.moves.end()});
+          move_along(context.route, mover, {lists.moves.begin(), lists.moves.end()});
           for (int i = 0; i < lists.sources.size(); ++i) {
             const ViewData& from = *lists.sources[i];
             mover.clear_around(from, *lists.targets[i]);

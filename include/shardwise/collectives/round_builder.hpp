@@ -20,7 +20,7 @@ struct Segment {
 /// Lengths in scratch are multiples of 8 elements, and so of 16 bytes. NCCL copies a misaligned buffer byte by byte.
 constexpr std::int64_t aligned_length(std::int64_t count) { return ceil_div(count, 8) * 8; }
 
-/// How a group of tensors travels. All ranks of a leg choose alike.
+/// How a group of tensors travels. All ranks of a phase choose alike.
 struct Method {
   /// Each segment is a message, which needs no scratch where it is dense. Otherwise a peer's segments are packed.
   bool separate_messages = false;
@@ -39,18 +39,18 @@ struct Method {
 class RoundBuilder {
  public:
   /// `sample` is any of the moves. If `consumes`, the sums go to the schedule's consumer.
-  RoundBuilder(Schedule& schedule, const MoveKernels& kernels, const Move& sample, const Leg& leg, const Method& method,
-               bool consumes)
+  RoundBuilder(Schedule& schedule, const MoveKernels& kernels, const Move& sample, const Phase& phase,
+               const Method& method, bool consumes)
       : schedule_(schedule),
         kernels_(kernels),
         grid_(sample.from->grid),
-        leg_(leg),
+        phase_(phase),
         method_(method),
         self_(grid_),
         consumes_(consumes),
-        terms_(ranks_along(grid_, leg.reduced)),
-        peers_(terms_ * ranks_along(grid_, leg.peers)),
-        own_(index_along(grid_, leg.peers, grid_.coord) * terms_ + index_along(grid_, leg.reduced, grid_.coord)),
+        terms_(ranks_along(grid_, phase.reduced)),
+        peers_(terms_ * ranks_along(grid_, phase.peers)),
+        own_(index_along(grid_, phase.peers, grid_.coord) * terms_ + index_along(grid_, phase.reduced, grid_.coord)),
         source_size_(size_of(sample.from->memory.type)),
         target_size_(size_of(sample.to->memory.type)),
         wire_size_(source_size_) {
@@ -59,7 +59,7 @@ class RoundBuilder {
       wire_size_ = size_of(kernels.wide);
       before_sending_ = kernels.source_to_wide;
       after_receiving_ = kernels.wide_to_target;
-    } else if (leg.reduced != 0) {
+    } else if (phase.reduced != 0) {
       after_receiving_ = kernels.source_to_target;
     } else {
       // Elements that are only copied travel in the narrower type.
@@ -109,7 +109,7 @@ class RoundBuilder {
   std::int64_t for_each_part(const Peer& sender, const Peer& receiver, Visit visit) const {
     std::int64_t offset = 0;
     for (const Segment& segment : segments_) {
-      const Box box = block_between(*segment.move, leg_, sender, receiver);
+      const Box box = block_between(*segment.move, phase_, sender, receiver);
       const std::int64_t count = smaller(segment.count, box.count() - segment.first);
       if (count <= 0) continue;
       visit(Part{*segment.move, box, segment.first, count}, offset);
@@ -122,7 +122,7 @@ class RoundBuilder {
     const bool separate = method_.separate_messages;
     for (int number = 0; number < peers_; ++number) {
       if (number == own_) continue;
-      const Peer peer(grid_, leg_, number);
+      const Peer peer(grid_, phase_, number);
       const bool packs = !method_.same_for_all || number == (own_ == 0 ? 1 : 0);
       const std::int64_t sent = for_each_part(self_, peer, [&](const Part& part, std::int64_t offset) {
         std::byte* data = separate && before_sending_ == nullptr ? dense_in(*part.move.from, part) : nullptr;
@@ -150,7 +150,7 @@ class RoundBuilder {
       if (method_.same_for_all && number != own_) continue;
       std::byte* out = outbox(number);
       const std::size_t bytes =
-          wire_size_ * for_each_part(self_, Peer(grid_, leg_, number), [&](const Part& part, std::int64_t offset) {
+          wire_size_ * for_each_part(self_, Peer(grid_, phase_, number), [&](const Part& part, std::int64_t offset) {
             write_outgoing(part, out + offset * wire_size_);
           });
       if (method_.sums_natively() && bytes < pitch_) schedule_.zero(out + bytes, pitch_ - bytes);
@@ -161,12 +161,13 @@ class RoundBuilder {
   /// Takes what came from the peer `first`, or from it and the next ones if their values are reduced together.
   void deliver_from(int first) {
     const bool is_own = own_ >= first && own_ < first + terms_;
-    const std::int64_t end = for_each_part(Peer(grid_, leg_, first), self_, [&](const Part& part, std::int64_t offset) {
-      if (leg_.reduced != 0) return reduce(part, first, offset, is_own);
-      if (is_own && !method_.gathers_natively()) return keep_own(part);
-      if (received_in_target(part) == nullptr)
-        store(part, after_receiving_, {.first = inbox(first) + offset * wire_size_});
-    });
+    const std::int64_t end =
+        for_each_part(Peer(grid_, phase_, first), self_, [&](const Part& part, std::int64_t offset) {
+          if (phase_.reduced != 0) return reduce(part, first, offset, is_own);
+          if (is_own && !method_.gathers_natively()) return keep_own(part);
+          if (received_in_target(part) == nullptr)
+            store(part, after_receiving_, {.first = inbox(first) + offset * wire_size_});
+        });
     if (consumes_ && !method_.separate_messages && end > 0) schedule_.consume(sums(), end);
   }
 
@@ -230,7 +231,7 @@ class RoundBuilder {
       std::byte* start = block.data + part.first * size;
       return schedule_.copy(packs ? buffer : start, packs ? start : buffer, part.count * size);
     }
-    // A leg that gathers within the target reads elements of the target's type.
+    // A phase that gathers within the target reads elements of the target's type.
     const bool is_source = packs && part.move.from != part.move.to;
     schedule_.transfer(is_source ? kernels_.transfer_source : kernels_.transfer_target, {.direction = direction,
                                                                                          .block = block.data,
@@ -280,7 +281,7 @@ class RoundBuilder {
   Schedule& schedule_;
   const MoveKernels& kernels_;
   const Grid& grid_;
-  Leg leg_;
+  Phase phase_;
   Method method_;
   Peer self_;
   bool consumes_;

@@ -66,7 +66,7 @@ struct Route {
 };
 
 /// `root`, if not -1, is the one rank that is to get anything.
-[[gnu::noinline]] inline void follow(const Route& route, Mover& mover, std::span<Move> moves, int root = -1) {
+[[gnu::noinline]] inline void move_along(const Route& route, Mover& mover, std::span<Move> moves, int root = -1) {
   if (moves.empty()) return;
   const Grid& grid = moves[0].from->grid;
   for (const Move& move : moves) {
@@ -75,8 +75,8 @@ struct Route {
   // Past two ranks, an all-reduce moves less as a reduce-scatter and an all-gather. A native reduce-scatter must not
   // sum one element for two ranks, whose copies could then differ.
   const Method native = mover.native_sum(moves[0], {route.crossing, route.reduced, {}, {root}});
-  const bool in_two_legs = native.native != nullptr ? !native.same_for_all : ranks_along(grid, route.replicated) > 2;
-  const AxisMask shared = root < 0 && in_two_legs ? route.replicated : 0;
+  const bool in_two_phases = native.native != nullptr ? !native.same_for_all : ranks_along(grid, route.replicated) > 2;
+  const AxisMask shared = root < 0 && in_two_phases ? route.replicated : 0;
   mover.run(moves, {route.crossing, route.reduced, {}, {root, shared}});
   for (Move& move : moves) move.from = move.to;
   if (shared != 0) mover.run(moves, {.peers = shared, .from = {.shared = shared}});

@@ -35,25 +35,25 @@ class MeshFailure : public Error {
 namespace detail {
 
 /// One part of a message. It formats late, which keeps the code at each call site small.
-class Word {
+class MessagePart {
  public:
-  Word(std::string_view text) : pointer_(text.data()), number_(static_cast<std::int64_t>(text.size())) {}
-  Word(const char* text) : Word(std::string_view(text)) {}
-  Word(const std::string& text) : Word(std::string_view(text)) {}
-  Word(const double& number) : pointer_(&number), kind_(Kind::real) {}
-  Word(std::span<const std::int64_t> list)
+  MessagePart(std::string_view text) : pointer_(text.data()), number_(static_cast<std::int64_t>(text.size())) {}
+  MessagePart(const char* text) : MessagePart(std::string_view(text)) {}
+  MessagePart(const std::string& text) : MessagePart(std::string_view(text)) {}
+  MessagePart(const double& number) : pointer_(&number), kind_(Kind::real) {}
+  MessagePart(std::span<const std::int64_t> list)
       : pointer_(list.data()), number_(static_cast<std::int64_t>(list.size())), kind_(Kind::list) {}
   template <std::integral Integer>
-  Word(Integer number) : number_(static_cast<std::int64_t>(number)), kind_(Kind::integer) {}
+  MessagePart(Integer number) : number_(static_cast<std::int64_t>(number)), kind_(Kind::integer) {}
 
   SHARDWISE_COLD void append_to(std::string& out) const {
     if (kind_ == Kind::list) {
-      Word("[").append_to(out);
+      MessagePart("[").append_to(out);
       for (std::int64_t i = 0; i < number_; ++i) {
-        Word(i == 0 ? "" : ", ").append_to(out);
-        Word(static_cast<const std::int64_t*>(pointer_)[i]).append_to(out);
+        MessagePart(i == 0 ? "" : ", ").append_to(out);
+        MessagePart(static_cast<const std::int64_t*>(pointer_)[i]).append_to(out);
       }
-      return Word("]").append_to(out);
+      return MessagePart("]").append_to(out);
     }
     char digits[32];
     const char* characters = digits;
@@ -72,19 +72,19 @@ class Word {
   Kind kind_ = Kind::text;
 };
 
-SHARDWISE_COLD inline void append(std::string& out, std::initializer_list<Word> words) {
-  for (const Word& word : words) word.append_to(out);
+SHARDWISE_COLD inline void append(std::string& out, std::initializer_list<MessagePart> parts) {
+  for (const MessagePart& part : parts) part.append_to(out);
 }
 
-SHARDWISE_COLD inline std::string text(std::initializer_list<Word> words) {
+SHARDWISE_COLD inline std::string text(std::initializer_list<MessagePart> parts) {
   std::string out;
-  append(out, words);
+  append(out, parts);
   return out;
 }
 
 template <class Exception = Error>
-[[noreturn]] SHARDWISE_COLD void fail(std::initializer_list<Word> words) {
-  throw Exception(text(words));
+[[noreturn]] SHARDWISE_COLD void fail(std::initializer_list<MessagePart> parts) {
+  throw Exception(text(parts));
 }
 
 inline std::string_view reason_of(const std::exception& error) {
@@ -98,9 +98,9 @@ class Problems {
   static constexpr std::int64_t usual_lines = 32;
   std::int64_t most_lines = usual_lines;
 
-  SHARDWISE_COLD void add(std::initializer_list<Word> words) {
+  SHARDWISE_COLD void add(std::initializer_list<MessagePart> parts) {
     if (++count_ > most_lines) return;
-    append(lines_, words);
+    append(lines_, parts);
     lines_ += '\n';
   }
 

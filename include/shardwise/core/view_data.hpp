@@ -191,8 +191,8 @@ struct ViewData {
     return text({name_of(memory.type), global_shape(), " ", describe(placements)});
   }
 
-  SHARDWISE_COLD void refuse(std::initializer_list<Word> words) {
-    if (problem.empty()) problem = text(words);
+  SHARDWISE_COLD void refuse(std::initializer_list<MessagePart> parts) {
+    if (problem.empty()) problem = text(parts);
     count = 0;
   }
 

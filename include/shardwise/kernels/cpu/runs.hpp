@@ -60,10 +60,10 @@ class WorkerShare {
   int last_;
 };
 
-template <class Word>
+template <class MessagePart>
 void copy_words(std::byte* to, std::int64_t to_step, const std::byte* from, std::int64_t from_step,
                 std::int64_t count) {
-  constexpr auto size = static_cast<std::int64_t>(sizeof(Word));
+  constexpr auto size = static_cast<std::int64_t>(sizeof(MessagePart));
   for (std::int64_t i = 0; i < count; ++i) std::memcpy(to + i * to_step * size, from + i * from_step * size, size);
 }
 

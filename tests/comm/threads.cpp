@@ -67,8 +67,9 @@ TEST_CASE("past 256 ranks, records fold over a tree") {
   constexpr int ranks = 300;
   sw::run_ranks(ranks, [](const sw::Threads& threads) {
     const auto backend = TestBackend::over(threads);
-    const Line mesh(sw::detail::make_grid(threads.rank(), ranks, std::array<std::int64_t, 1>{ranks}, -1),
-                    std::make_shared<sw::detail::MeshState>());
+    const auto mesh = sw::detail::Factory::make<Line>(
+        sw::detail::make_grid(threads.rank(), ranks, std::array<std::int64_t, 1>{ranks}, -1),
+        std::make_shared<sw::detail::MeshState>());
     sw::detail::attach(*state_of(mesh), backend);
     Floats own{static_cast<float>(mesh.rank())};
     CHECK(sw::grad_norm(mesh, {.p = 1}, sw::view<sw::Ragged<dp>>(mesh, own), Floats{150}) == 45000);

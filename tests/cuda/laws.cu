@@ -27,7 +27,7 @@ TEST_CASE("a GPU state dict loads into an offloaded model only when asked, and i
     sw::AdamW optimizer(rig.mesh);
     params.attach(optimizer);
     for (const char* name : {"w", "w.exp_avg", "w.exp_avg_sq"}) {
-      CHECK(sw::Nccl::locate(optimizer.state().find(name)->data()).kind == sw::detail::MemoryLocation::Kind::pinned);
+      CHECK(sw::Nccl::locate(optimizer.state().find(name)->data()).kind == sw::MemoryLocation::Kind::pinned);
     }
   });
 }

@@ -165,8 +165,8 @@ class Nccl {
     return previous;
   }
 
-  [[nodiscard]] static detail::MemoryLocation locate(const void* pointer) { return detail::locate_memory(pointer); }
-  [[nodiscard]] detail::NcclStaging staged() const { return detail::NcclStaging(link_); }
+  [[nodiscard]] static MemoryLocation locate(const void* pointer) { return detail::locate_memory(pointer); }
+  [[nodiscard]] auto staged() const { return detail::NcclStaging(link_); }
 
  private:
   explicit Nccl(std::shared_ptr<detail::NcclLink> link) : link_(std::move(link)) {}

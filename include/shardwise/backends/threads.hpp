@@ -14,6 +14,7 @@
 
 #include "../comm/backend.hpp"
 #include "../core/array.hpp"
+#include "../core/factory.hpp"
 
 namespace shardwise {
 namespace detail {
@@ -187,8 +188,6 @@ class Threads {
  public:
   using device = Cpu;
 
-  Threads(std::shared_ptr<detail::ThreadGroup> group, int rank) : group_(std::move(group)), rank_(rank) {}
-
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return group_->size(); }
 
@@ -207,6 +206,10 @@ class Threads {
   void abort() { group_->leave(rank_); }
 
  private:
+  friend detail::Factory;
+
+  Threads(std::shared_ptr<detail::ThreadGroup> group, int rank) : group_(std::move(group)), rank_(rank) {}
+
   std::shared_ptr<detail::ThreadGroup> group_;
   int rank_;
 };
@@ -224,7 +227,7 @@ void run_ranks(int ranks, Body&& body, Timeout timeout = default_timeout) {
   };
   const auto run_rank = [&](int rank) {
     try {
-      body(Threads(group, rank));
+      body(detail::Factory::make<Threads>(group, rank));
     } catch (...) {
       keep_first();
     }

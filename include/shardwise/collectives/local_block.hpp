@@ -31,7 +31,8 @@ template <class... P, AnyTensor X>
                 detail::require_layout<MeshAxes, Whole::dims, P...>()) {
     static_assert(OnlyShards<MeshAxes, P...>, "shardwise: local_block names only shards, and at least one.");
     using L = detail::LayoutFrom<MeshAxes, detail::WithShards<typename Whole::layout, P...>>;
-    return View<std::remove_pointer_t<decltype(whole.data())>, Whole::dims, typename Whole::device, L>(
+    return detail::Factory::make<
+        View<std::remove_pointer_t<decltype(whole.data())>, Whole::dims, typename Whole::device, L>>(
         detail::retyped(data_of(whole), L::placements));
   }
 }

@@ -72,8 +72,9 @@ auto one_or_list(std::size_t count, Make make) {
 
 template <class G, class Result>
 auto typed(std::vector<NewTensor> made) {
-  return one_or_list<G, Result>(
-      made.size(), [&](std::size_t i) { return Result(std::move(made[i].data), std::move(made[i].storage)); });
+  return one_or_list<G, Result>(made.size(), [&](std::size_t i) {
+    return Factory::make<Result>(std::move(made[i].data), std::move(made[i].storage));
+  });
 }
 
 template <class M, class X>

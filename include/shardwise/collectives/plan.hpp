@@ -20,8 +20,6 @@ struct PlanOptions {
 /// Destroying it in flight finishes the run and then ends the mesh, unless an exception is on its way.
 class PlannedMove {
  public:
-  explicit PlannedMove(std::unique_ptr<detail::PlanState> state) : state_(std::move(state)) {}
-
   /// Begins a run and returns at once. Until `wait`, do not write the sources or use the targets. On CUDA the run
   /// follows the work that the tensors' streams hold now. All ranks must start their plans in the same order.
   /// Throws `Error`, on this rank alone, if it is in flight already or if a tensor of it has been destroyed.
@@ -32,6 +30,10 @@ class PlannedMove {
   void wait() { state_->wait(); }
 
  private:
+  friend detail::Factory;
+
+  explicit PlannedMove(std::unique_ptr<detail::PlanState> state) : state_(std::move(state)) {}
+
   detail::Unmoved<std::unique_ptr<detail::PlanState>> state_;
 };
 
@@ -46,7 +48,7 @@ template <AnyMesh M, TensorOrRange Target, TensorOrRange Source>
       std::is_lvalue_reference_v<typename detail::ItemOf<Source>::type> || !detail::is_owning<From>;
   if constexpr (detail::require_move<M, Target, Source>() && detail::require_borrowed<outlives>()) {
     if constexpr (std::is_same_v<typename From::device, Cuda>) detail::require_cuda_subgroups<M>();
-    return PlannedMove(std::make_unique<detail::PlanState>(
+    return detail::Factory::make<PlannedMove>(std::make_unique<detail::PlanState>(
         state_of(mesh), detail::move_context<From, typename To::layout, typename To::element_type>(mesh),
         options.reductions.value_or(state_of(mesh)->reductions), detail::views_of(target), detail::views_of(source)));
   }

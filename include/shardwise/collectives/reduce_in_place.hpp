@@ -69,7 +69,7 @@ auto reduce_in_place(const M& mesh, const char* operation, G&& tensors) {
     const auto views =
         reduce_views(move_context<X, typename Result::layout>(mesh), operation,
                      Sampler::of<typename X::device, Number<dtype_of<typename X::element_type>>>(), views_of(tensors));
-    return one_or_list<G, Result>(views.size(), [&](std::size_t i) { return Result(*views[i]); });
+    return one_or_list<G, Result>(views.size(), [&](std::size_t i) { return Factory::make<Result>(*views[i]); });
   }
 }
 

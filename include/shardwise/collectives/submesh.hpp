@@ -55,7 +55,8 @@ template <class... A, class Span, class... B>
     static_assert((M::outer_axes & ~Result::outer_axes) == 0,
                   "shardwise: this submesh does not span that axis; take the new one from the whole mesh.");
     detail::require_cuda_subgroups<M>();
-    return Result(grid_of(mesh), detail::make_submesh(state_of(mesh), grid_of(mesh), Result::outer_axes));
+    return detail::Factory::make<Result>(grid_of(mesh),
+                                         detail::make_submesh(state_of(mesh), grid_of(mesh), Result::outer_axes));
   }
 }
 

@@ -85,7 +85,7 @@ concept CudaBackend = Backend<B> && std::same_as<typename B::device, Cuda> &&
                         backend.abort();
                         { backend.stream() } -> std::convertible_to<CudaStream>;
                         { backend.gpu() } -> std::convertible_to<int>;
-                        { backend.locate(mine) } -> std::same_as<detail::MemoryLocation>;
+                        { backend.locate(mine) } -> std::same_as<MemoryLocation>;
                         { backend.staged() } -> HostBackend;
                       };
 

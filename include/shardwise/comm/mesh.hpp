@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "../core/axes.hpp"
+#include "../core/factory.hpp"
 #include "backend.hpp"
 #include "mesh_state.hpp"
 
@@ -63,9 +64,6 @@ class Mesh : public Topology<typename detail::SpanTraits<Span>::axes> {
   using host_backend = detail::BackendFor<Cpu, B...>;
   using cuda_backend = detail::BackendFor<Cuda, B...>;
 
-  Mesh(const detail::Grid& grid, std::shared_ptr<detail::MeshState> state)
-      : Topology<typename Mesh::axes>(grid), state_(std::move(state)) {}
-
   // Moving only copies, so no mesh is ever left without its state.
   Mesh(const Mesh&) = default;
   Mesh& operator=(const Mesh&) = default;
@@ -96,6 +94,11 @@ class Mesh : public Topology<typename detail::SpanTraits<Span>::axes> {
   friend const std::shared_ptr<detail::MeshState>& state_of(const Mesh& mesh) { return mesh.state_; }
 
  private:
+  friend detail::Factory;
+
+  Mesh(const detail::Grid& grid, std::shared_ptr<detail::MeshState> state)
+      : Topology<typename Mesh::axes>(grid), state_(std::move(state)) {}
+
   std::shared_ptr<detail::MeshState> state_;
 };
 
@@ -191,7 +194,7 @@ auto make_mesh(const MeshExtent (&extents)[N], B... backends) {
     auto grid = detail::make_grid(channel.rank(), channel.size(), sizes, Axes<A...>::stage_axis);
     grid.cores = state->cores;
     if constexpr (Axes<A...>::stage_axis >= 0) state->stage = channel.subset(state->ranks_in_stage(grid));
-    return Mesh<Axes<A...>, B...>(grid, std::move(state));
+    return detail::Factory::make<Mesh<Axes<A...>, B...>>(grid, std::move(state));
   }
 }
 
@@ -219,7 +222,7 @@ auto reshape(const Mesh<Span, B...>& mesh, const MeshExtent (&extents)[N]) {
     if (grid.stages != old.stages) {
       detail::fail({"reshape keeps the mesh's ", old.stages, " stages, but ", grid.stages, " were asked for"});
     }
-    return Mesh<NewAxes, B...>(grid, state_of(mesh));
+    return detail::Factory::make<Mesh<NewAxes, B...>>(grid, state_of(mesh));
   }
 }
 

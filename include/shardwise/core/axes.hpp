@@ -4,6 +4,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include "factory.hpp"
 #include "grid.hpp"
 
 namespace shardwise {
@@ -99,8 +100,6 @@ class Topology {
  public:
   using axes = MeshAxes;
 
-  explicit Topology(const detail::Grid& grid) : grid_(grid) {}
-
   [[nodiscard]] int rank() const { return grid_.rank; }
   [[nodiscard]] int size() const { return grid_.size; }
 
@@ -117,6 +116,9 @@ class Topology {
   friend const detail::Grid& grid_of(const Topology& topology) { return topology.grid_; }
 
  protected:
+  friend detail::Factory;
+
+  explicit Topology(const detail::Grid& grid) : grid_(grid) {}
   void choose_threads(int threads) { grid_.cores.chosen = threads; }
 
  private:

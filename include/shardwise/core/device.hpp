@@ -49,19 +49,19 @@ CudaSpan<T> cuda_span(T* pointer, std::size_t count, CudaStream stream = nullptr
   return {pointer, count, stream};
 }
 
-namespace detail {
-
-template <class T>
-inline constexpr bool is_cuda_span = false;
-template <class T>
-inline constexpr bool is_cuda_span<CudaSpan<T>> = true;
-
 /// Where a pointer really points, as the CUDA runtime tells it.
 struct MemoryLocation {
   enum class Kind : std::uint8_t { pageable, pinned, managed, device };
   Kind kind = Kind::pageable;
   int gpu = 0;
 };
+
+namespace detail {
+
+template <class T>
+inline constexpr bool is_cuda_span = false;
+template <class T>
+inline constexpr bool is_cuda_span<CudaSpan<T>> = true;
 
 /// The stream that a mesh works on, and its ways of waiting for that stream, or for an event, within a time-out.
 class WorkStream {

@@ -15,9 +15,6 @@ namespace shardwise {
 template <class T, int Dims, class Device, class L>
 class Tensor : public detail::Distributed<T, Dims, Device, L> {
  public:
-  Tensor(detail::ViewData data, detail::Storage storage)
-      : detail::Distributed<T, Dims, Device, L>(std::move(data)), storage_(std::move(storage)) {}
-
   /// The first element of this rank's block.
   [[nodiscard]] T* data() { return static_cast<T*>(storage_.get()); }
   [[nodiscard]] const T* data() const { return static_cast<const T*>(storage_.get()); }
@@ -28,8 +25,12 @@ class Tensor : public detail::Distributed<T, Dims, Device, L> {
   void elements() && = delete;
 
   /// Returns a view of the same elements.
-  [[nodiscard]] View<T, Dims, Device, L> view() & { return View<T, Dims, Device, L>(data_of(*this)); }
-  [[nodiscard]] View<const T, Dims, Device, L> view() const& { return View<const T, Dims, Device, L>(data_of(*this)); }
+  [[nodiscard]] View<T, Dims, Device, L> view() & {
+    return detail::Factory::make<View<T, Dims, Device, L>>(data_of(*this));
+  }
+  [[nodiscard]] View<const T, Dims, Device, L> view() const& {
+    return detail::Factory::make<View<const T, Dims, Device, L>>(data_of(*this));
+  }
   void view() && = delete;
 
   /// Passes a CUDA tensor to a stream that is ordered after its own. It is then used, and freed, on that one.
@@ -39,6 +40,11 @@ class Tensor : public detail::Distributed<T, Dims, Device, L> {
   }
 
  private:
+  friend detail::Factory;
+
+  Tensor(detail::ViewData data, detail::Storage storage)
+      : detail::Distributed<T, Dims, Device, L>(std::move(data)), storage_(std::move(storage)) {}
+
   template <class Element>
   auto span_of(Element* first) const {
     if constexpr (std::is_same_v<Device, Cuda>) {

@@ -11,6 +11,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "factory.hpp"
 #include "layout.hpp"
 #include "view_data.hpp"
 
@@ -157,8 +158,6 @@ concept PlainBuffer = Buffer<B&> && Element<detail::ElementOf<B>>;
 template <class T, int Dims, class Device, class L>
 class View : public detail::Distributed<T, Dims, Device, L> {
  public:
-  explicit View(detail::ViewData data) : detail::Distributed<T, Dims, Device, L>(std::move(data)) {}
-
   template <class Writable>
     requires(std::is_same_v<const Writable, T> && !std::is_const_v<Writable>)
   View(const View<Writable, Dims, Device, L>& other) : View(data_of(other)) {}
@@ -176,6 +175,11 @@ class View : public detail::Distributed<T, Dims, Device, L> {
 
   /// The first element of this rank's block.
   [[nodiscard]] T* data() const { return static_cast<T*>(data_of(*this).memory.data); }
+
+ private:
+  friend detail::Factory;
+
+  explicit View(detail::ViewData data) : detail::Distributed<T, Dims, Device, L>(std::move(data)) {}
 };
 
 /// The type of a view with the placements `P` on the mesh type `M`.
@@ -192,7 +196,7 @@ auto view(const Topology<MeshAxes>& mesh, B&& buffer, const Shape<Dims>& global,
     using Result = ViewOn<Topology<MeshAxes>, T, Dims, detail::DeviceOf<B>, P...>;
     detail::ViewData data(grid_of(mesh), Result::layout::placements, global, dtype_of<T>, options);
     data.bind(detail::memory_of(buffer), options);
-    return Result(std::move(data));
+    return detail::Factory::make<Result>(std::move(data));
   }
 }
 

@@ -67,7 +67,7 @@ template <class... P, class MeshAxes, class Mdspan>
   if (!detail::indexes_its_pointer(block)) {
     data.refuse({"is an mdspan whose accessor finds its elements elsewhere; use default_accessor over their memory"});
   }
-  return std::remove_const_t<decltype(result)>(std::move(data));
+  return detail::Factory::make<std::remove_const_t<decltype(result)>>(std::move(data));
 }
 
 /// The same for placements that shard nothing, so that the tensor's shape is the block's.

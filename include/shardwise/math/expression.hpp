@@ -114,7 +114,7 @@ auto as_expression(X&& x) {
       return Result{{}, std::tuple<Leaf>(std::forward<X>(x))};
     }
   } else {
-    return as_expression(view(Topology<Axes<>>(Grid{}), std::forward<X>(x)));
+    return as_expression(view(Factory::make<Topology<Axes<>>>(Grid{}), std::forward<X>(x)));
   }
 }
 

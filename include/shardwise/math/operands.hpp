@@ -139,7 +139,7 @@ template <class Result>
 Result allocate(ViewData frame, CudaStream stream) {
   using Device = typename Result::device;
   Storage storage = allocate_for(frame, Local<Device>::allocate, stream, std::is_same_v<Device, Cuda>);
-  return Result(std::move(frame), std::move(storage));
+  return Factory::make<Result>(std::move(frame), std::move(storage));
 }
 
 /// Work on `stream` waits for the operands' streams, and they for it afterwards.

@@ -103,7 +103,7 @@ auto make_view(X&& x, Edit edit) {
   require_layout<typename L::axes, Dims>();
   Geometry geometry(data_of(x));
   edit(geometry, data_of(x));
-  return View<std::remove_pointer_t<decltype(x.data())>, Dims, typename Bare::device, L>(
+  return Factory::make<View<std::remove_pointer_t<decltype(x.data())>, Dims, typename Bare::device, L>>(
       derive(data_of(x), L::placements, Dims, geometry));
 }
 

@@ -32,7 +32,7 @@ inline void agree_on_operands(CollectiveCall& call, std::initializer_list<NamedV
 template <class M, class T>
 auto all_reduced(const M& mesh, T& tensor) {
   using Result = RetypedView<T, ReducedLayout<T>>;
-  Result view(retyped(data_of(tensor), ReducedLayout<T>::placements));
+  auto view = Factory::make<Result>(retyped(data_of(tensor), ReducedLayout<T>::placements));
   if constexpr (AnyMesh<M> && !Reduced<T&>) {
     require_on_mesh<M, T>();
     Move move{&data_of(tensor), &data_of(view)};

@@ -241,7 +241,7 @@ template <AnyMesh M>
         whole.is_count = false;
         whole.older_name = nullptr;
         loader.pair(whole, part);
-        wholes.add(StateEntry(std::move(whole)));
+        wholes.add(detail::Factory::make<StateEntry>(std::move(whole)));
       }
       loader.add_operands();
     });

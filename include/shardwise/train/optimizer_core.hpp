@@ -252,7 +252,7 @@ class OptimizerCore {
     entry.after_load = std::move(after_load);
     entry.is_count = true;
     entry.older_name = older_name;
-    state.add(StateEntry(std::move(entry)));
+    state.add(Factory::make<StateEntry>(std::move(entry)));
   }
 
   SHARDWISE_COLD void leave_out_gradients() {

@@ -86,7 +86,7 @@ auto allocate_state(OptimizerCore& core, const NewParameter& added, const P& par
   const auto allocate = added.allocate_state != nullptr ? added.allocate_state : Local<Device>::allocate;
   core.storage.push_back(allocate_for(state, allocate, state.memory.stream, state.memory.on_cuda));
   Local<Device>::zero(state.memory.data, state.count * sizeof(State), state.memory.stream);
-  return View<State, P::dims, Device, typename P::layout>(std::move(state));
+  return Factory::make<View<State, P::dims, Device, typename P::layout>>(std::move(state));
 }
 
 template <UpdateRule Rule, class P, class G, class... Copy>

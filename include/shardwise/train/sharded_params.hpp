@@ -95,7 +95,8 @@ class ShardedParams {
         make<decltype(Result::value)>(name, shape, sizeof(T) == 2 ? &stale_copies_.emplace_back(false) : nullptr);
     const auto grad = make<decltype(Result::value)>(name, shape);
     using Working = decltype(Result::working);
-    const Result handle{value, grad, sizeof(T) == 2 ? make<Working>(name, shape) : Working(data_of(value))};
+    const Result handle{value, grad,
+                        sizeof(T) == 2 ? make<Working>(name, shape) : detail::Factory::make<Working>(data_of(value))};
     const auto managed = std::make_shared<detail::ManagedGradient>(
         detail::ManagedGradient{false, [grad] { return is_zero(grad); }, [grad] { zero(grad); }});
     const auto add_to_optimizer = [=, name = std::string(name)](const auto& core) {
@@ -281,7 +282,7 @@ class ShardedParams {
     storage_.push_back(detail::allocate_for(data, allocator(), stream, std::is_same_v<storage_device, Cuda>));
     detail::Local<storage_device>::zero(data.memory.data, data.count * sizeof(typename V::element_type), stream);
     data.copy_is_stale = copy_is_stale;
-    return V(std::move(data));
+    return detail::Factory::make<V>(std::move(data));
   }
 
   /// Copies a shard on `copier`, and hands it to the mesh's stream.

@@ -22,7 +22,7 @@ namespace detail {
 template <class X>
 auto as_view(X&& x) {
   if constexpr (!AnyTensor<X>) {
-    return view(Topology<Axes<>>(Grid{}), std::forward<X>(x));
+    return view(Factory::make<Topology<Axes<>>>(Grid{}), std::forward<X>(x));
   } else if constexpr (is_owning<std::remove_cvref_t<X>>) {
     require_borrowed<std::is_lvalue_reference_v<X>>();
     return x.view();
@@ -59,8 +59,6 @@ struct StateData {
 /// One named tensor. To save it, store its shape, and each rank's offset and block.
 class StateEntry {
  public:
-  explicit StateEntry(detail::StateData data) : data_(std::move(data)) {}
-
   [[nodiscard]] const std::string& name() const { return data_.view.name; }
   [[nodiscard]] DType dtype() const { return data_.view.memory.type; }
   [[nodiscard]] bool on_cuda() const { return data_.view.memory.on_cuda; }
@@ -82,6 +80,10 @@ class StateEntry {
   friend const detail::StateData& data_of(const StateEntry& entry) { return entry.data_; }
 
  private:
+  friend detail::Factory;
+
+  explicit StateEntry(detail::StateData data) : data_(std::move(data)) {}
+
   detail::StateData data_;
 };
 
@@ -95,7 +97,7 @@ class StateDict {
     if constexpr (detail::require_reduced<X>()) {
       detail::StateData entry(name, detail::as_view(std::forward<X>(tensor)));
       entry.after_load = std::move(after_load);
-      add(StateEntry(std::move(entry)));
+      add(detail::Factory::make<StateEntry>(std::move(entry)));
     }
   }
 

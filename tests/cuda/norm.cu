@@ -333,3 +333,14 @@ TEST_CASE("a clip refuses a Partial view whose buffer holds the result of its re
     }
   });
 }
+
+TEST_CASE("a clip that returns a double has the precision of a double norm") {
+  on_gpus(1, [](GpuRank& rank) {
+    Floats values(5000);
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] = std::sin(static_cast<float>(i));
+    const OnDevice<float> device(values, rank.stream);
+    const auto result = sw::clip_scale<double>(rank.mesh, 1, device.span());
+    CHECK(std::fabs(result.norm / sw::grad_norm<double>(values) - 1) < 1e-12);
+    CHECK(result.scale == sw::clip_scale(1, values).scale);
+  });
+}

@@ -17,7 +17,9 @@ NormCall clip_call(const double& max_norm, const NormOptions& options) {
 
 template <class Real, Use U, class M, class... G>
 auto clip(const M& mesh, const double& max_norm, const NormOptions& options, G&&... gradients) {
-  return run_norm<Real, U>(mesh, clip_call<U>(max_norm, options), std::forward<G>(gradients)...);
+  NormCall call = clip_call<U>(max_norm, options);
+  call.returns_double = std::is_same_v<Real, double>;
+  return run_norm<Real, U>(mesh, call, std::forward<G>(gradients)...);
 }
 
 }  // namespace detail

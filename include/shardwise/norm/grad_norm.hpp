@@ -8,7 +8,10 @@ namespace detail {
 
 template <class Real>
 NormCall norm_call(const NormOptions& options) {
-  return {.operation = "grad_norm", .options = options, .rounds_to_float = std::is_same_v<Real, float>};
+  return {.operation = "grad_norm",
+          .options = options,
+          .rounds_to_float = std::is_same_v<Real, float>,
+          .returns_double = std::is_same_v<Real, double>};
 }
 
 }  // namespace detail

@@ -14,7 +14,9 @@ struct NormCall {
   /// The call's `max_norm` or `limit`, if it has one, and that argument's name.
   std::uint64_t limit_bits = infinity_bits;
   const char* limit_name = "";
+  /// Whether the norm is needed as a correctly rounded float, as a clip always needs it for its scale.
   bool rounds_to_float = true;
+  bool returns_double = false;
   bool writes = false;
   bool takes_partials = true;
   /// Hash replicated gradients, to find out whether their copies are bit-equal.
@@ -32,7 +34,7 @@ struct NormCall {
                                      {"loss_scale", options.loss_scale},
                                      {"check_replicas", options.check_replicas},
                                      {"statistics", options.statistics != nullptr},
-                                     {"double result", !rounds_to_float}};
+                                     {"double result", returns_double}};
     all.add(of_options);
     all.add(more);
     return all;
@@ -63,7 +65,7 @@ struct NormCall {
     const MeasureTask measure{.order = order,
                               .p = p,
                               .sketch = has_copies && options.check_replicas,
-                              .allows_float_sums = rounds_to_float && options.statistics == nullptr,
+                              .allows_float_sums = !returns_double && options.statistics == nullptr,
                               .hashes = hashes_copies};
     return {.measure = measure,
             .max_norm_bits = limit_bits & ~sign_bit,

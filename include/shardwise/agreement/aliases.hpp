@@ -12,7 +12,7 @@ class Aliases {
  public:
   /// Entries that share only some of their elements go to `problems`.
   void find(const Array<Entry>& entries, Problems& problems) {
-    if (ascend_without_touching(entries)) return;
+    if (sorted_and_disjoint(entries)) return;
     originals_.resize(entries.size());
     KeyedIndex* order = order_.resize(std::size_t{2} * entries.size());
     std::size_t count = 0;
@@ -26,7 +26,7 @@ class Aliases {
       for (last = first + 1; last < count && order[last].key < end; ++last) {
         end = larger(end, end_of(entries[order[last].index]));
       }
-      if (last - first > 1) untangle(entries, {order + first, order + last}, problems);
+      if (last - first > 1) find_repeats_and_overlaps(entries, {order + first, order + last}, problems);
     }
   }
 
@@ -43,7 +43,7 @@ class Aliases {
     return begin_of(entry) + entry.count() * size_of(entry.memory.type);
   }
 
-  static bool ascend_without_touching(const Array<Entry>& entries) {
+  static bool sorted_and_disjoint(const Array<Entry>& entries) {
     std::uintptr_t end = 0;
     for (const Entry& entry : entries) {
       if (entry.count() == 0) continue;
@@ -54,7 +54,8 @@ class Aliases {
   }
 
   /// Takes entries whose address ranges form a chain, sorted by their first address.
-  SHARDWISE_COLD void untangle(const Array<Entry>& entries, std::span<KeyedIndex> chain, Problems& problems) {
+  SHARDWISE_COLD void find_repeats_and_overlaps(const Array<Entry>& entries, std::span<KeyedIndex> chain,
+                                                Problems& problems) {
     blocks_.clear();
     for (const KeyedIndex item : chain) {
       const Footprint block = entries[item.index].footprint();

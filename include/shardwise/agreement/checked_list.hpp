@@ -37,13 +37,13 @@ struct CheckedList {
   Array<CudaStream> streams;
   bool any_on_cuda = false;
   bool any_read_only = false;
-  bool lists_partials = false;
-  bool has_partials = false;  // that span ranks
+  bool lists_any_partial = false;
+  bool has_partials = false;  // a `Partial` tensor has terms on other ranks
 
   /// Those of the list that `refill` was last given.
   [[nodiscard]] const Array<Entry>& entries() const { return list_->entries; }
 
-  /// Empties the list and runs `steps`. Whatever goes wrong in them lands in `problems`, for all ranks to hear.
+  /// Empties the list and runs `steps`. What they throw, except a `MeshFailure`, is added to `problems`.
   template <class List, class Steps>
   void refill(List& list, Steps steps) {
     list_ = &list;
@@ -66,13 +66,13 @@ struct CheckedList {
   void check_entries(const CallScope& scope) {
     streams.clear();
     aliases_.clear();
-    any_on_cuda = any_read_only = lists_partials = has_partials = false;
+    any_on_cuda = any_read_only = lists_any_partial = has_partials = false;
     for (const Entry& entry : entries()) {
       check(entry, scope.mesh);
       if (scope.outer_axes() != 0 && entry.view != nullptr) check_on_submesh(entry, scope);
       any_on_cuda |= entry.memory.on_cuda && entry.count() > 0;
       any_read_only |= entry.memory.read_only;
-      lists_partials |= entry.view != nullptr && entry.view->partial != 0;
+      lists_any_partial |= entry.view != nullptr && entry.view->partial != 0;
       if (entry.memory.on_cuda) note_stream(entry.memory.stream);
     }
   }
@@ -104,8 +104,8 @@ struct CheckedList {
  private:
   void check(const Entry& entry, const Grid* mesh) {
     const ViewData* view = entry.view;
-    const bool missing = entry.found_anew && entry.memory.size == 0;
-    if (entry.will_move) {
+    const bool missing = entry.from_callable && entry.memory.size == 0;
+    if (entry.was_empty_container) {
       problems.add({entry.label(),
                     " was an empty vector when it was added, so its elements would be missed; add a "
                     "callable that returns it, or a std::span if it stays empty"});

@@ -57,7 +57,7 @@ class CollectiveCall {
   }
 
   /// Runs `prepare`, which adds and checks operands and may throw. Then all ranks go on, or all throw.
-  /// `add(double* total, const double* next)` folds whatever `prepare` left in `numbers`.
+  /// `add(double* total, const double* next)` folds whatever `prepare` left in `payload`.
   template <class Prepare, class Add>
   void agree(std::initializer_list<NamedValue> values, Prepare prepare, Add add) {
     record_ = {};
@@ -78,11 +78,12 @@ class CollectiveCall {
     agree(values, prepare, [](double* /*total*/, const double* /*next*/) {});
   }
 
-  [[nodiscard]] double* numbers() { return record_.measurement.sketch; }
+  /// A few numbers that travel in the record, where a norm has its sketch.
+  [[nodiscard]] double* payload() { return record_.measurement.sketch; }
   /// Whether no rank has a strided operand, once they have agreed.
   [[nodiscard]] bool all_dense() const { return !record_.agreement.has(Agreement::has_strided); }
   [[nodiscard]] Channel& channel() const {
-    return state.stage && among_ == Among::own_stage ? *state.stage : state.for_host_bytes();
+    return state.within_stage && among_ == Among::own_stage ? *state.within_stage : state.for_host_bytes();
   }
 
   MeshState& state;
@@ -106,7 +107,7 @@ class CollectiveCall {
   Record record_;
 };
 
-/// Runs `body(Collective&)` as one operation of the mesh.
+/// Runs `body(CollectiveCall&)` as one operation of the mesh.
 template <class Body>
 auto collectively(MeshState& state, const Grid& grid, const char* operation, Body body,
                   Among among = Among::own_stage) {

@@ -64,7 +64,7 @@ SHARDWISE_COLD inline std::string first_difference(Channel& channel, const Check
     for (const ListPosition list_position : {table.states[i].list_position, table.states[i].pending}) {
       if (list_position.sharing < 0 || table.sharings.listing_of(list_position).ranks.id() != group) continue;
       indices.push_back(i);
-      mine.push_back(list_position.signature);
+      mine.push_back(list_position.hash);
     }
   }
   const auto swap_with_peer = [&](const void* out, void* in, std::size_t bytes) {

@@ -38,7 +38,7 @@ inline std::uint64_t balance_of(std::span<const SharedValue> values) {
 struct Sharing {
   Grid grid;
   AxisMask sharded;
-  AxisMask ragged;
+  AxisMask fixed_axes;  // ranks that differ along these have nothing to do with each other
   StageSet stages;
   RankGroup copies;
   int listing;
@@ -48,11 +48,11 @@ struct Sharing {
 struct ListPosition {
   int sharing = -1;  // -1 if no other rank needs to know of it
   int ordinal = 0;   // within its listing
-  std::uint64_t signature = 0;
+  std::uint64_t hash = 0;
 };
 
-inline std::uint64_t signature_of(const Entry& entry) {
-  if (entry.found_anew)
+inline std::uint64_t hash_of_entry(const Entry& entry) {
+  if (entry.from_callable)
     return hash_of(entry.memory.type, entry.view != nullptr ? entry.view->sharded | entry.view->partial << max_axes : 0,
                    0);
   return entry.view != nullptr ? entry.view->signature : hash_of(entry.memory.size) + hash_of(entry.memory.type);
@@ -63,14 +63,14 @@ inline std::uint64_t hash_of_names(const Entry& entry) {
   const ViewData* view = entry.view;
   if (view != nullptr && view->is_tied()) return 0;
   const std::uint64_t in_set = entry.position.name != nullptr ? hash_of_text(entry.position.name) : 0;
-  return view == nullptr || view->name.empty() || entry.found_anew ? in_set : mix(in_set, hash_of_text(view->name));
+  return view == nullptr || view->name.empty() || entry.from_callable ? in_set : mix(in_set, hash_of_text(view->name));
 }
 
 class SharingTable {
  public:
   Array<Sharing> kinds;
   Array<Listing> listings;
-  std::uint64_t salt = 0;  // sets the sketches of a stream's buckets apart
+  std::uint64_t salt = 0;  // gives each bucket of a `NormStream` another sketch seed
 
   /// Ranks that differ along `outer_axes` take no part in the call.
   void reset(const Grid& mesh, bool within_stage, AxisMask outer_axes) {
@@ -89,19 +89,18 @@ class SharingTable {
     const ViewData* view = entry.view;
     // A rank that holds nothing of a ragged tensor may as well not list it.
     if (view != nullptr && (view->absent || (view->ragged != 0 && (view->sharded | view->partial) == 0 &&
-                                             view->count == 0 && !entry.found_anew))) {
+                                             view->count == 0 && !entry.from_callable))) {
       return {};
     }
     // The tensor math moves bulk data over its device's back end, so there ranks must agree on the device too.
-    const std::uint64_t signature =
-        signature_of(entry) + hash_of_names(entry) + (within_stage_ && entry.memory.on_cuda ? 1 : 0);
+    const std::uint64_t hash =
+        hash_of_entry(entry) + hash_of_names(entry) + (within_stage_ && entry.memory.on_cuda ? 1 : 0);
     if (view == nullptr || view->grid.axes == 0) {
       if (plain_ < 0) plain_ = find(mesh_, 0, 0, own_stage_);
-      return list(plain_, signature);
+      return list(plain_, hash);
     }
     return list(
-        find(view->grid, view->sharded | view->partial, view->ragged, spans_stages_ ? view->stages : own_stage_),
-        signature);
+        find(view->grid, view->sharded | view->partial, view->ragged, spans_stages_ ? view->stages : own_stage_), hash);
   }
 
   /// The ranks that reduce a Partial tensor move its elements, so they must also agree on its block, its device,
@@ -131,23 +130,24 @@ class SharingTable {
   }
 
  private:
-  ListPosition list(int sharing, std::uint64_t signature) {
+  ListPosition list(int sharing, std::uint64_t hash) {
     Listing& listing = listings[kinds[sharing].listing];
-    listing.hash = mix(listing.hash, signature);
-    return {sharing, listing.length++, signature};
+    listing.hash = mix(listing.hash, hash);
+    return {sharing, listing.length++, hash};
   }
 
-  [[gnu::noinline]] int find(const Grid& grid, AxisMask sharded, AxisMask ragged, const StageSet& stages) {
-    ragged |= outer_axes_;
+  [[gnu::noinline]] int find(const Grid& grid, AxisMask sharded, AxisMask fixed_axes, const StageSet& stages) {
+    fixed_axes |= outer_axes_;
     for (int i = 0; i < kinds.size(); ++i) {
       const Sharing& kind = kinds[i];
-      if (kind.sharded == sharded && kind.ragged == ragged && kind.stages == stages && kind.grid == grid) return i;
+      if (kind.sharded == sharded && kind.fixed_axes == fixed_axes && kind.stages == stages && kind.grid == grid)
+        return i;
     }
-    const RankGroup listers(grid, ragged, stages);
+    const RankGroup listers(grid, fixed_axes, stages);
     int listing = 0;
     while (listing < listings.size() && listings[listing].ranks.id() != listers.id()) ++listing;
     if (listing == listings.size()) listings.push_back({listers});
-    kinds.push_back({grid, sharded, ragged, stages, RankGroup(grid, sharded | ragged, stages), listing});
+    kinds.push_back({grid, sharded, fixed_axes, stages, RankGroup(grid, sharded | fixed_axes, stages), listing});
     return kinds.size() - 1;
   }
 

@@ -26,8 +26,8 @@ struct Entry {
   Memory memory;
   const ViewData* view = nullptr;  // null for a plain buffer
   Position position;
-  bool found_anew = false;  // by a callable, so it may be missing on some ranks
-  bool will_move = false;   // a container that was empty when its address was taken
+  bool from_callable = false;        // by a callable, so it may be missing on some ranks
+  bool was_empty_container = false;  // a container that was empty when its address was taken
 
   [[nodiscard]] std::int64_t count() const { return view != nullptr ? view->count : memory.size; }
 

@@ -6,7 +6,8 @@
 namespace shardwise {
 
 /// Returns once every rank of the mesh, on all stages, has called it, and has finished the work on the mesh's CUDA
-/// stream. It does not wait for plans in flight. Throws `Error` on all ranks if one makes another call.
+/// stream. It does not wait for plans that progress by themselves. Throws `Error` on all ranks if one makes another
+/// call.
 template <AnyMesh M>
 void barrier(const M& mesh) {
   const auto meet = [](detail::CollectiveCall& call) {

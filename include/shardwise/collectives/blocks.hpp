@@ -15,8 +15,8 @@ struct Move {
 
 /// Which block of a tensor a rank has, or is to get.
 struct Holders {
-  int root = -1;        // if set, that rank alone holds anything
-  AxisMask shared = 0;  // the ranks along these axes, which hold one block, take a part of it each
+  int root = -1;            // if set, that rank alone holds anything
+  AxisMask split_axes = 0;  // the ranks along these axes, which hold one block, take a part of it each
 };
 
 /// One exchange of blocks. A rank deals with those that differ from it only along `peers` and `reduced`.
@@ -65,16 +65,16 @@ inline Box held_by(const ViewData& view, const Holders& holders, const Coords& a
   Box box = view.block_at(at);
   if (box.dims == 0) box = {.dims = 1, .extent = {1}};
   if (holders.root >= 0 && rank != holders.root) box.extent[0] = 0;
-  if (holders.shared == 0) return box;
+  if (holders.split_axes == 0) return box;
   // The outermost dimension that gives each rank a few rows keeps the parts dense and near equal. All blocks are cut
   // along the same one, so that the first rank's part is the largest.
-  const int parts = ranks_along(view.grid, holders.shared);
+  const int parts = ranks_along(view.grid, holders.split_axes);
   const Box first = view.block_at({});
   int dim = 0;
   for (int next = 1; next < first.dims && first.extent[dim] < std::int64_t{4} * parts; ++next) {
     if (first.extent[next] > first.extent[dim]) dim = next;
   }
-  box.split(dim, index_along(view.grid, holders.shared, at), parts);
+  box.split(dim, index_along(view.grid, holders.split_axes, at), parts);
   return box;
 }
 
@@ -94,8 +94,8 @@ inline Box block_between(const Move& move, const Phase& phase, const Peer& sende
 
 /// A bound on the length of those blocks that all ranks arrive at. The first rank along each axis has the largest.
 inline std::int64_t longest_block(const Move& move, const Phase& phase) {
-  const Box from = held_by(*move.from, {.shared = phase.from.shared}, {}, 0);
-  const Box to = held_by(*move.to, {.shared = phase.to.shared}, {}, 0);
+  const Box from = held_by(*move.from, {.split_axes = phase.from.split_axes}, {}, 0);
+  const Box to = held_by(*move.to, {.split_axes = phase.to.split_axes}, {}, 0);
   std::int64_t count = 1;
   for (int dim = 0; dim < from.dims; ++dim) count *= smaller(from.extent[dim], to.extent[dim]);
   return count;

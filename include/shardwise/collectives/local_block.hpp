@@ -33,7 +33,7 @@ template <class... P, AnyTensor X>
     using L = detail::LayoutFrom<MeshAxes, detail::WithShards<typename Whole::layout, P...>>;
     return detail::Factory::make<
         View<std::remove_pointer_t<decltype(whole.data())>, Whole::dims, typename Whole::device, L>>(
-        detail::retyped(data_of(whole), L::placements));
+        detail::local_view_under(data_of(whole), L::placements));
   }
 }
 

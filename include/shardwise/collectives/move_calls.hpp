@@ -66,7 +66,7 @@ inline ViewData frame_like(const ViewData& source, std::span<const PlacementInfo
 }
 
 /// The part of the source's memory that this rank keeps under a layout that lies within the source's.
-inline ViewData retyped(const ViewData& source, std::span<const PlacementInfo> placements) {
+inline ViewData local_view_under(const ViewData& source, std::span<const PlacementInfo> placements) {
   ViewData view = frame_like(source, placements);
   view.name = source.name;
   if (!source.problem.empty()) view.refuse({source.problem});

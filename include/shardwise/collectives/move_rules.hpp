@@ -142,7 +142,7 @@ struct WithoutPartials {
 };
 
 template <class X, class To>
-using RetypedView = View<typename X::element_type, X::dims, typename X::device, To>;
+using ViewUnder = View<typename X::element_type, X::dims, typename X::device, To>;
 
 template <class X, class... P>
 using ReducedLayout = LayoutFrom<typename X::layout::axes, WithoutPartials<typename X::layout, P...>>;

@@ -104,7 +104,7 @@ class Mover {
   using Kind = NativeCollective::Kind;
 
   static bool is_same_for_all(const Move& move, const Phase& phase) {
-    return (move.to->sharded & (phase.peers | phase.reduced)) == 0 && phase.to.root < 0 && phase.to.shared == 0 &&
+    return (move.to->sharded & (phase.peers | phase.reduced)) == 0 && phase.to.root < 0 && phase.to.split_axes == 0 &&
            move.to->grid == move.from->grid;
   }
 

@@ -32,9 +32,9 @@ struct SplitNumber {
     }
   };
   const auto fold_all = [&](CollectiveCall& call) {
-    const auto give = [&] { std::memcpy(call.numbers(), &mine, sizeof mine); };
+    const auto give = [&] { std::memcpy(call.payload(), &mine, sizeof mine); };
     call.agree({{"operation", static_cast<int>(op)}, {"number type", type}}, give, add);
-    return SplitNumber{call.numbers()[0], call.numbers()[1]};
+    return SplitNumber{call.payload()[0], call.payload()[1]};
   };
   return collectively(state, grid, "over_ranks", fold_all, Among::all_stages);
 }

@@ -18,7 +18,7 @@ concept NamesSplitAxes =
 
 namespace detail {
 
-/// If the caller `accumulates`, it then adds the result to something, which all ranks must do.
+/// `accumulates` is only compared between the ranks. The caller does the addition.
 [[gnu::noinline]] inline void redistribute_views(MoveContext context, ViewSource targets, ViewSource sources,
                                                  bool accumulates = false) {
   collectively(context.state, context.grid, "redistribute", [&](CollectiveCall& call) {

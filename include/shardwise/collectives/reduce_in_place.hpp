@@ -34,7 +34,7 @@ inline bool stays_partial(const Route& route, Reduction op) {
           for (int i = 0; call.sound() && i < lists.sources.size(); ++i) {
             const ViewData& from = *lists.sources[i];
             if (!is_elsewhere(from)) require_present(from, call.grid);
-            lists.targets.push_back(lists.made.keep(retyped(from, context.target)));
+            lists.targets.push_back(lists.made.keep(local_view_under(from, context.target)));
             if (!is_elsewhere(from) && !call.repeats(i)) lists.moves.push_back({&from, lists.targets[i]});
           }
         });
@@ -65,7 +65,7 @@ auto reduce_in_place(const M& mesh, const char* operation, G&& tensors) {
   using X = TensorOf<G>;
   if constexpr (require_writable<typename ItemOf<G>::type>() && require_on_mesh<M, X>() && require_pending<X>() &&
                 require_layout<typename M::axes, X::dims, P...>()) {
-    using Result = RetypedView<X, ReducedLayout<X, P...>>;
+    using Result = ViewUnder<X, ReducedLayout<X, P...>>;
     const auto views =
         reduce_views(move_context<X, typename Result::layout>(mesh), operation,
                      Sampler::of<typename X::device, Number<dtype_of<typename X::element_type>>>(), views_of(tensors));

@@ -79,7 +79,7 @@ struct Route {
   const AxisMask shared = root < 0 && in_two_phases ? route.replicated : 0;
   mover.run(moves, {route.crossing, route.reduced, {}, {root, shared}});
   for (Move& move : moves) move.from = move.to;
-  if (shared != 0) mover.run(moves, {.peers = shared, .from = {.shared = shared}});
+  if (shared != 0) mover.run(moves, {.peers = shared, .from = {.split_axes = shared}});
   for (const Move& move : moves) {
     if (index_along(grid, route.first_only, grid.coord) != 0) mover.clear(*move.to);
   }
@@ -87,7 +87,8 @@ struct Route {
 
 }  // namespace detail
 
-/// What `redistribute` does along each axis to take the layout `From` to `To`.
+/// What `redistribute` does along each axis to take the layout `From` to `To`. It is known at compile time, and
+/// has nothing to do with `plan`, which returns a `PlannedMove`.
 template <class From, class To>
 struct Plan {
   template <class Axis>

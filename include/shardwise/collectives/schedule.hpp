@@ -127,10 +127,10 @@ class Schedule {
     std::size_t length = 0;
   };
 
-  template <class Kernel, class NormContext>
+  template <class Kernel, class Job>
   struct Launch {
     Kernel kernel;
-    NormContext job;
+    Job job;
   };
 
   struct Offsets {

@@ -30,10 +30,10 @@ SHARDWISE_COLD inline std::shared_ptr<MeshState> make_submesh(const std::shared_
     state->scratch_limit = parent->scratch_limit;
     state->reductions = parent->reductions;
     if (root.host) state->host = root.host->subgroup(group);
-    if (root.host && !state->host) state->host = root.host->subset(group);
+    if (root.host && !state->host) state->host = root.host->restricted_to(group);
     if (root.cuda) state->cuda = std::static_pointer_cast<CudaChannel>(root.cuda->subgroup(group));
-    if (root.cuda) state->staged = state->cuda->make_staged();
-    if (spans_stages) state->stage = state->for_host_bytes().subset(state->ranks_in_stage(grid));
+    if (root.cuda) state->host_over_cuda = state->cuda->make_staged();
+    if (spans_stages) state->within_stage = state->for_host_bytes().restricted_to(state->ranks_in_stage(grid));
     return state;
   };
   return collectively(*parent, grid, "submesh", make, spans_stages ? Among::all_stages : Among::own_stage);

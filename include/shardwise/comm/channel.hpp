@@ -79,7 +79,9 @@ class Channel {
   }
 
   /// The same back end for some of its ranks. It does not communicate.
-  std::shared_ptr<Channel> subset(const RankGroup& group) { return numbered(make_subset(members_of(group)), group); }
+  std::shared_ptr<Channel> restricted_to(const RankGroup& group) {
+    return numbered(make_subset(members_of(group)), group);
+  }
 
   enum class Purpose : std::uint8_t { calls, plans };
 

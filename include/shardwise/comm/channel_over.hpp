@@ -47,8 +47,8 @@ class NumberedMessages {
   Array<Send> sends;
   Array<Receive> receives;
 
-  /// It takes only the leading messages. Those to or from one peer are neighbours in the lists.
-  void lead(std::span<const Send> outgoing, std::span<const Receive> incoming, const std::uint64_t& plan) {
+  /// Replaces the lists with one message for each peer, which holds the plan's number.
+  void make_headers(std::span<const Send> outgoing, std::span<const Receive> incoming, const std::uint64_t& plan) {
     sends.clear();
     receives.clear();
     theirs_.clear();
@@ -128,7 +128,7 @@ class ChannelOver : public Base {
     } else {
       if (options.meanwhile) options.meanwhile();
       if (options.plan == 0) return static_cast<void>(backend_.exchange(sends, receives));
-      messages_.lead(sends, receives, options.plan);
+      messages_.make_headers(sends, receives, options.plan);
       for (const Send& send : sends) messages_.sends.push_back(send);
       for (const Receive& receive : receives) messages_.receives.push_back(receive);
       backend_.exchange(messages_.sends, messages_.receives);
@@ -195,7 +195,7 @@ class CudaChannelOver final : public ChannelOver<B, CudaChannel> {
   int select(int gpu) override { return this->backend().select(gpu); }
   MemoryLocation locate(const void* pointer) override { return this->backend().locate(pointer); }
 
-  /// A second stream combines the round before.
+  /// A second stream reduces the previous round while this one is transferred.
   [[nodiscard]] bool overlaps() const override { return true; }
 
   std::shared_ptr<Channel> make_staged() override {

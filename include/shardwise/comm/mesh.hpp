@@ -162,7 +162,7 @@ void attach(MeshState& state, B backend) {
     state.host = std::make_shared<ChannelOver<B>>(std::move(backend));
   } else {
     state.cuda = std::make_shared<CudaChannelOver<B>>(std::move(backend));
-    state.staged = state.cuda->make_staged();
+    state.host_over_cuda = state.cuda->make_staged();
   }
 }
 
@@ -189,11 +189,11 @@ auto make_mesh(const MeshExtent (&extents)[N], B... backends) {
     for (std::size_t axis = 0; axis < N; ++axis) sizes[axis] = extents[axis].value;
     auto state = std::make_shared<detail::MeshState>();
     (detail::attach(*state, std::move(backends)), ...);
-    state->join(sizes, Axes<A...>::stage_axis);
+    state->agree_on_mesh(sizes, Axes<A...>::stage_axis);
     detail::Channel& channel = state->for_host_bytes();
     auto grid = detail::make_grid(channel.rank(), channel.size(), sizes, Axes<A...>::stage_axis);
     grid.cores = state->cores;
-    if constexpr (Axes<A...>::stage_axis >= 0) state->stage = channel.subset(state->ranks_in_stage(grid));
+    if constexpr (Axes<A...>::stage_axis >= 0) state->within_stage = channel.restricted_to(state->ranks_in_stage(grid));
     return detail::Factory::make<Mesh<Axes<A...>, B...>>(grid, std::move(state));
   }
 }

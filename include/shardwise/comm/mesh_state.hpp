@@ -80,8 +80,8 @@ struct MeshState {
 
   std::shared_ptr<Channel> host;
   std::shared_ptr<CudaChannel> cuda;
-  std::shared_ptr<Channel> staged;  // host bytes over `cuda`
-  std::shared_ptr<Channel> stage;   // host bytes within this rank's stage; null if it spans no other
+  std::shared_ptr<Channel> host_over_cuda;  // carries small host messages
+  std::shared_ptr<Channel> within_stage;    // for host messages; null if the mesh has no other stage
 
   Cores cores;
   std::size_t scratch_limit = std::size_t{64} << 20;
@@ -97,7 +97,7 @@ struct MeshState {
   void (*finish_plans)(MeshState& root) = nullptr;
 
   [[nodiscard]] MeshState& root() { return parent ? parent->root() : *this; }
-  [[nodiscard]] Channel& for_host_bytes() const { return host ? *host : *staged; }
+  [[nodiscard]] Channel& for_host_bytes() const { return host ? *host : *host_over_cuda; }
 
   /// The ranks of this mesh or submesh that are in this rank's stage, and have its coordinates on the axes `fixed`.
   [[nodiscard]] RankGroup ranks_in_stage(const Grid& grid, AxisMask fixed = 0) const {
@@ -157,25 +157,25 @@ struct MeshState {
   [[nodiscard]] bool has_ended() { return !root().why_ended_.empty(); }
 
   /// Collective. Checks that all ranks build the same mesh, and divides the cores.
-  SHARDWISE_COLD void join(std::span<const std::int64_t> extents, int stage_axis) {
+  SHARDWISE_COLD void agree_on_mesh(std::span<const std::int64_t> extents, int stage_axis) {
     Channel& channel = for_host_bytes();
     if (channel.size() < 1 || channel.size() > max_ranks || channel.rank() < 0 || channel.rank() >= channel.size()) {
       fail({"a mesh has 1 to ", max_ranks, " ranks, but the back end says that this is rank ", channel.rank(), " of ",
             channel.size()});
     }
     const bool aligned = !host || !cuda || (host->rank() == cuda->rank() && host->size() == cuda->size());
-    std::string plan = text({"extents ", extents});
-    if (stage_axis >= 0) append(plan, {" with stages on axis ", stage_axis});
+    std::string description = text({"extents ", extents});
+    if (stage_axis >= 0) append(description, {" with stages on axis ", stage_axis});
     run("make_mesh", [&] {
-      const Array<std::uint64_t> plans = channel.all_gather<std::uint64_t>(aligned ? hash_of_text(plan) : 0);
+      const Array<std::uint64_t> hashes = channel.all_gather<std::uint64_t>(aligned ? hash_of_text(description) : 0);
       bool all_aligned = true;
       bool all_alike = true;
-      for (const std::uint64_t other : plans) {
+      for (const std::uint64_t other : hashes) {
         all_aligned &= other != 0;
-        all_alike &= other == plans[0];
+        all_alike &= other == hashes[0];
       }
       if (!all_aligned) fail_together(channel, "make_mesh: the back ends must number the ranks alike:", misalignment());
-      if (!all_alike) fail_with_differences(channel, "make_mesh: ranks asked for different meshes:", plan);
+      if (!all_alike) fail_with_differences(channel, "make_mesh: ranks asked for different meshes:", description);
       const CoreClaim mine = CoreClaim::of_this_thread();
       cores.share = share_of_cores(mine, channel.all_gather(mine));
       __atomic_store_n(&latest_core_share, cores.share, __ATOMIC_RELAXED);

@@ -94,7 +94,7 @@ class TorchGroup {
     if (options.meanwhile) options.meanwhile();
     if (options.plan != 0) {
       detail::NumberedMessages numbers;
-      numbers.lead(sends, receives, options.plan);
+      numbers.make_headers(sends, receives, options.plan);
       exchange(numbers.sends, numbers.receives);
       numbers.check(options.plan);
     }

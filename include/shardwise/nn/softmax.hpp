@@ -31,8 +31,8 @@ inline void agree_on_operands(CollectiveCall& call, std::initializer_list<NamedV
 /// on the call already. `mesh` is a null pointer in a call that does not communicate.
 template <class M, class T>
 auto all_reduced(const M& mesh, T& tensor) {
-  using Result = RetypedView<T, ReducedLayout<T>>;
-  auto view = Factory::make<Result>(retyped(data_of(tensor), ReducedLayout<T>::placements));
+  using Result = ViewUnder<T, ReducedLayout<T>>;
+  auto view = Factory::make<Result>(local_view_under(data_of(tensor), ReducedLayout<T>::placements));
   if constexpr (AnyMesh<M> && !Reduced<T&>) {
     require_on_mesh<M, T>();
     Move move{&data_of(tensor), &data_of(view)};

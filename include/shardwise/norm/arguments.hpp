@@ -169,7 +169,7 @@ constexpr bool require_reduced() {
 
 /// Partial gradients are reduced between ranks, so the mesh needs a back end for their device.
 template <class M, class... G>
-constexpr void require_routes() {
+constexpr void require_reachable() {
   require_spanned<!any_is<G...>(M::outer_axes << split_axes_shift)>();
   if constexpr (any_is<G...>(partial_on_host)) bulk_backend<M, Cpu>();
   if constexpr (any_is<G...>(partial_on_cuda)) bulk_backend<M, Cuda>();
@@ -219,7 +219,7 @@ struct GradListBuilder {
   GradList& list;
   Position position{};
   bool keeps_views = false;
-  bool found_anew = false;
+  bool from_callable = false;
   bool remembers = false;  // the addresses are kept for later calls
 
   template <class... G>
@@ -257,8 +257,8 @@ struct GradListBuilder {
   }
 
  private:
-  void add_leaf(const Memory& memory, const ViewData* view, bool will_move = false) {
-    list.add({memory, view, position, found_anew, will_move});
+  void add_leaf(const Memory& memory, const ViewData* view, bool was_empty_container = false) {
+    list.add({memory, view, position, from_callable, was_empty_container});
     if (position.item >= 0) ++position.item;
   }
 };

@@ -29,7 +29,7 @@ struct CallableItem final : SetItem {
 
   void find(GradList& list) override {
     decltype(auto) found = finder();
-    GradListBuilder{.list = list, .position = {name.c_str()}, .keeps_views = true, .found_anew = true}.add(found);
+    GradListBuilder{.list = list, .position = {name.c_str()}, .keeps_views = true, .from_callable = true}.add(found);
   }
 
   Finder finder;
@@ -141,7 +141,7 @@ class GradSet {
     if constexpr (std::is_void_v<M>) {
       detail::require_plain<G>();
     } else {
-      detail::require_routes<M, G>();
+      detail::require_reachable<M, G>();
     }
     return detail::require_gradients<detail::Use::write, G>();
   }

@@ -134,7 +134,7 @@ struct GradTable : CheckedList {
     check_entries(scope);
     if (!problems.empty()) return;
     CudaChannel* channel = scope.state != nullptr ? scope.state->cuda.get() : nullptr;
-    if ((any_on_cuda || (lists_partials && channel != nullptr && list.device_passes != nullptr)) && !device)
+    if ((any_on_cuda || (lists_any_partial && channel != nullptr && list.device_passes != nullptr)) && !device)
       device = list.device_passes(channel);
     if (device) device->enable(list.device_kernels);
     check_locations(channel, any_on_cuda ? device.get() : nullptr);

@@ -110,7 +110,7 @@ inline void check_call(const NormCall& call, const GradTable& table, MeshState* 
   if (!table.problems.empty()) problems = table.problems;
   if (mesh != nullptr && problems.empty()) PlansInFlight::of(*mesh).check(table.entries(), call.writes, problems);
   call.check(problems);
-  if (table.lists_partials || table.any_read_only || (call.writes && call.options.loss_scale > 1))
+  if (table.lists_any_partial || table.any_read_only || (call.writes && call.options.loss_scale > 1))
     check_uses(call, table, problems);
 }
 
@@ -132,7 +132,8 @@ inline Agreement propose(const CallDescription& call, const GradTable& table) {
   if (context.more_problems != nullptr && !context.more_problems->empty()) problems = *context.more_problems;
   check_call(context.call, context.table, context.mesh, problems);
   Signature signature = context.call.signature();
-  if (context.mesh != nullptr) add_mesh_to(signature, *context.mesh, context.channel != context.mesh->stage.get());
+  if (context.mesh != nullptr)
+    add_mesh_to(signature, *context.mesh, context.channel != context.mesh->within_stage.get());
   const CallDescription call{signature, context.table, problems, context.shared};
   Record record{.agreement = propose(call, context.table), .measurement = {}};
   if (task != nullptr && problems.empty()) {

@@ -29,7 +29,7 @@ void measure_pending(const NormContext& job, std::span<const KeyedIndex> entries
   const AxisMask axes = moves[0].from->partial;
   MoveKernels kernels = MoveKernels::of<Device, T>();
   kernels.source_to_target = Local<Device>::template combine<T, double>;
-  mover_for(*job.mesh, kernels, false, measure).run(moves, {.reduced = axes, .to = {.shared = axes}});
+  mover_for(*job.mesh, kernels, false, measure).run(moves, {.reduced = axes, .to = {.split_axes = axes}});
 }
 
 }  // namespace shardwise::detail

@@ -46,19 +46,22 @@ inline void await_offloads(MeshState& state, const GradTable& table) {
 
 /// For a call whose types do not say which devices its gradients are on.
 inline NormContext context_for_set(const NormCall& call, GradTable& table, MeshState& mesh) {
-  return {.call = call, .table = table, .channel = mesh.staged ? mesh.staged.get() : mesh.host.get(), .mesh = &mesh};
+  return {.call = call,
+          .table = table,
+          .channel = mesh.host_over_cuda ? mesh.host_over_cuda.get() : mesh.host.get(),
+          .mesh = &mesh};
 }
 
 /// Lists and checks the gradients, and then runs `body(NormContext)` as one operation of the mesh.
 template <class M, class Body, class... G>
 auto run_on(const M& mesh, const NormCall& call, Body body, G&... gradients) {
-  require_routes<M, G&...>();
+  require_reachable<M, G&...>();
   MeshState& state = *state_of(mesh);
   return state.run(call.operation, [&] {
     GradTable& table = table_of(state.scratch.get<GradTable>(), &grid_of(mesh), &state, gradients...);
     const ProfilerRange range(table.device.get(), call.operation);
     await_offloads(state, table);
-    Channel* channel = record_takes_host<M, G&...> ? state.host.get() : state.staged.get();
+    Channel* channel = record_takes_host<M, G&...> ? state.host.get() : state.host_over_cuda.get();
     return body(NormContext{.call = call, .table = table, .channel = channel, .mesh = &state});
   });
 }

@@ -140,11 +140,11 @@ Total reduce_whole(const M& mesh, const char* operation, X&& x, const TotalOptio
       const std::int64_t counted =
           index_along(grid, frame.partial, grid.coord) != 0 ? 0 : (options.count < 0 ? count : options.count);
       CopyTotals<Op>::fill(
-          call.numbers(), frame.pending_op == Reduction::avg ? part / terms : part, static_cast<double>(counted),
+          call.payload(), frame.pending_op == Reduction::avg ? part / terms : part, static_cast<double>(counted),
           call.ranks_with_same(frame.sharded | frame.ragged | frame.partial, grid), count == 0, options);
     };
     call.agree({{"correction", options.correction}}, prepare, CopyTotals<Op>::add);
-    return CopyTotals<Op>::conclude(call.numbers(), operation);
+    return CopyTotals<Op>::conclude(call.payload(), operation);
   });
 }
 
@@ -244,7 +244,7 @@ template <class Real = void, AnyMesh M, class X>
   requires(AnyTensor<X> || PlainBuffer<X>)
 [[nodiscard]] auto norm(const M& mesh, X&& x, const double& p = 2) {
   using Result = detail::NumberFor<Real, X&>;
-  detail::require_routes<M, X&>();
+  detail::require_reachable<M, X&>();
   detail::NormCall call = detail::norm_call<Result>({.p = p});
   call.operation = "norm";
   return detail::collectively(mesh, call.operation, [&](detail::CollectiveCall& ranks) {

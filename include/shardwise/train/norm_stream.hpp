@@ -223,7 +223,7 @@ class NormStream {
   template <class... G>
   auto feed(G&&... gradients) {
     if constexpr (detail::require_gradients<detail::Use::write, G...>()) {
-      detail::require_routes<M, G...>();
+      detail::require_reachable<M, G...>();
       state_->feed([&](detail::GradList& list) {
         detail::GradListBuilder{.list = list, .position = {.argument = list.entries.size()}, .keeps_views = true}
             .add_arguments(gradients...);

@@ -173,7 +173,7 @@ class Optimizer {
   template <class P, class G>
   static constexpr bool accepts() {
     if constexpr (detail::require_gradients<detail::Use::write, P, G>() && detail::require_reduced<P, G>()) {
-      detail::require_routes<M, P, G>();
+      detail::require_reachable<M, P, G>();
       static_assert(PlacedAlike<P, G>,
                     "shardwise: a parameter and its gradient differ in placement or device; "
                     "bring the gradient to the parameter's with sw::redistribute, sw::to_host or sw::to_cuda.");

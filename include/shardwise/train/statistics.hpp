@@ -88,7 +88,7 @@ class GradStats final : public GradStatsBase {
     const std::uint64_t names = group_pieces(context.table);
     if (context.channel != nullptr) {
       require_same_names(context, names);
-      fold_groups(context.mesh->stage ? *context.mesh->stage : *context.channel);
+      fold_groups(context.mesh->within_stage ? *context.mesh->within_stage : *context.channel);
     }
     const auto loss_scale = detail::Wide::of(context.call.options.loss_scale);
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
@@ -150,9 +150,9 @@ class GradStats final : public GradStatsBase {
       std::uint64_t names;
       std::uint64_t differ;
     } check{names, 0};
-    fold(context.mesh->stage ? context.mesh->stage.get() : context.channel, check,
+    fold(context.mesh->within_stage ? context.mesh->within_stage.get() : context.channel, check,
          [](Check& all, const Check& next) { all.differ |= next.differ | (all.names ^ next.names); });
-    if (context.mesh->stage)
+    if (context.mesh->within_stage)
       fold(context.channel, check, [](Check& all, const Check& next) { all.differ |= next.differ; });
     if (check.differ == 0) return;
     detail::fail_together(

@@ -100,7 +100,7 @@ SHARDWISE_KERNEL double squares_and_hash(DenseRun run, std::uint32_t index, std:
   const T* at = static_cast<const T*>(run.data);
   const int rest = run.count % step;
   const PaddedTail<T, step> tail(at + (run.count - rest), rest);
-  Uints keys = (lane_numbers() + index) * golden_ratio_32;
+  Uints keys = (lane_payload() + index) * golden_ratio_32;
   Uints terms{};
   Doubles sum[4] = {};
   for (int i = 0; i < run.count; i += step) {

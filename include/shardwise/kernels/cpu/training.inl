@@ -56,7 +56,7 @@ SHARDWISE_KERNEL bool update_run(const UpdateSettings& settings, const UpdateOpe
   auto* copy = static_cast<typename Kind::Narrow*>(operands.at[UpdateOperands::copy]);
   auto* first = static_cast<typename Kind::State*>(operands.at[UpdateOperands::first]);
   auto* second = static_cast<typename Kind::State*>(operands.at[UpdateOperands::second]);
-  Uints block_noise = rounding_noise(lane_numbers() * parts + operands.counter, updater.rounding_key);
+  Uints block_noise = rounding_noise(lane_payload() * parts + operands.counter, updater.rounding_key);
   IntsLike<V> largest{};
   for (std::int64_t begin = 0; begin < count;
        begin += steps * Lanes::step, block_noise += golden_ratio_32 * steps * Lanes::step) {

@@ -46,7 +46,7 @@ SHARDWISE_KERNEL V splat(double value) {
 }
 
 /// Each lane holds its own index.
-SHARDWISE_KERNEL Uints lane_numbers() {
+SHARDWISE_KERNEL Uints lane_payload() {
   Uints numbers{};
   for (int lane = 0; lane < float_lanes; ++lane) numbers[lane] = lane;
   return numbers;

@@ -94,20 +94,25 @@ TEST_CASE("a list is spread over as many blocks as the GPU holds at once") {
   }
 }
 
-TEST_CASE("an all-gather of dense shards sends aligned buffers, and takes no scratch") {
+TEST_CASE("an all-gather of even shards is one call of NCCL's with no scratch, and a sum sends aligned buffers") {
   on_gpus(8, [](GpuRank& rank) {
     rank.mesh.set_scratch_limit(50000);
     const std::vector mine(4096, sw::bf16{rank.mesh.rank()});
     const OnDevice<sw::bf16> shard(mine, rank.stream);
     auto whole = sw::cuda_zeros<sw::bf16>(rank.mesh, sw::shape(8 * 4096), rank.stream);
+    const auto status = [&] { return emulator::status_of(rank.nccl.communicator()); };
+    const int groups = status().groups;
     emulator::counts() = {};
     sw::redistribute_into(rank.mesh, whole, sw::view<sw::Shard<0, dp>>(rank.mesh, shard.span(), sw::shape(8 * 4096)));
-    const emulator::CommunicatorStatus status = emulator::status_of(rank.nccl.communicator());
-    CHECK(status.sends > 7);
-    CHECK(status.misaligned_sends == 0);
+    CHECK(status().groups == groups + 2);  // the record, and the data
+    CHECK(status().sends == 0);
     CHECK(emulator::counts().allocations == 0);
     const auto gathered = OnDevice<sw::bf16>::download(whole.data(), 8 * 4096, rank.stream);
     for (std::size_t i = 0; i < gathered.size(); i += 257) CHECK(static_cast<float>(gathered[i]) == i / 4096);
+
+    sw::reduce_scatter<sw::Shard<0, dp>>(rank.mesh, sw::view<sw::Partial<dp>>(rank.mesh, whole.elements()));
+    CHECK(status().sends > 7);
+    CHECK(status().misaligned_sends == 0);
   });
 }
 

@@ -49,7 +49,7 @@ void add_group(const std::string& name, std::function<std::vector<Timing>()> mak
 /// Keeps a timing's inputs alive, and the compiler from dropping its result.
 template <class Inputs, class Call>
 std::function<void()> timed(std::shared_ptr<Inputs> inputs, Call call) {
-  return [inputs = std::move(inputs), call]() mutable {
+  return [inputs = std::move(inputs), call = std::move(call)]() mutable {
     if constexpr (std::is_void_v<decltype(call(*inputs))>) {
       call(*inputs);
     } else {

@@ -75,7 +75,8 @@ class Table {
   template <class Call>
   void add(const std::string& row, const char* who, Call call) {
     const std::string side = std::to_string(matrices_->n);
-    timings.push_back({name_ + "/" + row + " " + side + " over " + backend_name() + "/" + who, timed(matrices_, call)});
+    timings.push_back(
+        {name_ + "/" + row + " " + side + " over " + backend_name() + "/" + who, timed(matrices_, std::move(call))});
   }
 
   /// The last region is written, unless `read_only` covers them all.

@@ -74,7 +74,9 @@ def ratios(row: Row) -> Row:
 
 def print_table(title: str, table: Table) -> None:
     cells = {
-        name: {who: f"{value:.0f}" if "bytes" in who or "calls" in who else duration(value) for who, value in row.items()}
+        name: {
+            who: f"{value:.0f}" if "bytes" in who or "calls" in who else duration(value) for who, value in row.items()
+        }
         | {what: f"{value:.0f}" if value >= 100 else f"{value:.3g}" for what, value in ratios(row).items()}
         for name, row in table.items()
     }

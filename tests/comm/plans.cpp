@@ -77,6 +77,7 @@ TEST_CASE("a run allocates nothing, and a list of small tensors takes one exchan
     Floats values(std::size_t{148} * 5, static_cast<float>(mesh.rank()));
     std::vector<decltype(sw::view(mesh, values))> wholes;
     std::vector<decltype(sw::local_block<Rows>(wholes[0]))> blocks;
+    blocks.reserve(148);
     for (std::size_t i = 0; i < 148; ++i)
       blocks.push_back(sw::local_block<Rows>(wholes.emplace_back(sw::view(mesh, std::span(values).subspan(i * 5, 5)))));
     auto gather = sw::plan(mesh, wholes, blocks);

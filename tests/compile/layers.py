@@ -7,8 +7,25 @@ from pathlib import Path
 
 ROOT = (Path(__file__).parents[2] / "include" / "shardwise").resolve()
 # Lowest first, as in docs/architecture.md. The entry headers, in ".", may include anything.
-LAYERS = """core kernels/arguments kernels/arithmetic kernels/measure kernels/cpu kernels/cuda comm backends agreement
-math collectives norm reductions nn train interop .""".split()
+LAYERS = [
+    "core",
+    "kernels/arguments",
+    "kernels/arithmetic",
+    "kernels/measure",
+    "kernels/cpu",
+    "kernels/cuda",
+    "comm",
+    "backends",
+    "agreement",
+    "math",
+    "collectives",
+    "norm",
+    "reductions",
+    "nn",
+    "train",
+    "interop",
+    ".",
+]
 
 
 def layer_of(header):

@@ -116,6 +116,7 @@ TEST_CASE("plans run again and again, several at a time, and gather in place") {
     List<float, sw::Partial<dp>> pending(rig, shapes, 0);
     List<float> wholes(rig, shapes, 0);
     std::vector<decltype(sw::local_block<Rows>(wholes.tensors[0]))> blocks;
+    blocks.reserve(shapes.size());
     for (auto& whole : wholes.tensors) blocks.push_back(sw::local_block<Rows>(whole));
     auto reduce = sw::plan(rig.mesh, blocks, pending.tensors);
     auto gather = sw::plan(rig.mesh, wholes.tensors, blocks);

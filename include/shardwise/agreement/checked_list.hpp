@@ -41,12 +41,12 @@ struct CheckedList {
   bool has_partials = false;  // a `Partial` tensor has terms on other ranks
 
   /// Those of the list that `refill` was last given.
-  [[nodiscard]] const Array<Entry>& entries() const { return list_->entries; }
+  [[nodiscard]] const Array<Entry>& entries() const { return *entries_; }
 
   /// Empties the list and runs `steps`. What they throw, except a `MeshFailure`, is added to `problems`.
   template <class List, class Steps>
   void refill(List& list, Steps steps) {
-    list_ = &list;
+    entries_ = &list.entries;
     problems.clear();
     problems.most_lines = Problems::usual_lines;
     list.clear();
@@ -169,7 +169,7 @@ struct CheckedList {
     streams.push_back(stream);
   }
 
-  const TensorList* list_ = nullptr;
+  const Array<Entry>* entries_ = nullptr;
   Aliases aliases_;
 };
 

@@ -169,7 +169,8 @@ class Mover {
     for (const Move& move : moves) left += room_for(longest_block(move, phase));
     const std::size_t fitting =
         smaller(settings_.scratch_limit / builder.scratch_per_element(), channel_.round_bytes() / builder.wire_size());
-    const std::int64_t capacity = smaller(aligned_length(left), larger<std::int64_t>(8, fitting / 8 * 8));
+    const std::int64_t capacity =
+        smaller(aligned_length(left), larger<std::int64_t>(8, static_cast<std::int64_t>(fitting) / 8 * 8));
     const auto reserve_for_rounds = [&] { return reserve(capacity * builder.scratch_per_element()); };
     builder.set_scratch(capacity, reserve_for_rounds);
     // The consumer's work stays on the mesh's stream, and a native collective on the host takes no callback.

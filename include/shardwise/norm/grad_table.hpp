@@ -17,7 +17,9 @@ using PendingMeasurer = void (*)(const NormContext& context, std::span<const Key
                                  const MeasureTask& task, Measurement& into);
 
 /// The gradients as they were passed, before any check.
-struct GradList : TensorList {
+struct GradList : private TensorList {
+  using TensorList::add, TensorList::any_expired, TensorList::entries, TensorList::expect, TensorList::keep;
+
   KernelSources kernels{};
   DeviceKernelTable device_kernels{};
   DevicePassesFactory device_passes = nullptr;

@@ -261,3 +261,17 @@ TEST_CASE("a plan whose peer leaves, or never starts it, fails within the time-o
   };
   sw::run_ranks(2, body, 1s);
 }
+
+TEST_CASE("a plan whose second phase is its longest runs over any back end") {
+  // Seven terms of which each is zero outside its shard, and three replicas, as threads or over Gloo.
+  if (backend_name() == "mpi") return;
+  on_square(3, 7, [](const Square& mesh) {
+    auto source = sw::zeros<float, sw::Partial<dp>, sw::Shard<0, tp>>(mesh, sw::shape(57344));
+    auto target = sw::zeros<float, sw::Partial<tp>>(mesh, source.shape());
+    std::ranges::fill(source.elements(), 1);
+    auto reduce = sw::plan(mesh, target, source);
+    reduce.start();
+    reduce.wait();
+    CHECK(std::ranges::count(target.elements(), 3.0F) == 8192);
+  });
+}

@@ -79,7 +79,7 @@ std::string_view backend_name();
 
 using RankBody = std::function<void(const TestBackend&)>;
 
-/// Up to four ranks.
+/// Over MPI, up to four ranks.
 void on_ranks(int ranks, const RankBody& body);
 
 using Line = sw::Mesh<sw::Axes<dp>, TestBackend>;

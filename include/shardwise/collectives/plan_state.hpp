@@ -157,8 +157,11 @@ class PlanState final : WorkQueue::Work {
     const Phase phase{.peers = context.route.crossing | context.route.reduced};
     const int peers = ranks_along(context.grid, phase.peers);
     std::size_t bytes = 0;  // a bound on what goes to one peer
-    for (const auto [from, to] : moves)
-      bytes += longest_block({from, to}, phase) * larger(size_of(from->memory.type), size_of(to->memory.type));
+    for (const auto [from, to] : moves) {
+      // The second phase of an all-reduce gathers the target's whole block, which may be longer than the source's.
+      const std::int64_t count = longest_block({context.route.replicated != 0 ? to : from, to}, phase);
+      bytes += count * larger(size_of(from->memory.type), size_of(to->memory.type));
+    }
     is_urgent_ = bytes >= 1 << 19;
     // Once MPI has begun a large transfer it cannot be called off, and a native collective can carry no number.
     checks_number_first_ =

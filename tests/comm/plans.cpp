@@ -237,6 +237,14 @@ TEST_CASE("plans that are started in another order are a failure of the mesh") {
     CHECK(named.exchange(0) > 0);
   }
   on_ranks(2, [&](const TestBackend& backend) { CHECK(start_another(ExchangeOnly{backend}, 3, 3)); });
+  on_ranks(2, [&](const TestBackend& backend) {
+    const auto new_mesh = [&] { return sw::make_mesh<dp>({2}, ExchangeOnly{backend}); };
+    Gathered first(new_mesh(), 3), second(new_mesh(), 3);
+    first.plan.start();
+    second.plan.start();
+    check_error([&] { (backend.rank() == 0 ? first : second).plan.wait(); }, {"is running another plan"});
+    check_error([&] { (backend.rank() == 0 ? second : first).plan.wait(); }, {"is running another plan"});
+  });
 }
 
 TEST_CASE("a plan whose peer leaves, or never starts it, fails within the time-out") {

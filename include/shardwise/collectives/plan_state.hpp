@@ -1,6 +1,7 @@
 // A plan without its types: the schedule that it made once, and each run of it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <exception>
 #include <memory>
@@ -18,7 +19,6 @@ struct PlanGroup {
   bool on_cuda = false;
   std::shared_ptr<Channel> channel;
   MoveScratch scratch;
-  std::uint32_t plans_made = 0;
   std::unique_ptr<WorkQueue> queue;  // null unless a thread advances them
 };
 
@@ -81,7 +81,11 @@ class PlanState final : WorkQueue::Work {
         memory_.set(views_.entries);
         list_streams(lists.moves, streams_);
         if (device_.on_cuda) finished_ = device_.make_event();
+        // All take the first rank's count, so that two meshes over one back end never have plans with one number.
+        static std::atomic<std::uint32_t> plans_made = 0;
+        call.payload()[0] = ++plans_made;
       });
+      number_ = static_cast<std::uint64_t>(call.payload()[0]);
       build(context, {.scratch_limit = mesh_->scratch_limit, .reductions = reductions, .all_dense = call.all_dense()},
             {lists.moves.begin(), lists.moves.end()});
     });
@@ -149,7 +153,7 @@ class PlanState final : WorkQueue::Work {
     PlanGroup& group = groups.group_for(mesh_->root(), ranks, device_.on_cuda);
     queue_ = &groups.queue_of(group);
     memory_.sequence = &group;
-    number_ = ranks.id() << 32 | ++group.plans_made;
+    number_ |= ranks.id() << 32;
     const bool sums_natively = settings.reductions == Reductions::native && context.route.reduced != 0;
     // Such sums may need another communicator, which is made over the group's own.
     if (sums_natively) queue_->finish_all(mesh_->cores);

@@ -283,3 +283,32 @@ TEST_CASE("a plan whose second phase is its longest runs over any back end") {
     CHECK(std::ranges::count(target.elements(), 3.0F) == 8192);
   });
 }
+
+TEST_CASE("state dicts and sharded parameters refuse what a plan is moving, and a plan refuses a stale copy") {
+  on_line(2, [](const Line& mesh) {
+    Gathered data(mesh, 2);
+    sw::StateDict state, saved;
+    state.add("w", data.whole);
+    Floats older(4);
+    saved.add("w", older);
+    data.plan.start();
+    check_error([&] { sw::load_state(mesh, state, saved); }, {"still being moved"});
+    check_error([&] { std::ignore = sw::gather_state(mesh, state); }, {"still being moved"});
+    data.plan.wait();
+
+    sw::ShardedParams<Line, dp, sw::Resident<sw::Cpu>> params(mesh);
+    const auto w = params.add<sw::bf16>("w", sw::shape(4));
+    Floats gathered(4);
+    auto prefetch = sw::plan(mesh, sw::view(mesh, gathered), w.working);
+    auto fill = sw::plan(mesh, std::vector{w.value, w.grad}, std::vector{data.whole, data.whole});
+    fill.start();
+    check_error([&] { std::ignore = params.gather(w); }, {"still being moved"});
+    check_error([&] { params.reduce_grad(w, sw::view<sw::Partial<dp>>(mesh, older), true); }, {"still being moved"});
+    fill.wait();
+    check_error([&] { prefetch.start(); }, {"call params.refresh first"});
+    params.refresh(w);
+    prefetch.start();
+    prefetch.wait();
+    CHECK(gathered == data.values);
+  });
+}

@@ -68,13 +68,19 @@ class PlansInFlight {
   }
 
   /// Reports the entries that race with a plan outside `sequence`. If `all_written`, the call changes them all.
-  void check(const Array<Entry>& entries, bool all_written, Problems& problems, const void* sequence = nullptr) const {
+  void check(std::span<const Entry> entries, bool all_written, Problems& problems,
+             const void* sequence = nullptr) const {
     for (const PlanMemory* plan : plans_) {
-      for (int i = 0; plan->sequence != sequence && i < entries.size(); ++i) {
+      for (std::size_t i = 0; plan->sequence != sequence && i < entries.size(); ++i) {
         if (plan->conflicts_with(entries[i], all_written || entries[i].position.is_overwritten))
           problems.add({entries[i].label(), " is still being moved by a plan; call its wait() first"});
       }
     }
+  }
+
+  void check(const ViewData& view, bool is_written, Problems& problems) const {
+    const Entry entry{view.memory, &view, {.is_gradient = false}};
+    check({&entry, 1}, is_written, problems);
   }
 
  private:

@@ -115,6 +115,10 @@ class PlanState final : WorkQueue::Work {
       require_owners("start");
       Problems problems;
       in_flight_.check(memory_.entries(), false, problems, memory_.sequence);
+      for (const ViewData* copy : copies_) {
+        if (*copy->is_stale)
+          problems.add({label_of(*copy), " is older than its master weights; call params.refresh first"});
+      }
       if (!problems.empty()) fail_alone("start", problems);
       in_flight_.add(memory_);
       for (const ViewData* view : owned_) view->owner.hold();
@@ -144,6 +148,7 @@ class PlanState final : WorkQueue::Work {
     views_.add({view.memory, kept, {.argument = is_target ? 1 : 0, .is_gradient = false, .is_overwritten = is_target}});
     if (view.owner.watches()) owned_.push_back(kept);
     if (is_target && view.copy_is_stale != nullptr) masters_.push_back(kept);
+    if (!is_target && view.is_stale != nullptr) copies_.push_back(kept);
     return kept;
   }
 
@@ -248,6 +253,7 @@ class PlanState final : WorkQueue::Work {
   TensorList views_;
   Array<const ViewData*> owned_;    // by the library, and so checked at each run
   Array<const ViewData*> masters_;  // targets whose 16-bit copies a run makes stale
+  Array<const ViewData*> copies_;   // sources that are such copies
   PlanMemory memory_;
   Array<CudaStream> streams_;
   Storage finished_;  // an event

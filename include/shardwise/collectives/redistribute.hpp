@@ -18,15 +18,25 @@ concept NamesSplitAxes =
 
 namespace detail {
 
-/// `accumulates` is only compared between the ranks. The caller does the addition.
+/// What a caller does around a move, which the ranks check with it.
+struct AroundMove {
+  bool accumulates = false;
+  const ViewData* also_read = nullptr;
+  const ViewData* also_written = nullptr;
+};
+
 [[gnu::noinline]] inline void redistribute_views(MoveContext context, ViewSource targets, ViewSource sources,
-                                                 bool accumulates = false) {
+                                                 const AroundMove& around = {}) {
   collectively(context.state, context.grid, "redistribute", [&](CollectiveCall& call) {
     MoveLists& lists = MoveLists::of(call.state);
-    call.agree({{"accumulate", accumulates}}, [&] {
+    call.agree({{"accumulate", around.accumulates}}, [&] {
       lists.start_with(sources);
       targets(lists.targets);
       check_moves(call, lists, context.route);
+      for (const ViewData* other : {around.also_read, around.also_written}) {
+        if (other != nullptr && call.sound())
+          PlansInFlight::of(call.state).check(*other, other == around.also_written, call.problems());
+      }
     });
     context.all_dense = call.all_dense();
     run_moves(context, {lists.moves.begin(), lists.moves.end()});
@@ -51,11 +61,11 @@ namespace detail {
 }
 
 template <class M, class Targets, class Sources>
-auto move_into(const M& mesh, Targets&& targets, Sources&& sources, bool accumulates) {
+auto move_into(const M& mesh, Targets&& targets, Sources&& sources, const AroundMove& around = {}) {
   if constexpr (require_move<M, Targets, Sources>()) {
     using To = TensorOf<Targets>;
     redistribute_views(move_context<TensorOf<Sources>, typename To::layout, typename To::element_type>(mesh),
-                       views_of(targets), views_of(sources), accumulates);
+                       views_of(targets), views_of(sources), around);
   }
 }
 
@@ -68,7 +78,7 @@ auto move_into(const M& mesh, Targets&& targets, Sources&& sources, bool accumul
 /// not fit, differ between ranks, or overlap in any other way.
 template <AnyMesh M, TensorOrRange Target, TensorOrRange Source>
 auto redistribute_into(const M& mesh, Target&& target, Source&& source) {
-  detail::move_into(mesh, std::forward<Target>(target), source, false);
+  detail::move_into(mesh, std::forward<Target>(target), source);
 }
 
 /// Returns a new tensor with the value of `source` and the placements `P`, which must name each axis that the source is

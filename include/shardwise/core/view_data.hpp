@@ -98,6 +98,8 @@ struct ViewData {
   OwnerWatch owner;
   /// Not null for master weights whose 16-bit copy a `ShardedParams` gathers. It lives as long as their memory.
   bool* copy_is_stale = nullptr;
+  /// In that copy, the same flag.
+  const bool* is_stale = nullptr;
 
   /// Works out this rank's block. `bind` then gives it memory.
   ViewData(const Grid& on, std::span<const PlacementInfo> layout, std::span<const std::int64_t> extents, DType type,
@@ -159,6 +161,7 @@ struct ViewData {
     memory.data = first;
     owner = from.owner;
     copy_is_stale = from.copy_is_stale;
+    is_stale = from.is_stale;
     if (count == 0) return;
     for (int dim = 0; dim < local.dims; ++dim) {
       strided |= local.extent[dim] > 1 && local.stride[dim] != strides[dim];

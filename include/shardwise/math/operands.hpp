@@ -132,6 +132,7 @@ inline Footprint footprint_of(const ViewData& view) {
   frame.memory = {storage.get(), frame.count, stream, frame.memory.type, on_cuda};
   frame.owner = (storage.get_deleter().lifetime = Lifetime::begin()).watch();
   frame.copy_is_stale = nullptr;
+  frame.is_stale = nullptr;
   return storage;
 }
 

@@ -97,6 +97,9 @@ class StateLoader {
       if (!target.view.problem.empty() || (target.view.sharded | source.view.sharded) != 0)
         call_.add_target(target.view, static_cast<int>(i));
       if (source.view.sharded != 0) call_.add(source.view, static_cast<int>(i));
+      // Whole tensors are not listed, but a plan may be moving them too.
+      if (call_.sound()) PlansInFlight::of(call_.state).check(target.view, true, call_.problems());
+      if (call_.sound()) PlansInFlight::of(call_.state).check(source.view, false, call_.problems());
       if (call_.sound() && target.view.sharded != 0 && (target.view.ragged | source.view.sharded) == 0)
         wholes = mix(wholes,
                      hash_of_some_elements(source.view.memory, source.view.count,

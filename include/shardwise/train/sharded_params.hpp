@@ -91,12 +91,13 @@ class ShardedParams {
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
     using Result = Handle<T, Dims, P...>;
     if (owned_.contains(name)) detail::fail({"the set already has a parameter named \"", name, "\""});
-    const auto value =
-        make<decltype(Result::value)>(name, shape, sizeof(T) == 2 ? &stale_copies_.emplace_back(false) : nullptr);
+    bool* copy_is_stale = sizeof(T) == 2 ? &stale_copies_.emplace_back(false) : nullptr;
+    const auto value = make<decltype(Result::value)>(name, shape, copy_is_stale);
     const auto grad = make<decltype(Result::value)>(name, shape);
     using Working = decltype(Result::working);
     const Result handle{value, grad,
-                        sizeof(T) == 2 ? make<Working>(name, shape) : detail::Factory::make<Working>(data_of(value))};
+                        sizeof(T) == 2 ? make<Working>(name, shape, nullptr, copy_is_stale)
+                                       : detail::Factory::make<Working>(data_of(value))};
     const auto managed = std::make_shared<detail::ManagedGradient>(
         detail::ManagedGradient{false, [grad] { return is_zero(grad); }, [grad] { zero(grad); }});
     const auto add_to_optimizer = [=, name = std::string(name)](const auto& core) {
@@ -128,7 +129,8 @@ class ShardedParams {
     }
   }
 
-  /// Call this after writing `value` through a pointer. The library's own operations need no such call.
+  /// Call this after writing `value` through a pointer. After the library's own operations `gather` needs no such
+  /// call, but a plan that reads `working` does.
   template <class T, class Stored, class Gathered>
   void refresh(const Parameter<T, Stored, Gathered>& parameter) {
     await_uploads();
@@ -158,9 +160,9 @@ class ShardedParams {
     auto whole = detail::allocate<Gathered>(
         detail::frame_like(data_of(parameter.working), Gathered::layout::placements), stream_);
     if constexpr (copies) {
-      redistribute_into(mesh_, whole, uploaded(parameter.working, upload()));
+      detail::move_into(mesh_, whole, uploaded(parameter.working, upload()), {.also_read = &value});
     } else {
-      redistribute_into(mesh_, whole, parameter.working);
+      detail::move_into(mesh_, whole, parameter.working, {.also_read = &value});
     }
     return whole;
   }
@@ -186,14 +188,15 @@ class ShardedParams {
     bool& reduced = owned->second.managed->reduced;
     if constexpr (!copies) {
       if (!accumulate) {
-        detail::move_into(mesh_, parameter.grad, gradient, false);
+        detail::move_into(mesh_, parameter.grad, gradient);
         reduced = true;
         return;
       }
     }
     auto piece = detail::allocate<Tensor<Real, Stored::dims, compute_device, typename Stored::layout>>(
         data_of(parameter.grad), stream_);
-    detail::move_into(mesh_, piece.view(), gradient, accumulate);
+    detail::move_into(mesh_, piece.view(), gradient,
+                      {.accumulates = accumulate, .also_written = &data_of(parameter.grad)});
     reduced = true;
     if constexpr (copies) {
       // The earlier gradient may be uploaded only after its own download, and after any clip of it.
@@ -275,13 +278,15 @@ class ShardedParams {
   [[nodiscard]] CudaStream download() const { return static_cast<CudaStream>(download_.get()); }
 
   template <class V, std::size_t Dims>
-  V make(std::string_view name, const Shape<Dims>& shape, bool* copy_is_stale = nullptr) {
+  V make(std::string_view name, const Shape<Dims>& shape, bool* copy_is_stale = nullptr,
+         const bool* is_stale = nullptr) {
     detail::ViewData data(grid_of(mesh_), V::layout::placements, shape, dtype_of<typename V::element_type>,
                           {.name = std::string(name)});
     CudaStream stream = copies ? nullptr : stream_;
     storage_.push_back(detail::allocate_for(data, allocator(), stream, std::is_same_v<storage_device, Cuda>));
     detail::Local<storage_device>::zero(data.memory.data, data.count * sizeof(typename V::element_type), stream);
     data.copy_is_stale = copy_is_stale;
+    data.is_stale = is_stale;
     return detail::Factory::make<V>(std::move(data));
   }
 

@@ -103,7 +103,12 @@ TEST_CASE("a submesh may lie in one stage, or span the stages") {
       CHECK(sw::grad_norm(replicas, tie) == 12);
       check_error([&] { std::ignore = sw::grad_norm(replicas, own); }, {"replicated tensors differ"});
     }
-    check_error([&] { sw::barrier(mesh); }, {"an earlier call failed on this stage"});
+    check_error([&] { sw::barrier(pipeline); }, {"an earlier call failed on this stage"});
+
+    // A plan's refusal is one rank's own, and skips nothing.
+    const auto whole = sw::view(mesh, own);
+    auto gather = sw::plan(sw::submesh<dp>(mesh), whole, sw::local_block<sw::Shard<0, dp>>(whole));
+    if (mesh.rank() == 0) check_error([&] { gather.wait(); }, {"not in flight"});
     sw::barrier(mesh);
   });
 }

@@ -23,7 +23,7 @@ inline void add_mesh_to(Signature& signature, MeshState& mesh, bool spans_stages
   signature.add({"scratch limit", mesh.scratch_limit});
   if (mesh.reductions == Reductions::native) signature.add({"native reductions", true});
   if (mesh.outer_axes != 0) signature.add({"axes outside the submesh", mesh.outer_axes});
-  if (spans_stages && std::exchange(mesh.stage_failed, false))
+  if (spans_stages && !mesh.is_within_one_stage && std::exchange(mesh.root().stage_failed, false))
     signature.add({"an earlier call failed on this stage", true});
 }
 

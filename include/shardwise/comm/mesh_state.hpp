@@ -136,7 +136,12 @@ struct MeshState {
   auto run(const char* operation, Body body) {
     return run_beside_plans(operation, [&] {
       if (root().finish_plans != nullptr) root().finish_plans(root());
-      return body();
+      try {
+        return body();
+      } catch (const Error&) {
+        root().stage_failed |= is_within_one_stage;
+        throw;
+      }
     });
   }
 
@@ -190,11 +195,8 @@ struct MeshState {
   }
 
   [[noreturn]] SHARDWISE_COLD void rethrow_or_end(std::string_view operation, const std::exception& error) {
+    if (dynamic_cast<const Error*>(&error) != nullptr && dynamic_cast<const MeshFailure*>(&error) == nullptr) throw;
     MeshState& all = root();
-    if (dynamic_cast<const Error*>(&error) != nullptr && dynamic_cast<const MeshFailure*>(&error) == nullptr) {
-      all.stage_failed |= is_within_one_stage;
-      throw;
-    }
     if (all.host) all.host->abort();
     if (all.cuda) all.cuda->abort();
     all.why_ended_ = text({operation, " failed on rank ", all.for_host_bytes().rank(), ": ", reason_of(error)});

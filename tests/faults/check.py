@@ -145,6 +145,11 @@ class Faults(Case):
                     self.assertTrue(any(line.startswith("caught") and "another plan" in line for line in lines), lines)
                     self.assertEqual(count("done", lines), 0, lines)
 
+    def test_finalizing_mpi_with_a_plan_in_flight(self):
+        with self.start("mpi", "plan", "finalize-in-flight", ranks=2) as job:
+            lines = job.finish(30)
+            self.assertTrue(any(line.startswith("caught") and "MPI has been finalized" in line for line in lines), lines)
+
     def test_a_plan_without_thread_support(self):
         self.succeeds(self.start("mpi", "plan", "single", ranks=2), 2)
 

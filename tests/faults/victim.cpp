@@ -182,6 +182,16 @@ void start_other_plans(const Mesh& mesh, std::int64_t count) {
   plans[mesh.rank()].wait();
 }
 
+/// Rank 1 never starts the plan, so rank 0's thread is still inside MPI.
+void finalize_in_flight(const Mesh& mesh) {
+  auto whole = sw::zeros<float>(mesh, sw::shape(10));
+  auto gather = sw::plan(mesh, whole, sw::local_block<sw::Shard<0, dp>>(whole));
+  if (mesh.rank() == 0) gather.start();
+  std::this_thread::sleep_for(50ms);
+  MPI_Finalize();
+  if (mesh.rank() == 0) gather.wait();
+}
+
 /// At this thread level, a call from a thread of the library's would be refused.
 void plan_on_one_thread() {
   MPI_Init(nullptr, nullptr);
@@ -231,6 +241,7 @@ void run(const std::string& name, const std::string& operation, const std::strin
   std::ignore = connect(60s);  // so that the short time-out need not cover start-up
   const sw::AnyHostBackend backend = connect(timeout);
   const Mesh mesh = sw::make_mesh<dp>({backend.size()}, backend);
+  if (fault == "finalize-in-flight") return finalize_in_flight(mesh);
   if (fault == "order") return start_other_plans(mesh, steps);
   Work work(mesh, fault == "soak" ? 1000 : 300000);
   say("ready " + std::to_string(mesh.rank()) + " " + std::to_string(getpid()));

@@ -37,6 +37,7 @@ class MpiLink {
   /// Collective over `members` alone. MPI has no form of this that could be timed out, but they have just agreed on it.
   MpiLink(MpiLink& parent, std::span<const int> members) : timeout_(parent.timeout_) {
     parent.run(false, [&] {
+      FinalizeGuard::install();
       MPI_Group all = MPI_GROUP_NULL;
       MPI_Group some = MPI_GROUP_NULL;
       check_mpi(MPI_Comm_group(parent.own_->comm, &all), "MPI_Comm_group");
@@ -228,6 +229,7 @@ class MpiLink {
       if (done != 0) {
         ++i;
       } else if (++polls > 64) {
+        if (FinalizeGuard::is_finalizing) fail<MeshFailure>({"MPI has been finalized; wait for all plans before that"});
         if (deadline.passed()) deadline.expire(peers_[i] == everyone ? "the other ranks" : text({"rank ", peers_[i]}));
         std::this_thread::yield();
       }

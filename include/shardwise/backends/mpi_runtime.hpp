@@ -14,6 +14,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
+#include <thread>
 
 #include "../core/error.hpp"
 #include "../core/process.hpp"
@@ -39,6 +40,28 @@ inline bool mpi_is_running() {
 /// Like MPI itself, this is the whole process's.
 inline std::atomic<bool> mpi_has_failed = false;
 
+/// The trainer may finalise MPI while a plan's thread is inside it, which MPI would answer by ending the process.
+class FinalizeGuard {
+ public:
+  static inline std::atomic<bool> is_finalizing = false;
+  static inline std::atomic<int> threads_inside = 0;
+
+  /// MPI deletes the attributes of `MPI_COMM_SELF` before anything else, so that is where the threads are awaited.
+  static void install() {
+    static std::once_flag once;
+    std::call_once(once, [] {
+      const auto await_threads = [](MPI_Comm /*comm*/, int /*key*/, void* /*value*/, void* /*state*/) {
+        is_finalizing = true;
+        while (threads_inside > 0) std::this_thread::yield();
+        return int{MPI_SUCCESS};
+      };
+      int key = MPI_KEYVAL_INVALID;
+      check_mpi(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, await_threads, &key, nullptr), "MPI_Comm_create_keyval");
+      check_mpi(MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr), "MPI_Comm_set_attr");
+    });
+  }
+};
+
 inline void start_mpi() {
   static std::mutex starting;
   const std::lock_guard lock(starting);
@@ -61,7 +84,8 @@ inline void start_mpi() {
 class MpiAccess {
  public:
   MpiAccess() {
-    if (!mpi_is_running()) {
+    ++FinalizeGuard::threads_inside;
+    if (FinalizeGuard::is_finalizing || !mpi_is_running()) {
       refusal_ = "MPI has been finalized";
       return;
     }
@@ -85,6 +109,7 @@ class MpiAccess {
 
   ~MpiAccess() {
     if (claimed_) in_use = false;
+    --FinalizeGuard::threads_inside;
   }
 
   [[nodiscard]] bool granted() const { return refusal_ == nullptr; }

@@ -116,3 +116,29 @@ TEST_CASE("plans can be captured from their first run, with sums of either kind 
     });
   }
 }
+
+TEST_CASE("a replayed plan and a started one take turns with their scratch") {
+  on_gpus(2, [](GpuRank& rank) {
+    const sw::detail::OwnedStream streams[] = {sw::detail::make_stream(), sw::detail::make_stream()};
+    const OnDevice<float> ones(Floats(64, 1), streams[0].get()), tens(Floats(64, 10), streams[1].get());
+    const OnDevice<float> twos(Floats(64), streams[0].get()), twenties(Floats(64), streams[1].get());
+    const auto sum = [&](const OnDevice<float>& target, const OnDevice<float>& terms) {
+      return sw::plan(rank.mesh, sw::view(rank.mesh, target.span()),
+                      sw::view<sw::Partial<dp>>(rank.mesh, terms.span()));
+    };
+    auto started = sum(twos, ones);
+    auto replayed = sum(twenties, tens);
+    const Graph graph(streams[1].get(), [&] {
+      replayed.start();
+      replayed.wait();
+    });
+    stall(streams[0].get());
+    started.start();
+    graph.replay();
+    started.wait();
+    // The ranks wait for the two in opposite orders.
+    if (rank.mesh.rank() == 0) CHECK(twenties.read() == Floats(64, 20));
+    CHECK(twos.read() == Floats(64, 2));
+    CHECK(twenties.read() == Floats(64, 20));
+  });
+}

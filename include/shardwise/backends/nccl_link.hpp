@@ -89,9 +89,8 @@ class NcclLink {
 
   void run(const NativeCollective& call) {
     using Kind = NativeCollective::Kind;
-    // NCCL picks an algorithm by size, and connects each on its first use.
     std::uint64_t& sizes = sizes_used_[static_cast<int>(call.kind)];
-    const std::uint64_t size_class = std::uint64_t{1} << top_bit(call.bytes | 1);
+    const std::uint64_t size_class = call.size_class(size_);
     const bool connects = (std::exchange(sizes, sizes | size_class) & size_class) == 0 && size_ > 1;
     enqueue(call.sums() ? "an NCCL reduction" : "ncclAllGather", connects, [call, comm = comm_, stream = stream_] {
       if (!call.sums()) return ncclAllGather(call.in, call.out, call.bytes, ncclUint8, comm, stream);
@@ -291,7 +290,7 @@ class NcclLink {
   int size_ = 1;
   Event finished_;
   std::vector<PeerUse> peers_;
-  std::uint64_t sizes_used_[4] = {};  // for each collective, a bit for each power of two
+  std::uint64_t sizes_used_[4] = {};  // for each collective, a bit for each size class
   std::shared_future<void> stuck_;    // a call that ran out of time, and may still be inside NCCL
   std::shared_ptr<void> graph_token_ = std::make_shared<char>();  // each graph that captured a call keeps a copy
 };

@@ -21,8 +21,8 @@ struct DeviceOperations {
   // These are null on the host.
   Storage (*make_stream)() = nullptr;
   Storage (*make_event)() = nullptr;
-  void (*record)(void* event, CudaStream) = nullptr;
-  void (*await)(void* event, CudaStream) = nullptr;
+  void (*record)(void* event, CudaStream, bool each_replay) = nullptr;
+  void (*await)(void* event, CudaStream, bool each_replay) = nullptr;
 
   template <class Device, class L = Local<Device>>
   static constexpr DeviceOperations of() {

@@ -19,6 +19,7 @@ struct PlanGroup {
   bool on_cuda = false;
   std::shared_ptr<Channel> channel;
   MoveScratch scratch;
+  Storage last_run;  // on CUDA, an event that orders replays of graphs, which are not on the channel's stream
   std::unique_ptr<WorkQueue> queue;  // null unless a thread advances them
 };
 
@@ -181,10 +182,13 @@ class PlanState final : WorkQueue::Work {
     Mover mover(*group.channel, context.kernels, group.scratch, settings, {}, &schedule_);
     move_along(context.route, mover, moves);
     if (!device_.on_cuda) return;
-    const std::size_t spare_bytes = std::size_t{32} * group.channel->size();
-    std::byte* spare = group.scratch.reserve(spare_bytes, true, device_, nullptr);
-    device_.zero(spare, spare_bytes, cuda().stream());
-    schedule_.connect(spare);
+    try {
+      if (!group.last_run) group.last_run = device_.make_event();
+      last_run_ = group.last_run.get();
+      schedule_.connect(cuda().stream());
+    } catch (const Error& error) {
+      throw MeshFailure(error.reason());  // the other ranks have gone on
+    }
   }
 
   void list_number_messages(const Grid& grid, const Phase& phase, const Channel& channel) {
@@ -210,8 +214,11 @@ class PlanState final : WorkQueue::Work {
   void enqueue() {
     CudaStream stream = cuda().stream();
     for (CudaStream used : streams_) device_.order(used, stream);
+    const bool capturing = device_.is_capturing(stream);
+    device_.await(last_run_, stream, capturing);
     for (int round = 0; round < schedule_.rounds(); ++round) schedule_.run_round(round, {{}, stream});
-    device_.record(finished_.get(), stream);
+    device_.record(last_run_, stream, capturing);
+    device_.record(finished_.get(), stream, false);
   }
 
   bool advance(const Cores& cores) override {
@@ -230,7 +237,7 @@ class PlanState final : WorkQueue::Work {
 
   void finish_run() {
     if (!device_.on_cuda) queue_->finish(*this, mesh_->cores);
-    for (int i = 0; device_.on_cuda && i < streams_.size(); ++i) device_.await(finished_.get(), streams_[i]);
+    for (int i = 0; device_.on_cuda && i < streams_.size(); ++i) device_.await(finished_.get(), streams_[i], false);
     for (const ViewData* view : masters_) {
       if (!view->owner.expired()) view->note_write();
     }
@@ -256,6 +263,7 @@ class PlanState final : WorkQueue::Work {
   Array<const ViewData*> copies_;   // sources that are such copies
   PlanMemory memory_;
   Array<CudaStream> streams_;
+  void* last_run_ = nullptr;
   Storage finished_;  // an event
 
   Schedule schedule_;

@@ -94,26 +94,40 @@ class Schedule {
     if (!round.overlaps_next) run_tasks(round.after, round.end.task, context);
   }
 
-  /// NCCL blocks the host when it first meets a peer or a collective. This does so once with a few bytes, for which
-  /// `spare` has 32 for each rank.
-  SHARDWISE_COLD void connect(std::byte* spare) const {
+  /// NCCL blocks the host when it first meets a peer, or a collective of some size. This meets each once, on zeros.
+  SHARDWISE_COLD void connect(CudaStream stream) const {
+    const auto zeros = [&](std::size_t bytes) {
+      Storage memory = device_->allocate(bytes, stream);
+      device_->zero(memory.get(), bytes, stream);
+      return memory;
+    };
+    constexpr std::size_t length = 16;
+    const Storage spare = zeros(length * (channel_->size() + 1));
     Array<std::uint8_t> directions;
     directions.assign(channel_->size(), 0);
     for (const Send& send : sends_) directions[send.peer] |= 1;
     for (const Receive& receive : receives_) directions[receive.peer] |= 2;
-    std::byte* incoming = spare + std::size_t{16} * channel_->size();
     Array<Send> sends;
     Array<Receive> receives;
     for (int peer = 0; peer < channel_->size(); ++peer) {
-      if ((directions[peer] & 1) != 0) sends.push_back({peer, spare, 16});
-      if ((directions[peer] & 2) != 0) receives.push_back({peer, incoming + std::size_t{16} * peer, 16});
+      if ((directions[peer] & 1) != 0) sends.push_back({peer, spare.get(), length});
+      if ((directions[peer] & 2) != 0)
+        receives.push_back({peer, static_cast<std::byte*>(spare.get()) + length * (peer + 1), length});
     }
     channel_->exchange(sends, receives);
-    unsigned kinds = 0;
+
+    std::uint64_t classes_met[4] = {};
     for (const Round& round : rounds_) {
-      const unsigned kind = 1U << static_cast<int>(round.call.kind);
-      if (round.native == nullptr || (std::exchange(kinds, kinds | kind) & kind) != 0) continue;
-      round.native->run({round.call.kind, 16, round.call.type, spare, incoming});
+      if (round.native == nullptr) continue;
+      const int ranks = round.native->size();
+      std::uint64_t& met = classes_met[static_cast<int>(round.call.kind)];
+      if ((met & round.call.size_class(ranks)) != 0) continue;
+      met |= round.call.size_class(ranks);
+      const std::size_t bytes =
+          smaller(round.call.bytes, (NativeCollective::largest_size_class / ranks / length + 1) * length);
+      const Storage in = zeros(bytes * ranks);
+      const Storage out = zeros(bytes * ranks);
+      round.native->run({round.call.kind, bytes, round.call.type, in.get(), out.get()});
     }
   }
 

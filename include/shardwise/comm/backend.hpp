@@ -43,6 +43,10 @@ struct ExchangeOptions {
 struct NativeCollective {
   enum class Kind : std::uint8_t { all_gather, all_to_all, reduce_scatter, all_reduce };
 
+  /// NCCL picks an algorithm by size, and connects each on its first use. Calls of one kind and one size class are
+  /// taken to use the same one. A class is a power of two of all ranks' bytes, up to this.
+  static constexpr std::size_t largest_size_class = std::size_t{32} << 20;
+
   Kind kind = Kind::all_gather;
   /// The length of one rank's part. For an all-reduce, that is the whole buffer.
   std::size_t bytes = 0;
@@ -51,6 +55,10 @@ struct NativeCollective {
   /// An all-gather's input may be this rank's part of its output. Otherwise the two do not overlap.
   const void* in = nullptr;
   void* out = nullptr;
+
+  [[nodiscard]] std::uint64_t size_class(int ranks) const {
+    return std::uint64_t{1} << detail::top_bit(detail::smaller(bytes * ranks, largest_size_class) | 1);
+  }
 
   [[nodiscard]] bool sums() const { return kind == Kind::reduce_scatter || kind == Kind::all_reduce; }
 };

@@ -39,13 +39,16 @@ struct Local<Device> {
             {[](void* event, const Release& /*self*/) { cudaEventDestroy(static_cast<cudaEvent_t>(event)); }}};
   }
 
-  static void record(void* event, CudaStream stream) {
-    SHARDWISE_CUDA(cudaEventRecord, static_cast<cudaEvent_t>(event), stream);
+  // Under capture, these two act at each replay if `each_replay`, and otherwise only order the graph's own nodes.
+
+  static void record(void* event, CudaStream stream, bool each_replay) {
+    SHARDWISE_CUDA(cudaEventRecordWithFlags, static_cast<cudaEvent_t>(event), stream,
+                   each_replay ? cudaEventRecordExternal : cudaEventRecordDefault);
   }
 
-  /// Makes later work on `stream` wait for what the event last recorded.
-  static void await(void* event, CudaStream stream) {
-    SHARDWISE_CUDA(cudaStreamWaitEvent, stream, static_cast<cudaEvent_t>(event), 0);
+  static void await(void* event, CudaStream stream, bool each_replay) {
+    SHARDWISE_CUDA(cudaStreamWaitEvent, stream, static_cast<cudaEvent_t>(event),
+                   each_replay ? cudaEventWaitExternal : cudaEventWaitDefault);
   }
 
   static bool is_capturing(CudaStream stream) { return detail::is_capturing(stream); }

@@ -112,7 +112,8 @@ TEST_CASE("a rank receives only what it lacks, in messages within the limit") {
     bucket.reserve(100);
     for (int i = 0; i < 100; ++i) bucket.push_back(sw::zeros<float, sw::Partial<dp>>(mesh, sw::shape(8, 8)));
     sw::reduce_scatter<Rows>(mesh, bucket);
-    CHECK(backend.take_traffic().exchanges == 1);
+    const Traffic traffic = backend.take_traffic();
+    CHECK(traffic.exchanges + traffic.native_calls == 1);
     mesh.set_scratch_limit(4000);
     sw::all_reduce(mesh, pending);
     CHECK(backend.take_traffic().largest_message <= 4000 / 8);

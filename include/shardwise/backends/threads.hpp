@@ -22,7 +22,7 @@ namespace detail {
 /// Senders post their buffers and receivers copy straight out of them, so nothing is copied twice.
 class ThreadGroup {
  public:
-  ThreadGroup(int size, Timeout timeout) : timeout_(checked_timeout(timeout)), ranks_(size) {}
+  SHARDWISE_COLD ThreadGroup(int size, Timeout timeout) : timeout_(checked_timeout(timeout)), ranks_(size) {}
 
   [[nodiscard]] int size() const { return static_cast<int>(ranks_.size()); }
 
@@ -63,7 +63,7 @@ class ThreadGroup {
   }
 
   /// Peers that wait for this rank fail at once.
-  void leave(int rank) {
+  SHARDWISE_COLD void leave(int rank) {
     const std::lock_guard lock(mutex_);
     ranks_[rank].gone = true;
     for (int peer = 0; peer < size(); ++peer) wake(peer);
@@ -71,7 +71,7 @@ class ThreadGroup {
   }
 
   /// One member calls this, and tells the others the index that it returns.
-  std::size_t add_subgroup(std::span<const int> members) {
+  SHARDWISE_COLD std::size_t add_subgroup(std::span<const int> members) {
     const std::lock_guard lock(mutex_);
     const Subgroup& added = subgroups_.emplace_back(
         Subgroup{std::make_shared<ThreadGroup>(members.size(), timeout_), {members.begin(), members.end()}});

@@ -23,7 +23,7 @@ SHARDWISE_COLD inline std::shared_ptr<MeshState> make_submesh(const std::shared_
 
     const MeshState& root = parent->root();
     auto state = std::make_shared<MeshState>();
-    state->parent = parent;
+    state->whole_mesh = parent->whole_mesh ? parent->whole_mesh : parent;
     state->outer_axes = outer_axes;
     state->is_within_one_stage = grid.stages > 1 && !spans_stages;
     state->cores = parent->cores;

@@ -22,7 +22,7 @@ class Channel {
   Channel(int rank, int size) : rank_(rank), size_(size) {}
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
-  virtual ~Channel() = default;
+  SHARDWISE_COLD virtual ~Channel() = default;
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
@@ -63,7 +63,7 @@ class Channel {
   virtual void announce(const char* operation) = 0;
 
   /// Aborts its subgroups too.
-  void abort() noexcept {
+  SHARDWISE_COLD void abort() noexcept {
     do_abort();
     for (const Subgroup& subgroup : subgroups_) subgroup.channel->abort();
   }
@@ -144,7 +144,8 @@ class Channel {
     return members;
   }
 
-  [[nodiscard]] std::shared_ptr<Channel> numbered(std::shared_ptr<Channel> child, const RankGroup& group) const {
+  [[nodiscard]] SHARDWISE_COLD std::shared_ptr<Channel> numbered(std::shared_ptr<Channel> child,
+                                                                 const RankGroup& group) const {
     for (const int own : members_of(group)) child->mesh_ranks_.push_back(mesh_rank(own));
     return child;
   }

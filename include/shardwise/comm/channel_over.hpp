@@ -80,7 +80,9 @@ concept HasSubgroups = requires(B backend, std::span<const int> members) {
 template <class B, class Base = Channel>
 class ChannelOver : public Base {
  public:
-  explicit ChannelOver(B backend) : Base(backend.rank(), backend.size()), backend_(std::move(backend)) {}
+  SHARDWISE_COLD explicit ChannelOver(B backend) : Base(backend.rank(), backend.size()), backend_(std::move(backend)) {}
+
+  SHARDWISE_COLD ~ChannelOver() override = default;
 
   B& backend() { return backend_; }
 
@@ -107,8 +109,8 @@ class ChannelOver : public Base {
     if constexpr (requires { backend_.announce(operation); }) backend_.announce(operation);
   }
 
-  std::shared_ptr<Channel> make_subgroup([[maybe_unused]] std::span<const int> members,
-                                         Channel::Purpose /*purpose*/) override {
+  SHARDWISE_COLD std::shared_ptr<Channel> make_subgroup([[maybe_unused]] std::span<const int> members,
+                                                        Channel::Purpose /*purpose*/) override {
     if constexpr (std::is_same_v<Base, Channel> && HasSubgroups<B>) {
       if (std::optional<B> group = backend_.subgroup(members)) return std::make_shared<ChannelOver>(std::move(*group));
     }
@@ -163,7 +165,7 @@ class ChannelOver : public Base {
     if constexpr (requires { backend_.abort(); }) backend_.abort();
   }
 
-  std::shared_ptr<Channel> make_subset(std::span<const int> members) override {
+  SHARDWISE_COLD std::shared_ptr<Channel> make_subset(std::span<const int> members) override {
     return std::make_shared<ChannelOver<Subset>>(Subset(*this, members));
   }
 
@@ -198,14 +200,14 @@ class CudaChannelOver final : public ChannelOver<B, CudaChannel> {
   /// A second stream reduces the previous round while this one is transferred.
   [[nodiscard]] bool overlaps() const override { return true; }
 
-  std::shared_ptr<Channel> make_staged() override {
+  SHARDWISE_COLD std::shared_ptr<Channel> make_staged() override {
     auto staged = std::make_shared<ChannelOver<decltype(this->backend().staged())>>(this->backend().staged());
     staged->number_like(*this);
     return staged;
   }
 
-  std::shared_ptr<Channel> make_subgroup([[maybe_unused]] std::span<const int> members,
-                                         [[maybe_unused]] Channel::Purpose purpose) override {
+  SHARDWISE_COLD std::shared_ptr<Channel> make_subgroup([[maybe_unused]] std::span<const int> members,
+                                                        [[maybe_unused]] Channel::Purpose purpose) override {
     if constexpr (HasCudaSubgroups<B>) {
       return std::make_shared<CudaChannelOver>(purpose == Channel::Purpose::plans
                                                    ? this->backend().subgroup_on_new_stream(members)

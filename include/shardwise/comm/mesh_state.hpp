@@ -70,13 +70,13 @@ class SoleCaller {
 /// A submesh has a state of its own, and shares with the others what `root()` holds.
 struct MeshState {
   // Freeing the scratch waits for the GPU with no time-out, so this comes first.
-  ~MeshState() {
+  SHARDWISE_COLD ~MeshState() {
     if (cuda) cuda->drain();
   }
 
-  std::shared_ptr<MeshState> parent;  // null unless this is a submesh's
-  AxisMask outer_axes = 0;            // those that a submesh does not span
-  bool is_within_one_stage = false;   // of several
+  std::shared_ptr<MeshState> whole_mesh;  // null unless this is a submesh's
+  AxisMask outer_axes = 0;                // those that a submesh does not span
+  bool is_within_one_stage = false;       // of several
 
   std::shared_ptr<Channel> host;
   std::shared_ptr<CudaChannel> cuda;
@@ -96,7 +96,7 @@ struct MeshState {
   /// If set, it finishes the started plans that no thread advances.
   void (*finish_plans)(MeshState& root) = nullptr;
 
-  [[nodiscard]] MeshState& root() { return parent ? parent->root() : *this; }
+  [[nodiscard]] MeshState& root() { return whole_mesh ? *whole_mesh : *this; }
   [[nodiscard]] Channel& for_host_bytes() const { return host ? *host : *host_over_cuda; }
 
   /// The ranks of this mesh or submesh that are in this rank's stage, and have its coordinates on the axes `fixed`.

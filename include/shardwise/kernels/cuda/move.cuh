@@ -75,9 +75,9 @@ __device__ Chunk<Out, combined_length<T, Out>> combine_ranks(const Combination& 
   return Chunk<Out, length>::of_values([&](int slot) { return totals[slot]; });
 }
 
-/// Each thread combines one chunk from each rank.
+/// Each thread combines one chunk from each rank. Without the second bound, ptxas spills to stay at 64 registers.
 template <class T, class Out>
-__global__ void __launch_bounds__(block_threads) combine_kernel(const __grid_constant__ CombineArguments arguments) {
+__global__ void __launch_bounds__(block_threads, 1) combine_kernel(const __grid_constant__ CombineArguments arguments) {
   const Combination& job = arguments.job;
   const std::int64_t index = global_thread_number() * combined_length<T, Out>;
   using In = Chunk<T, combined_length<T, Out>>;

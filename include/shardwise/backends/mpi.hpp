@@ -280,8 +280,12 @@ class Mpi {
 
   void all_gather(const void* mine, void* all, std::size_t bytes) { link_->all_gather(mine, all, bytes); }
 
-  /// Between two ranks, an exchange is the same one message with less around it.
-  [[nodiscard]] bool offers(const NativeCollective& call) const { return call.sums() || size() > 2; }
+  /// Between two ranks, an exchange is the same one message with less around it. An all-to-all pads its parts to one
+  /// length, which pays only while they are short.
+  [[nodiscard]] bool offers(const NativeCollective& call) const {
+    return call.sums() || (size() > 2 && (call.kind == NativeCollective::Kind::all_gather || call.bytes <= 1 << 16));
+  }
+
   void run(const NativeCollective& call) { link_->run(call); }
 
   Mpi subgroup(std::span<const int> members) { return Mpi(std::make_shared<detail::MpiLink>(*link_, members)); }

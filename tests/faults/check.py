@@ -148,7 +148,9 @@ class Faults(Case):
     def test_finalizing_mpi_with_a_plan_in_flight(self):
         with self.start("mpi", "plan", "finalize-in-flight", ranks=2) as job:
             lines = job.finish(30)
-            self.assertTrue(any(line.startswith("caught") and "MPI has been finalized" in line for line in lines), lines)
+            self.assertTrue(
+                any(line.startswith("caught") and "MPI has been finalized" in line for line in lines), lines
+            )
 
     def test_a_plan_without_thread_support(self):
         self.succeeds(self.start("mpi", "plan", "single", ranks=2), 2)

@@ -12,7 +12,7 @@
 namespace {
 
 using S = sw::Shard<0, dp>;
-constexpr sw::NormOptions no_eps{.eps = 0};
+constexpr sw::NormOptions without_eps{.eps = 0};
 
 Floats noise(unsigned seed, std::size_t count, float size = 1) {
   std::mt19937 random(seed);
@@ -50,8 +50,8 @@ TEST_CASE("one call takes any mix of buffers, tensors, lists, tuples and sets") 
     Floats named{3};
     sw::GradSet set{mesh};
     set.add("named", named);
-    const auto result = sw::clip_grad_norm(mesh, 3.0F, no_eps, array, std::tie(doubles, list), std::views::values(map),
-                                           theirs, tensor, set);
+    const auto result = sw::clip_grad_norm(mesh, 3.0F, without_eps, array, std::tie(doubles, list),
+                                           std::views::values(map), theirs, tensor, set);
     CHECK(result.norm == 6);
     CHECK(array[1] == 0.5);
     CHECK(doubles[0] == 1);
@@ -70,14 +70,14 @@ TEST_CASE("plain tensors need no mesh") {
   Floats values{3, -4};
   CHECK(sw::grad_norm(values) == 5);
   CHECK(sw::grad_norm(sw::NormOptions{.p = 1}, Floats{3, -4}) == 7);
-  const auto result = sw::clip_scale(2.5F, no_eps, std::as_const(values));
+  const auto result = sw::clip_scale(2.5F, without_eps, std::as_const(values));
   CHECK(result.scale == 0.5);
   CHECK(values[0] == 3);
   sw::scale_grads(result.scale, values);
   CHECK(values == Floats{1.5, -2});
   sw::GradSet set;
   set.add("values", values);
-  CHECK(sw::clip_grad_norm(1.25F, no_eps, set).norm == 2.5);
+  CHECK(sw::clip_grad_norm(1.25F, without_eps, set).norm == 2.5);
   CHECK(values == Floats{0.75, -1});
   check_error([&] { sw::scale_grads(std::nan(""), values); }, {"must be finite"});
 }
@@ -88,7 +88,7 @@ TEST_CASE("a set on a mesh is scaled and clamped without it") {
     sw::GradSet grads{mesh};
     grads.add("w", sw::view<S>(mesh, shard, sw::shape(2)));
     grads.add("plain", plain);
-    sw::scale_grads(sw::clip_scale(mesh, 6.5F, no_eps, grads).scale, grads);
+    sw::scale_grads(sw::clip_scale(mesh, 6.5F, without_eps, grads).scale, grads);
     CHECK(plain[0] == 6);
     sw::clip_grad_value(1, grads);
     CHECK(shard[0] == 1);
@@ -106,7 +106,7 @@ TEST_CASE("the scale follows PyTorch's formula, in 24 bits") {
 
 TEST_CASE("a norm past float's range reads as infinity and still clips") {
   Floats values(16, 0x1p127F);
-  const auto result = sw::clip_grad_norm(1.0F, no_eps, values);
+  const auto result = sw::clip_grad_norm(1.0F, without_eps, values);
   CHECK(result.norm == INFINITY);
   CHECK(result.finite);
   CHECK(result.scale == 0x1p-129);
@@ -137,7 +137,7 @@ TEST_CASE("the same elements listed twice count and are scaled once") {
   on_line(2, [](const Line& mesh) {
     Floats values{1, 2, 2, 4, 0, 0};
     auto transposed = sw::view(mesh, values, sw::shape(3, 2), {.strides = {1, 3}});
-    CHECK(sw::clip_grad_norm(mesh, 2.5F, no_eps, values, transposed, values).norm == 5);
+    CHECK(sw::clip_grad_norm(mesh, 2.5F, without_eps, values, transposed, values).norm == 5);
     CHECK(values == Floats{0.5, 1, 1, 2, 0, 0});
     check_error([&] { sw::clip_grad_norm(mesh, 1.0F, values, sw::view<sw::Ragged<dp>>(mesh, values)); },
                 {"placements differ"});
@@ -336,7 +336,7 @@ TEST_CASE("a set finds buffers anew, and a missing one counts as zeros") {
     CHECK(sw::grad_norm(mesh, grads) == 0);
     if (mesh.rank() == 1) shard = {5};
     plain = {12};
-    CHECK(sw::clip_grad_norm(mesh, 6.5F, no_eps, grads).norm == 13);
+    CHECK(sw::clip_grad_norm(mesh, 6.5F, without_eps, grads).norm == 13);
     CHECK(plain[0] == 6);
     plain = mesh.rank() == 0 ? Floats{} : Floats{0, 0};
     CHECK(sw::grad_norm(mesh, grads) == 2.5);

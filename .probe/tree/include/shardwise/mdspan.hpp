@@ -1,5 +1,0 @@
-// The library with its mdspan adapter.
-#pragma once
-
-#include "interop/mdspan.hpp"
-#include "shardwise.hpp"

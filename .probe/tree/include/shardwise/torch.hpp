@@ -1,5 +1,0 @@
-// The library with its libtorch adapter.
-#pragma once
-
-#include "interop/torch.hpp"
-#include "shardwise.hpp"

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "../comm/report.hpp"
+#include "../kernels/measure/sketch.hpp"
 #include "tensor_list.hpp"
 
 namespace shardwise::detail {

@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "../collectives/redistribute.hpp"
 #include "../math/create.hpp"
 #include "optimizer.hpp"
 

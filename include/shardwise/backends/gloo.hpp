@@ -37,7 +37,8 @@ class NumberedGlooMessages {
     for (Receive& receive : receives) receive.data = std::exchange(next, next + room);
     const auto append = [&](const void* data, std::size_t bytes) {
       std::memcpy(std::exchange(next, next + bytes), data, bytes);
-      if ((sends.back().bytes += bytes) > room) fail<MeshFailure>({"a numbered exchange is too long"});
+      sends.back().bytes += bytes;
+      if (sends.back().bytes > room) fail<MeshFailure>({"a numbered exchange is too long"});
     };
     for (const Send& send : outgoing) {
       if (sends.empty() || sends.back().peer != send.peer) {

@@ -29,10 +29,18 @@ struct Traffic {
   std::size_t largest_message = 0;
 };
 
+struct BackendFeatures {
+  bool shared_memory = true;
+  bool subgroups = true;
+};
+
 /// A user-written back end that wraps any other and counts its traffic. With it each test is compiled once.
 class TestBackend {
  public:
   using device = sw::Cpu;
+
+  /// What it passes on to the calling thread, of the members that a back end may lack.
+  static inline thread_local BackendFeatures features;
 
   static TestBackend over(sw::AnyHostBackend backend) { return TestBackend(std::move(backend)); }
 
@@ -45,10 +53,13 @@ class TestBackend {
   void run(const sw::NativeCollective& call);
   [[nodiscard]] bool allows_threads() const { return inner_.allows_threads(); }
   void abort() { inner_.abort(); }
+  std::shared_ptr<std::byte> shared_memory(std::size_t bytes) {
+    return features.shared_memory ? inner_.shared_memory(bytes) : nullptr;
+  }
 
   /// It counts its own traffic.
   std::optional<TestBackend> subgroup(std::span<const int> members) {
-    const auto group = inner_.subgroup(members);
+    const auto group = features.subgroups ? inner_.subgroup(members) : std::nullopt;
     return group ? std::optional(over(*group)) : std::nullopt;
   }
 

@@ -34,6 +34,7 @@ class AnyHostBackend {
   [[nodiscard]] std::size_t round_bytes() const { return channel_->round_bytes(); }
   [[nodiscard]] bool allows_threads() const { return channel_->allows_threads(); }
   void announce(const char* operation) { channel_->announce(operation); }
+  std::shared_ptr<std::byte> shared_memory(std::size_t bytes) { return channel_->shared_memory(bytes); }
   void abort() { channel_->abort(); }
 
   /// Nothing if the back end that it holds has no subgroups.

@@ -13,7 +13,7 @@
 
 #include "../core/bits.hpp"
 #include "launcher.hpp"
-#include "mpi_runtime.hpp"
+#include "mpi_windows.hpp"
 
 namespace shardwise {
 namespace detail {
@@ -107,6 +107,20 @@ class MpiLink {
 
   void all_gather(const void* mine, void* all, std::size_t bytes) {
     run_on_copies({.kind = Kind::all_gather, .bytes = bytes, .in = mine, .out = all}, bytes, bytes * size_);
+  }
+
+  /// MPI has no form of this that could be timed out, but the ranks have just agreed on it.
+  SHARDWISE_COLD std::shared_ptr<std::byte> shared_memory(std::size_t bytes) {
+    std::shared_ptr<std::byte> memory;
+    const auto hash_of_all = [this](std::uint64_t mine) {
+      std::vector<std::uint64_t> all(size_);
+      check_mpi(MPI_Allgather(&mine, 1, MPI_UINT64_T, all.data(), 1, MPI_UINT64_T, own_->comm), "MPI_Allgather");
+      std::uint64_t hash = 0;
+      for (const std::uint64_t number : all) hash = mix(hash, number);
+      return hash;
+    };
+    run(false, [&] { memory = MpiWindows::take(own_->comm, bytes, hash_of_all); });
+    return memory;
   }
 
  private:
@@ -289,6 +303,8 @@ class Mpi {
   void run(const NativeCollective& call) { link_->run(call); }
 
   Mpi subgroup(std::span<const int> members) { return Mpi(std::make_shared<detail::MpiLink>(*link_, members)); }
+
+  std::shared_ptr<std::byte> shared_memory(std::size_t bytes) { return link_->shared_memory(bytes); }
 
   [[nodiscard]] static bool allows_threads() {
     int level = MPI_THREAD_SINGLE;

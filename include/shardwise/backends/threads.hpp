@@ -15,6 +15,7 @@
 #include "../comm/backend.hpp"
 #include "../core/array.hpp"
 #include "../core/factory.hpp"
+#include "../core/storage.hpp"
 
 namespace shardwise {
 namespace detail {
@@ -86,7 +87,21 @@ class ThreadGroup {
     return subgroups_[index].group;
   }
 
+  /// Each rank's n-th call returns the same block. The first rank to ask allocates it.
+  SHARDWISE_COLD std::shared_ptr<std::byte> shared_memory(int rank, std::size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    const std::size_t number = ranks_[rank].shared_blocks++;
+    if (number == shared_blocks_.size()) shared_blocks_.push_back({allocate_on_host(bytes), size()});
+    SharedBlock& block = shared_blocks_[number];
+    return std::static_pointer_cast<std::byte>(--block.ranks_left > 0 ? block.memory : std::exchange(block.memory, {}));
+  }
+
  private:
+  struct SharedBlock {
+    std::shared_ptr<void> memory;
+    int ranks_left;  // that have not asked for it yet
+  };
+
   struct Subgroup {
     std::shared_ptr<ThreadGroup> group;
     std::vector<int> members;
@@ -103,6 +118,7 @@ class ThreadGroup {
     Array<char> taken;
     Array<char> received;
     std::size_t undelivered = 0;
+    std::size_t shared_blocks = 0;
     int readers = 0;
     bool gone = false;
     bool busy = false;
@@ -179,6 +195,7 @@ class ThreadGroup {
   std::mutex mutex_;
   std::vector<RankState> ranks_;
   std::vector<Subgroup> subgroups_;
+  std::vector<SharedBlock> shared_blocks_;
 };
 
 }  // namespace detail
@@ -200,6 +217,8 @@ class Threads {
     detail::broadcast_among(*this, members, &index, sizeof index);
     return {group_->subgroup(index), detail::index_among(members, rank_)};
   }
+
+  std::shared_ptr<std::byte> shared_memory(std::size_t bytes) { return group_->shared_memory(rank_, bytes); }
 
   [[nodiscard]] static bool allows_threads() { return true; }
 

@@ -61,11 +61,13 @@ class Channel {
   /// Whether a thread of ours may use one of its subgroups.
   [[nodiscard]] virtual bool allows_threads() const = 0;
   virtual void announce(const char* operation) = 0;
+  /// Collective. One block of memory that all ranks can address, or null on all of them if the back end has none.
+  virtual std::shared_ptr<std::byte> shared_memory(std::size_t bytes) = 0;
 
   /// Aborts its subgroups too.
   SHARDWISE_COLD void abort() noexcept {
     do_abort();
-    for (const Subgroup& subgroup : subgroups_) subgroup.channel->abort();
+    for_each_subgroup([](Channel& subgroup) { subgroup.abort(); });
   }
 
   /// A channel may span only some of the mesh's ranks. It numbers them from 0, in the same order.
@@ -89,9 +91,17 @@ class Channel {
   /// collective over that group. On CUDA, one for plans has its own stream.
   SHARDWISE_COLD std::shared_ptr<Channel> subgroup(const RankGroup& group, Purpose purpose = Purpose::calls) {
     if (auto known = find_subgroup(group, purpose)) return known;
+    std::shared_ptr<Channel> made = new_subgroup(group, purpose);
+    if (made) subgroups_.push_back({group.id(), purpose, made});
+    return made;
+  }
+
+  /// The same, but each call makes another communicator, which lasts only as long as the caller keeps it.
+  SHARDWISE_COLD std::shared_ptr<Channel> new_subgroup(const RankGroup& group, Purpose purpose) {
     std::shared_ptr<Channel> made;
     as_mesh_failure([&] { made = make_subgroup(members_of(group), purpose); });
-    if (made) subgroups_.push_back({group.id(), purpose, numbered(made, group)});
+    std::erase_if(all_subgroups_, [](const std::weak_ptr<Channel>& subgroup) { return subgroup.expired(); });
+    if (made) all_subgroups_.push_back(numbered(made, group));
     return made;
   }
 
@@ -107,15 +117,19 @@ class Channel {
   virtual std::shared_ptr<Channel> make_subgroup(std::span<const int> members, Purpose purpose) = 0;
 
  protected:
+  void for_each_subgroup(FunctionRef<void(Channel&)> visit) const {
+    for (const std::weak_ptr<Channel>& subgroup : all_subgroups_) {
+      if (const auto alive = subgroup.lock()) visit(*alive);
+    }
+  }
+
+ private:
   struct Subgroup {
     std::uint64_t id;
     Purpose purpose;
     std::shared_ptr<Channel> channel;
   };
 
-  [[nodiscard]] std::span<const Subgroup> subgroups() const { return subgroups_; }
-
- private:
   virtual void do_exchange(std::span<const Send> sends, std::span<const Receive> receives,
                            const ExchangeOptions& options) = 0;
   virtual void do_all_gather(const void* mine, void* all, std::size_t bytes) = 0;
@@ -155,6 +169,7 @@ class Channel {
   Array<std::byte> inbox_;
   Array<int> mesh_ranks_;  // empty if it spans them all
   std::vector<Subgroup> subgroups_;
+  std::vector<std::weak_ptr<Channel>> all_subgroups_;  // those too that `new_subgroup` made for others to keep
 };
 
 /// A channel for device memory, which only enqueues.
@@ -165,7 +180,7 @@ class CudaChannel : public Channel, public WorkStream {
   /// Waits, within the time-out, for whatever it or its subgroups have pending.
   void drain() {
     do_drain();
-    for (const Subgroup& subgroup : subgroups()) static_cast<CudaChannel&>(*subgroup.channel).drain();
+    for_each_subgroup([](Channel& subgroup) { static_cast<CudaChannel&>(subgroup).drain(); });
   }
 
   virtual int select(int gpu) = 0;

@@ -109,6 +109,11 @@ class ChannelOver : public Base {
     if constexpr (requires { backend_.announce(operation); }) backend_.announce(operation);
   }
 
+  SHARDWISE_COLD std::shared_ptr<std::byte> shared_memory([[maybe_unused]] std::size_t bytes) override {
+    if constexpr (requires { backend_.shared_memory(bytes); }) return backend_.shared_memory(bytes);
+    return nullptr;
+  }
+
   SHARDWISE_COLD std::shared_ptr<Channel> make_subgroup([[maybe_unused]] std::span<const int> members,
                                                         Channel::Purpose /*purpose*/) override {
     if constexpr (std::is_same_v<Base, Channel> && HasSubgroups<B>) {

@@ -1,7 +1,8 @@
-// The library with the training step: optimizers, the streamed norm, statistics, sharded parameters and state dicts.
+// The library with the training step: optimizers, data parallelism, statistics, sharded parameters and state dicts.
 #pragma once
 
 #include "shardwise.hpp"
+#include "train/data_parallel.hpp"
 #include "train/load_state.hpp"
 #include "train/norm_stream.hpp"
 #include "train/optimizer.hpp"
@@ -10,5 +11,6 @@
 
 #if defined(__CUDACC__)
 #include "cuda.cuh"
+#include "kernels/cuda/messages.cuh"
 #include "train/step_async.cuh"
 #endif

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "../core/view_data.hpp"
+#include "../kernels/cpu/runs.hpp"
 
 namespace shardwise::detail {
 
@@ -22,6 +23,17 @@ std::uint64_t hash_of_some_elements(const Memory& memory, std::int64_t count, co
     hash = hash * golden_ratio + bits;
   }
   return hash;
+}
+
+/// The same for a tensor on the host.
+inline std::uint64_t hash_of_some_elements(const Memory& memory, std::int64_t count, const Strides* strides) {
+  return hash_of_some_elements(memory, count, strides, [](void* to, const void* from, int size, CudaStream /*stream*/) {
+    copy_elements(static_cast<std::byte*>(to), 1, static_cast<const std::byte*>(from), 1, 1, size);
+  });
+}
+
+inline std::uint64_t hash_of_some_elements(const ViewData& view) {
+  return hash_of_some_elements(view.memory, view.count, view.strided ? &view.local : nullptr);
 }
 
 }  // namespace shardwise::detail

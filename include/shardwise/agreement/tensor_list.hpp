@@ -28,6 +28,7 @@ struct Entry {
   Position position;
   bool from_callable = false;        // by a callable, so it may be missing on some ranks
   bool was_empty_container = false;  // a container that was empty when its address was taken
+  bool is_premeasured = false;       // a data-parallel step sums its squares as it forms its elements
 
   [[nodiscard]] std::int64_t count() const { return view != nullptr ? view->count : memory.size; }
 

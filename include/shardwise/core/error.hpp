@@ -104,6 +104,12 @@ class Problems {
     lines_ += '\n';
   }
 
+  void add_all_of(const Problems& other) {
+    if (other.empty()) return;
+    lines_ += other.lines();
+    ++count_;
+  }
+
   [[nodiscard]] bool empty() const { return count_ == 0; }
 
   void clear() {

@@ -77,7 +77,7 @@ class Unmoved {
   explicit Unmoved(Pointer pointer) : pointer_(std::move(pointer)) {}
 
   [[nodiscard]] const Pointer& get() const {
-    if (!pointer_) fail({"this set, stream, optimizer or plan has been moved from"});
+    if (!pointer_) fail({"this set, stream, optimizer, DataParallel or plan has been moved from"});
     return pointer_;
   }
 

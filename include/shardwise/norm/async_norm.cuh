@@ -147,15 +147,14 @@ class AsyncNorm {
     Record* mine = scratch_.records.get() + scratch_.ranks;
     with_host(HostWork::measure,
               [&] { passes_.enqueue_measure(task_.measure, proposal, mine, false, target_.stream); });
-    if (host_work_ != nullptr || passes_.empty()) {
-      const Measurement* of_host = host_work_ != nullptr ? &scratch_.mailbox->measurement : nullptr;
-      gpu::launch(kernels_.merge,
-                  {.record = mine,
-                   .proposal = proposal,
-                   .gpu_measured = !passes_.empty(),
-                   .host_measurement = of_host,
-                   .p = task_.measure.p},
-                  1, target_.stream);
+    // A step that has premeasured gradients has none on the host.
+    const Measurement* more = task_.measure.skips_premeasured ? call_.premeasured : nullptr;
+    if (host_work_ != nullptr) more = &scratch_.mailbox->measurement;
+    if (more != nullptr || passes_.empty()) {
+      gpu::launch(
+          kernels_.merge,
+          {.record = mine, .proposal = proposal, .gpu_measured = !passes_.empty(), .more = more, .p = task_.measure.p},
+          1, target_.stream);
     }
     gpu::DecideArguments args = decide_arguments();
     args.records = gather(scratch_.records.get());

@@ -144,7 +144,7 @@ struct MergeArguments {
   Record* record = nullptr;
   Proposal proposal{};
   bool gpu_measured = false;
-  const Measurement* host_measurement = nullptr;  // may be null
+  const Measurement* more = nullptr;  // may be null
   double p = 2;
   // After the exact pass.
   ExactSum* exact = nullptr;
@@ -152,13 +152,13 @@ struct MergeArguments {
   const Decision* decision = nullptr;
 };
 
-/// Adds what the host found in offloaded gradients to what the GPU found, if it had anything to measure.
+/// Adds the sums of offloaded or premeasured gradients to what the GPU's pass found, if it had anything to measure.
 template <class = void>
 __global__ void merge_kernel(const __grid_constant__ MergeArguments args) {
   if (thread_number() != 0) return;
   if (args.record != nullptr) {
     if (!args.gpu_measured) *args.record = {args.proposal.now(), {}};
-    if (args.host_measurement != nullptr) args.record->measurement.add(*args.host_measurement, args.p);
+    if (args.more != nullptr) args.record->measurement.add(*args.more, args.p);
   } else if (args.decision->needs_exact_sum) {
     args.exact->add(*args.host_exact);
   }

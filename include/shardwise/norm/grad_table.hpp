@@ -163,8 +163,8 @@ struct GradTable : CheckedList {
     Pieces& side = entry.memory.on_cuda ? on_cuda : on_host;
     entry_state.piece = side.pieces.size();
     entry_state.on_cuda = entry.memory.on_cuda;
-    Piece& piece = side.pieces.push_back(
-        {entry.memory.data, entry.count(), side.length, -1, copy, entry.memory.type, entry_state.pending.sharing >= 0});
+    Piece& piece = side.pieces.push_back({entry.memory.data, entry.count(), side.length, -1, copy, entry.memory.type,
+                                          entry_state.pending.sharing >= 0, entry.is_premeasured});
     side.length += host_length(piece);
     has_narrow_elements |= piece.type != DType::f64;
     counts_f64 |= piece.counted() && piece.type == DType::f64;

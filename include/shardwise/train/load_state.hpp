@@ -116,6 +116,9 @@ class StateLoader {
       copy_entry(call_.state, target,
                  target.view.memory.on_cuda == source.view.memory.on_cuda ? source : moved_like(source, target));
     }
+    for (const auto& [target, source] : pairs_) {
+      if (target.after_copy) target.after_copy();
+    }
     // Last, so that a hook that throws strands no peer.
     for (const auto& [target, source] : pairs_) {
       if (target.after_load) target.after_load();
@@ -240,7 +243,7 @@ template <AnyMesh M>
         whole.storage =
             detail::allocate_for(whole.view, part.kernels.device->allocate, part.view.memory.stream, entry.on_cuda());
         whole.writable = true;
-        whole.before_use = whole.after_load = nullptr;
+        whole.before_use = whole.after_copy = whole.after_load = nullptr;
         whole.is_count = false;
         whole.older_name = nullptr;
         loader.pair(whole, part);

@@ -114,15 +114,11 @@ class NormStreamState final : public CustomPass {
 
   /// A hash of a few elements of each tensor on the host. Reading those on a GPU would take a wait.
   static std::uint64_t samples_of(const GradTable& table) {
-    const auto fetch = [](void* to, const void* from, int size, CudaStream /*stream*/) {
-      copy_elements(static_cast<std::byte*>(to), 1, static_cast<const std::byte*>(from), 1, 1, size);
-    };
     std::uint64_t sum = 0;
     for (const Entry& entry : table.list.entries) {
       if (!entry.memory.on_cuda && entry.count() > 0)
-        sum += hash_of(
-            hash_of_some_elements(entry.memory, entry.count(),
-                                  entry.view != nullptr && entry.view->strided ? &entry.view->local : nullptr, fetch));
+        sum += hash_of(hash_of_some_elements(
+            entry.memory, entry.count(), entry.view != nullptr && entry.view->strided ? &entry.view->local : nullptr));
     }
     return sum;
   }

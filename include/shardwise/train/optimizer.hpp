@@ -22,6 +22,31 @@ class AsyncSteps;
 template <class X>
 using ViewOf = decltype(as_view(std::declval<X&>()));
 
+template <class... X>
+void refuse_empty_containers(const X&... tensors) {
+  if ((is_empty_container(tensors) || ...))
+    fail({"an empty vector will have its elements at another address; size it first, or pass a std::span"});
+}
+
+/// The rules for a parameter and its gradient.
+template <class P, class G, bool ArePlacedAlike>
+constexpr bool require_pair() {
+  static_assert(ArePlacedAlike,
+                "shardwise: a parameter and its gradient differ in placement or device; "
+                "bring the gradient to the parameter's with sw::redistribute, sw::to_host or sw::to_cuda.");
+  static_assert((sizeof(typename ViewOf<G>::element_type) < 8) || (sizeof(typename ViewOf<P>::element_type) == 8),
+                "shardwise: an f64 gradient needs an f64 parameter; convert it with sw::cast.");
+  return ArePlacedAlike && require_kernels<typename ViewOf<P>::device>();
+}
+
+template <class M, class Options>
+constexpr void require_async_steps() {
+  static_assert(
+      requires { sizeof(AsyncSteps<Options>); },
+      "shardwise: an asynchronous step needs the CUDA kernels; compile this file with nvcc.");
+  require_device_route<M>();
+}
+
 }  // namespace detail
 
 /// Each rank holds the same elements of both tensors, on one device.
@@ -77,7 +102,7 @@ class Optimizer {
   /// and counts its own steps from then on. It does not communicate: the next step reports bad input on all ranks.
   template <TensorOrBuffer P, TensorOrBuffer G>
   auto add(std::string_view name, P&& parameter, G&& gradient, ParamOptions options = {}) {
-    refuse_empty_containers(name, parameter, gradient);
+    detail::note_problem_of(*core_, name, [&] { detail::refuse_empty_containers(parameter, gradient); });
     if constexpr (accepts<P, G>())
       detail::add_parameter(core_.get(), {name, options}, detail::as_view(parameter), detail::as_view(gradient));
   }
@@ -89,7 +114,7 @@ class Optimizer {
                              sizeof(typename detail::ViewOf<Copy>::element_type) == 2;
     static_assert(narrows,
                   "shardwise: a copy is a 16-bit one of f32 master weights; pass the master first and the copy last.");
-    refuse_empty_containers(name, master, gradient, copy);
+    detail::note_problem_of(*core_, name, [&] { detail::refuse_empty_containers(master, gradient, copy); });
     if constexpr (narrows && accepts<P, G>() && accepts<P, Copy>()) {
       detail::add_parameter(core_.get(), {name, options}, detail::as_view(master), detail::as_view(gradient),
                             detail::as_view(copy));
@@ -99,15 +124,18 @@ class Optimizer {
   /// Takes one step, and returns the norm, the scale and whether the step was skipped. It reads the gradients once for
   /// their norm, and then unscales, clips and updates in one pass; the gradients are not scaled in memory. Collective.
   /// All ranks skip together, or throw `Error` together with nothing changed.
-  StepResult step(const StepOptions& options = {}) { return core_->step(options, nullptr); }
+  StepResult step(const StepOptions& options = {}) { return unwrapped().step(options, nullptr); }
 
   /// The same, with the norm that `stream` has summed. It must have been fed exactly this optimizer's gradients.
-  StepResult step(const StepOptions& options, NormStream<M>& stream) { return core_->step(options, &state_of(stream)); }
+  StepResult step(const StepOptions& options, NormStream<M>& stream) {
+    return unwrapped().step(options, &state_of(stream));
+  }
 
   /// Enqueues `step`, with the same bits, for parameters that are all on the GPU, and leaves the result in `out`. It
   /// never waits, allocates only the first time, and can be captured in a CUDA graph. It publishes the options as they
   /// are now. Collective. An error suppresses the step on all ranks, and is thrown by `out.get()`.
   void step_async(DeviceStepResult& out, const StepOptions& options = {}) {
+    unwrapped();
     on_device("step_async", [&](auto& steps) { steps.enqueue(out, options); });
   }
 
@@ -156,33 +184,29 @@ class Optimizer {
  private:
   template <class, class, class>
   friend class ShardedParams;
+  template <class, class, class...>
+  friend class DataParallel;
 
   void set(std::string_view name, bool detail::TrainedParameter::* reason, bool value) {
     core_->require_no_device_part("a parameter cannot sit out, or be frozen or unfrozen,");
     core_->parameters.set(core_->parameters.named(name), reason, value);
   }
 
-  template <class... X>
-  void refuse_empty_containers(std::string_view name, const X&... tensors) {
-    if (!(detail::is_empty_container(tensors) || ...)) return;
-    core_->problems.add(
-        {"the parameter \"", name,
-         "\": an empty vector will have its elements at another address; size it first, or pass a std::span"});
-  }
-
   template <class P, class G>
   static constexpr bool accepts() {
     if constexpr (detail::require_gradients<detail::Use::write, P, G>() && detail::require_reduced<P, G>()) {
       detail::require_reachable<M, P, G>();
-      static_assert(PlacedAlike<P, G>,
-                    "shardwise: a parameter and its gradient differ in placement or device; "
-                    "bring the gradient to the parameter's with sw::redistribute, sw::to_host or sw::to_cuda.");
-      static_assert((sizeof(typename detail::ViewOf<G>::element_type) < 8) ||
-                        (sizeof(typename detail::ViewOf<P>::element_type) == 8),
-                    "shardwise: an f64 gradient needs an f64 parameter; convert it with sw::cast.");
-      return PlacedAlike<P, G> && detail::require_kernels<typename detail::ViewOf<P>::device>();
+      return detail::require_pair<P, G, PlacedAlike<P, G>>();
     }
     return false;
+  }
+
+  detail::OptimizerCore& unwrapped() {
+    if (core_->is_wrapped)
+      detail::fail(
+          {"step: a DataParallel has wrapped this optimizer, and its gradients are not summed yet; call that object's "
+           "step"});
+    return *core_;
   }
 
   void require_loss_scale(const char* operation) const {
@@ -193,10 +217,7 @@ class Optimizer {
   /// Runs `use` on the optimizer's part on the device, which the first call makes.
   template <class Use>
   auto on_device(const char* operation, Use use) {
-    static_assert(
-        requires { sizeof(detail::AsyncSteps<Options>); },
-        "shardwise: an asynchronous step needs the CUDA kernels; compile this file with nvcc.");
-    detail::require_device_route<M>();
+    detail::require_async_steps<M, Options>();
     return core_->mesh->run(operation, [&] { return use(detail::AsyncSteps<Options>::of(*core_)); });
   }
 

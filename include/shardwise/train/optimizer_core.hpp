@@ -37,6 +37,16 @@ class DeviceSteps {
   virtual Problems on_result_taken(bool failed) = 0;
 };
 
+/// What a `DataParallel` adds to the step of the optimizer that it wraps.
+struct WrappedStep {
+  Problems problems{};
+  /// If not null, the squares of the premeasured gradients of clip group 0.
+  const Measurement* premeasured = nullptr;
+  /// Comes after the update, or on the host does the update of its own parameters. `gathers` is false if the host knows
+  /// that the step is skipped, and `skipped` is null or says so on the device.
+  FunctionRef<void(bool gathers, const bool* skipped)> finish{};
+};
+
 struct ClipGroup {
   std::unique_ptr<GradSetState> gradients;
   double max_norm = 0;
@@ -79,6 +89,7 @@ class OptimizerCore {
   /// Whether `progress` has the loss scale, and not each step's options.
   bool owns_loss_scale = false;
   bool uses_all_cores = false;
+  bool is_wrapped = false;  // by a `DataParallel`
   /// What was wrong with the parameters that were added. `add` cannot throw, since only one rank might.
   Problems problems;
   void (*order_streams)(CudaStream, CudaStream) = nullptr;
@@ -96,8 +107,8 @@ class OptimizerCore {
   }
 
   /// Views are in the order of `UpdateOperands`. The gradient has just been added to its clip group.
-  void add(std::string_view name, std::span<const ViewData* const> views, const BatchKey& key,
-           std::shared_ptr<ManagedGradient> managed) {
+  TrainedParameter& add(std::string_view name, std::span<const ViewData* const> views, const BatchKey& key,
+                        std::shared_ptr<ManagedGradient> managed) {
     // Stages may have their own names for a tied parameter, and must still round it alike.
     const ParameterPiece piece(views, views[0]->is_tied() ? 0 : hash_of_text(name));
     const int place = clip_groups[key.clip_group].gradients->fixed.entries.size() - 1;
@@ -112,10 +123,8 @@ class OptimizerCore {
       if (parameters.changed()) push();  // so that a replay fails
     };
     if (!views[0]->absent) add_count(text({name, ".step"}), parameter.steps, bring_up_to_date, take_count, "step");
-    for (int i = 0; i < UpdatePiece::may_be_strided; ++i) {
-      if (views[i] != nullptr) written.add(*views[i], i);
-    }
     replicas.note_new_parameter();
+    return parameter;
   }
 
   void require_no_device_part(const char* what) const {
@@ -125,6 +134,12 @@ class OptimizerCore {
 
   void pull() const {
     if (on_device) on_device->pull();
+  }
+
+  /// Waits for the steps so far, within the mesh's time-out.
+  void await_gpu() const {
+    pull();
+    if (!mesh->has_ended()) mesh->run("step", [this] { mesh->await_cuda(); });
   }
 
   void push() const {
@@ -211,7 +226,7 @@ class OptimizerCore {
     return shared_;
   }
 
-  StepResult step(const StepOptions& options, NormStreamState* norm_stream) {
+  StepResult step(const StepOptions& options, NormStreamState* norm_stream, const WrappedStep* wrapped = nullptr) {
     return mesh->run("step", [&] {
       const IeeeMode ieee;
       pull();
@@ -221,10 +236,12 @@ class OptimizerCore {
       check_tensors(step_problems_);
       check_groups(step_problems_);
       check_scaler(step_problems_, progress.scaler);
-      StepResult result = measure(options, norm_stream);
+      if (wrapped != nullptr) step_problems_.add_all_of(wrapped->problems);
+      StepResult result = measure(options, norm_stream, wrapped != nullptr ? wrapped->premeasured : nullptr);
       for (int i = 0; !result.skipped && i < records_.size(); ++i)
         clip_groups[i].broadcast.run_if_unequal(*mesh, clip_groups[i].gradients->table, records_[i]);
       update(options, result.skipped);
+      if (wrapped != nullptr) wrapped->finish(!result.skipped, nullptr);
       result.saturated = parameters.take_saturated();
       managed_.end_step();
       parameters.end_step();
@@ -234,11 +251,11 @@ class OptimizerCore {
     });
   }
 
- private:
   [[nodiscard]] Cores cores() const {
     return uses_all_cores && mesh->cores.chosen == 0 ? Cores{mesh->cores.share, mesh->cores.share} : mesh->cores;
   }
 
+ private:
   void attach(GradSetState& set) const {
     set.mesh = mesh;
     set.grid = grid;
@@ -271,7 +288,7 @@ class OptimizerCore {
       found.add({"the optimizer has a loss scale from set_loss_scale, so leave loss_scale out of the options"});
   }
 
-  StepResult measure(const StepOptions& options, NormStreamState* norm_stream) {
+  StepResult measure(const StepOptions& options, NormStreamState* norm_stream, const Measurement* premeasured) {
     NormOptions norm =
         norm_stream != nullptr ? merged_options(options.norm, norm_stream->options, step_problems_) : options.norm;
     if (norm_stream != nullptr) check_one_loss_scale(norm_stream->options, step_problems_);
@@ -285,6 +302,7 @@ class OptimizerCore {
     for (int i = 0; i < count; ++i) {
       NormCall call = norm_call(i, options, norm, true);
       call.hashes_copies = true;
+      if (i == 0) call.premeasured = premeasured;
       const std::span<const SharedValue> shared = shared_options(i);
       GradTable* table = &clip_groups[i].gradients->current();
       table->host.prepare(table->on_host.list(), cores());
@@ -317,8 +335,7 @@ class OptimizerCore {
     for (UpdateBatch& batch : parameters.batches) {
       batch.settings = settings_of(batch.key.group, progress.steps - batch.key.missed_steps + 1);
       batch.settings.set_scale(results[batch.key.clip_group].scale);
-      batch.settings.zeroes_gradients = options.zero_grads || batch.key.clears_gradients;
-      batch.settings.skips = skipped || batch.key.is_idle;
+      batch.key.traits.complete(batch.settings, options.zero_grads, skipped);
     }
     run_batches(parameters.batches, cores(), written.streams, order_streams);
   }

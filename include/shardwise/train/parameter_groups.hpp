@@ -65,6 +65,20 @@ struct NewParameter {
   ParamOptions options;
   Storage (*allocate_state)(std::size_t, CudaStream) = nullptr;  // null for the device's own allocator
   std::shared_ptr<ManagedGradient> managed{};                    // null unless a `ShardedParams` owns the gradient
+
+  // Only a `DataParallel` sets the rest.
+
+  /// The trainer's whole tensors, of which the optimizer is given a shard and the sums.
+  struct {
+    const ViewData* weights = nullptr;
+    const ViewData* gradient = nullptr;
+    bool is_premeasured = false;
+  } shard_of{};
+  /// The GPU reads and writes the state in host memory, which is where the state dict shows it.
+  bool state_is_pinned = false;
+  /// For the parameter's entry in the state dict.
+  std::function<void()> before_use{};
+  std::function<void()> after_copy{};
 };
 
 inline void check_new_parameter(const OptimizerCore& core, std::size_t groups, ParamOptions options, bool lacks_copy) {
@@ -89,64 +103,113 @@ auto allocate_state(OptimizerCore& core, const NewParameter& added, const P& par
   return Factory::make<View<State, P::dims, Device, typename P::layout>>(std::move(state));
 }
 
+/// An entry whose load makes the optimizer compare the replicas again. `is_own` says whether the optimizer allocated
+/// it.
+template <class X>
+StateData state_entry(const std::shared_ptr<OptimizerCore>& core, const NewParameter& added, std::string_view name,
+                      const X& tensor, bool is_own, std::function<void()> before_use = {}) {
+  using T = typename X::element_type;
+  const std::weak_ptr weak(core);
+  StateData entry(name, tensor);
+  entry.before_use = before_use;
+  if constexpr (std::is_same_v<typename X::device, Cuda>) {
+    if (is_own && added.state_is_pinned) {
+      ViewData on_host = data_of(tensor);
+      CudaStream stream = std::exchange(on_host.memory.stream, nullptr);
+      on_host.memory.on_cuda = false;
+      entry = StateData(name, Factory::make<View<T, X::dims, Cpu, typename X::layout>>(on_host));
+      entry.before_use = [=] {
+        if (const auto alive = weak.lock()) alive->await_gpu();
+        if (before_use) before_use();
+        Local<typename X::device>::wait(stream);
+      };
+    }
+  }
+  entry.after_load = [weak] {
+    if (const auto alive = weak.lock()) alive->replicas.note_load();
+  };
+  return entry;
+}
+
 template <UpdateRule Rule, class P, class G, class... Copy>
-void add_with_rule(const std::shared_ptr<OptimizerCore>& core, const NewParameter& added, const P& parameter,
-                   const G& gradient, const Copy&... copy) {
+TrainedParameter& add_with_rule(const std::shared_ptr<OptimizerCore>& core, const NewParameter& added,
+                                const P& parameter, const G& gradient, const Copy&... copy) {
   static_assert(((Copy::dims == P::dims) && ...),
                 "shardwise: a copy has its master's dimensions; make both views with one shape.");
   using Device = typename P::device;
   using Kind = UpdateKind<Rule, NumberOf<P>, NumberOf<G>, FirstKnown<NumberOf<Copy>..., void>>;
   ParameterViews views(added.name, data_of(parameter), data_of(gradient), &data_of(copy)...);
+  const bool is_shard = added.shard_of.weights != nullptr;
+  const bool has_own_master = is_shard && sizeof...(Copy) > 0;
 
-  // A load may make the replicas unequal, and leaves the 16-bit copy stale.
-  const auto note_load = [weak = std::weak_ptr(core)] {
-    if (const auto alive = weak.lock()) alive->replicas.note_load();
-  };
-  core->state.add(added.name, parameter, [=] {
-    note_load();
-    (assign(copy, parameter), ...);
-  });
-  core->replicas.parameters.add(added.name, parameter);
+  StateData entry = state_entry(core, added, added.name, parameter, has_own_master, added.before_use);
+  entry.after_copy = added.after_copy;
+  core->state.add(Factory::make<StateEntry>(std::move(entry)));
+  if (has_own_master) core->replicas.state.add(added.name, parameter);
+  // The trainer's weights are the 16-bit copy where the optimizer has a master of its own.
+  using Weights = FirstKnown<Copy..., P>;
+  if (is_shard) {
+    const auto whole = Factory::make<Weights>(*added.shard_of.weights);
+    core->replicas.parameters.add(added.name, whole);
+  } else {
+    core->replicas.parameters.add(added.name, parameter);
+  }
 
   constexpr const char* suffixes[] = {Rule == UpdateRule::adamw ? ".exp_avg" : ".momentum_buffer", ".exp_avg_sq"};
   for (int i = 0; i < Kind::states; ++i) {
     const auto state = allocate_state<typename Kind::State>(*core, added, parameter);
     const std::string name = text({added.name, suffixes[i]});
-    core->state.add(name, state, note_load);
+    core->state.add(Factory::make<StateEntry>(state_entry(core, added, name, state, true)));
     core->replicas.state.add(name, state);
     views.set(UpdateOperands::first + i, data_of(state));
   }
 
   if constexpr (std::is_same_v<Device, Cuda>) core->order_streams = Local<Device>::order;
-  core->clip_groups[added.options.clip_group].gradients->add(added.name, gradient);
+  GradSetState& gradients = *core->clip_groups[added.options.clip_group].gradients;
+  gradients.add(added.name, gradient);
+  gradients.fixed.entries.back().is_premeasured = added.shard_of.is_premeasured;
+  const ViewData* wholes[] = {added.shard_of.weights, added.shard_of.gradient};
+  core->written.add(is_shard ? std::span(wholes) : views.all().first(UpdatePiece::may_be_strided));
   const BatchKey key{.group = added.options.group,
                      .clip_group = added.options.clip_group,
                      .kernels = UpdateKernels::of<Device, Kind>(),
                      .stream = data_of(parameter).memory.stream,
-                     .clears_gradients = added.managed != nullptr};
-  core->add(added.name, views.all(), key, added.managed);
+                     .traits = {.clears_gradients = added.managed != nullptr, .is_data_parallel = is_shard}};
+  return core->add(added.name, views.all(), key, added.managed);
 }
 
-/// `rest` is the gradient, and then the 16-bit copy if there is one. What is wrong is kept for the next step, since an
-/// error here would reach only this rank.
+/// `rest` is the gradient, and then the 16-bit copy if there is one. Throws if the parameter cannot be added.
 template <class Options, class P, class... Rest>
-void add_parameter(const std::shared_ptr<CoreWithOptions<Options>>& core, const NewParameter& added, const P& parameter,
-                   const Rest&... rest) {
+TrainedParameter& add_checked_parameter(const std::shared_ptr<CoreWithOptions<Options>>& core,
+                                        const NewParameter& added, const P& parameter, const Rest&... rest) {
   const int group = added.options.group;
   const bool lacks_copy = sizeof...(Rest) == 1 && data_of(parameter).copy_is_stale != nullptr;
-  try {
-    check_new_parameter(*core, core->groups.size(), added.options, lacks_copy);
-    if constexpr (std::is_same_v<Options, AdamWOptions>) {
-      add_with_rule<UpdateRule::adamw>(core, added, parameter, rest...);
-    } else if (core->groups[group].momentum != 0) {
-      add_with_rule<UpdateRule::sgd_with_momentum>(core, added, parameter, rest...);
-    } else {
-      if (std::ranges::count(core->stateless_groups, group) == 0) core->stateless_groups.push_back(group);
-      add_with_rule<UpdateRule::sgd>(core, added, parameter, rest...);
-    }
-  } catch (const std::exception& error) {
-    core->problems.add({"the parameter \"", added.name, "\": ", reason_of(error)});
+  check_new_parameter(*core, core->groups.size(), added.options, lacks_copy);
+  if constexpr (std::is_same_v<Options, AdamWOptions>) {
+    return add_with_rule<UpdateRule::adamw>(core, added, parameter, rest...);
+  } else {
+    if (core->groups[group].momentum != 0)
+      return add_with_rule<UpdateRule::sgd_with_momentum>(core, added, parameter, rest...);
+    if (std::ranges::count(core->stateless_groups, group) == 0) core->stateless_groups.push_back(group);
+    return add_with_rule<UpdateRule::sgd>(core, added, parameter, rest...);
   }
+}
+
+/// What `add` throws is kept for the next step, since an error now would reach only this rank.
+inline void note_problem_of(OptimizerCore& core, std::string_view name, FunctionRef<void()> add) {
+  try {
+    add();
+  } catch (const std::exception& error) {
+    core.problems.add({"the parameter \"", name, "\": ", reason_of(error)});
+  }
+}
+
+template <class Options, class P, class G, class... Copy>
+void add_parameter(const std::shared_ptr<CoreWithOptions<Options>>& core, NewParameter added, const P& parameter,
+                   const G& gradient, const Copy&... copy) {
+  // A load leaves the 16-bit copy stale.
+  if constexpr (sizeof...(Copy) > 0) added.after_copy = [=] { (assign(copy, parameter), ...); };
+  note_problem_of(*core, added.name, [&] { add_checked_parameter(core, added, parameter, gradient, copy...); });
 }
 
 }  // namespace detail

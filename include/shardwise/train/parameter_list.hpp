@@ -33,6 +33,8 @@ struct TrainedParameter {
   bool unused = false;    // in this step, it is managed and has no gradient
   /// Whether it is in a batch that is updated. It has then taken all of the optimizer's steps but `key.missed_steps`.
   bool batched = false;
+  int batch = -1;
+  int place_in_batch = -1;
   double missed_when_batched = 0;
   /// Its count of steps while it is in no such batch, and the state dict's entry for that count.
   double steps = 0;
@@ -68,6 +70,7 @@ class ParameterList {
 
   /// Sets one of a parameter's reasons not to take part.
   void set(TrainedParameter& parameter, bool TrainedParameter::* reason, bool value) {
+    freezes_ += reason == &TrainedParameter::frozen && parameter.frozen != value ? 1 : 0;
     parameter.*reason = value;
     if (reason == &TrainedParameter::frozen) parameter.update_claim();
     changed_ |= parameter.batched != parameter.takes_part();
@@ -84,6 +87,14 @@ class ParameterList {
   /// Whether the batches are out of date.
   [[nodiscard]] bool changed() const { return changed_; }
   [[nodiscard]] bool any_sits_out() const { return any_sits_out_; }
+
+  /// How often a parameter has been frozen or unfrozen.
+  [[nodiscard]] int freezes() const { return freezes_; }
+
+  /// Updates some of a parameter's elements under its batch's settings, if it takes part.
+  void update_on_host(const TrainedParameter& parameter, std::int64_t first, std::int64_t count) const {
+    if (parameter.batched) batches[parameter.batch].run_elements(parameter.place_in_batch, first, first + count);
+  }
 
   /// Looks again, since a change may have been undone.
   SHARDWISE_COLD bool differs_from_batches() {
@@ -103,11 +114,13 @@ class ParameterList {
       parameter.missed_when_batched = parameter.key.missed_steps;
       if (!parameter.batched && parameter.managed) continue;
       BatchKey key = parameter.key;
-      key.is_idle = !parameter.batched;
-      if (key.is_idle) key.missed_steps = 0;
+      key.traits.is_idle = !parameter.batched;
+      if (key.traits.is_idle) key.missed_steps = 0;
       UpdateBatch* batch = nullptr;
       for (UpdateBatch& known : batches) batch = known.key == key ? &known : batch;
-      (batch != nullptr ? *batch : batches.emplace_back(key)).add(parameter.piece);
+      if (batch == nullptr) batch = &batches.emplace_back(key);
+      parameter.batch = static_cast<int>(batch - batches.data());
+      parameter.place_in_batch = batch->add(parameter.piece);
     }
     changed_ = false;
   }
@@ -127,6 +140,7 @@ class ParameterList {
   std::map<std::string, std::size_t, std::less<>> by_name_;
   bool changed_ = false;
   bool any_sits_out_ = false;
+  int freezes_ = 0;
 };
 
 }  // namespace shardwise::detail

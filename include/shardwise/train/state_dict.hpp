@@ -47,6 +47,8 @@ struct StateData {
   void (*copy_with_host)(void*, const void*, std::size_t, CudaStream);
   bool writable;
   std::function<void()> before_use;  // brings the elements up to date
+  /// The library's own, which may communicate. All of them run before any `after_load`.
+  std::function<void()> after_copy;
   std::function<void()> after_load;
   bool is_count = false;  // of steps, so only a whole number may be loaded into it
   /// If a source lacks all entries that have this, they are loaded from the entry of this name.

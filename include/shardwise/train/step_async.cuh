@@ -70,8 +70,7 @@ class AsyncSteps final : public DeviceSteps {
       staged_plans_.get()[i] = {.group = batch.key.group,
                                 .clip_group = batch.key.clip_group,
                                 .missed_steps = batch.key.missed_steps,
-                                .clears_gradients = batch.key.clears_gradients,
-                                .is_idle = batch.key.is_idle};
+                                .traits = batch.key.traits};
       has_host_parameters_ |= batch.on_host() && batch.bytes() > 0;
     }
     streams_.set(core.written.streams);
@@ -85,7 +84,7 @@ class AsyncSteps final : public DeviceSteps {
     publish(true, true);
   }
 
-  void enqueue(DeviceStepResult& out, const StepOptions& options) {
+  void enqueue(DeviceStepResult& out, const StepOptions& options, const WrappedStep* wrapped = nullptr) {
     const OnGpu on(gpu_);
     const bool capturing = streams_.capturing();
     cudaStream_t stream = streams_.work();
@@ -95,6 +94,7 @@ class AsyncSteps final : public DeviceSteps {
     Problems problems;
     core_.check_step(options, problems);
     core_.begin_async_step(problems);
+    if (wrapped != nullptr) problems.add_all_of(wrapped->problems);
     if (has_host_parameters_)
       problems.add({"some parameters are on the host, and step_async updates only those on the GPU; use step"});
     if (core_.clip_groups.size() != static_cast<std::size_t>(clip_groups_))
@@ -105,7 +105,9 @@ class AsyncSteps final : public DeviceSteps {
     streams_.join(capturing);
     if (capturing || published_on_side_)
       SHARDWISE_CUDA(cudaStreamWaitEvent, stream, published_.get(), capturing ? cudaEventWaitExternal : 0);
-    for (int i = 0; i < clip_groups_; ++i) enqueue_norm(i, options, {stream, capturing}, problems, result);
+    for (int i = 0; i < clip_groups_; ++i)
+      enqueue_norm(i, options, {stream, capturing}, problems, result,
+                   wrapped != nullptr && i == 0 ? wrapped->premeasured : nullptr);
     gpu::launch(gpu::plan_kernel<Options>,
                 {.state = state_.get(),
                  .copy_for_host = progress_for_host_.get(),
@@ -127,6 +129,7 @@ class AsyncSteps final : public DeviceSteps {
                                         problems.empty());
     }
     for (int i = 0; i < batch_count_; ++i) core_.parameters.batches[i].enqueue(&plans_.get()[i].settings, stream);
+    if (wrapped != nullptr && wrapped->finish) wrapped->finish(true, out.device_skipped());
     result.mark_finished();
     streams_.release(capturing);
   }
@@ -262,8 +265,9 @@ class AsyncSteps final : public DeviceSteps {
   }
 
   void enqueue_norm(int clip_group, const StepOptions& options, AsyncNorm::Target target, Problems problems,
-                    AsyncResult& result) {
+                    AsyncResult& result, const Measurement* premeasured) {
     NormCall call = core_.norm_call(clip_group, options, options.norm, false);
+    call.premeasured = premeasured;
     call.operation = "step_async";
     call.options.loss_scale = 1;  // the live one replaces it
     target.decision = decisions_.get() + clip_group;

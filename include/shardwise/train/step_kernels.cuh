@@ -57,8 +57,7 @@ struct BatchPlan {
   int group;
   int clip_group;
   double missed_steps;
-  bool clears_gradients;
-  bool is_idle;
+  BatchTraits traits;
   UpdateSettings settings{};
 };
 
@@ -89,7 +88,7 @@ __device__ inline bool has_false_replicas(const Record* totals, int clip_groups)
 
 /// One block decides whether the step is taken, and writes the settings of its updates.
 template <class Options>
-__global__ void __launch_bounds__(block_threads) plan_kernel(const __grid_constant__ PlanArguments<Options> args) {
+__global__ void __launch_bounds__(block_threads, 1) plan_kernel(const __grid_constant__ PlanArguments<Options> args) {
   Decision decision = args.decisions[0];
   bool skipped = false;
 #pragma unroll 1
@@ -111,8 +110,8 @@ __global__ void __launch_bounds__(block_threads) plan_kernel(const __grid_consta
     UpdateSettings settings =
         settings_for(args.groups[batch.group], args.state->progress.steps - batch.missed_steps + 1);
     settings.set_scale(args.decisions[batch.clip_group].scale);
-    settings.zeroes_gradients = (args.zeroes_gradients || batch.clears_gradients) && !failed;
-    settings.skips = skipped || batch.is_idle;
+    batch.traits.complete(settings, args.zeroes_gradients, skipped);
+    settings.zeroes_gradients &= !failed;
     batch.settings = settings;
   }
   __syncthreads();  // the count of steps is about to change

@@ -125,9 +125,8 @@ struct BatchKey {
   int clip_group;
   UpdateKernels kernels;
   CudaStream stream;
-  bool clears_gradients;    // whatever the step's options say
+  BatchTraits traits;
   double missed_steps = 0;  // of the optimizer's
-  bool is_idle = false;     // they are frozen or sit out, so at most their gradients are zeroed
 
   bool operator==(const BatchKey&) const = default;
 };
@@ -141,16 +140,21 @@ class UpdateBatch {
 
   [[nodiscard]] bool on_host() const { return key.kernels.on_host != nullptr; }
 
-  [[nodiscard]] bool has_work() const { return !settings.skips || settings.zeroes_gradients; }
+  /// For `run_batches`. A `DataParallel` updates its parameters on the host itself, part by part as it sends them.
+  [[nodiscard]] bool has_work() const {
+    return (!settings.skips || settings.zeroes_gradients) && !(on_host() && key.traits.is_data_parallel);
+  }
 
-  void add(const ParameterPiece& parameter) {
-    if (parameter.piece.count == 0) return;
+  /// Returns the parameter's place in the batch, or -1 if it is empty.
+  int add(const ParameterPiece& parameter) {
+    if (parameter.piece.count == 0) return -1;
     UpdatePiece& piece = pieces_.push_back(parameter.piece);
     piece.start = tiles_;
     for (int& index : piece.strides) {
       if (index >= 0) strides_.push_back(parameter.strides[std::exchange(index, strides_.size())]);
     }
     tiles_ += ceil_div(piece.count, UpdatePiece::tile);
+    return pieces_.size() - 1;
   }
 
   /// Does all that can fail before a step writes anything. It does not wait for the GPU.
@@ -201,16 +205,22 @@ class UpdateBatch {
     const std::int64_t last = tiles_ * (worker + 1) / workers;
     for (int index = index_at(pieces_.data(), pieces_.size(), tile); tile < last; ++index) {
       const UpdatePiece& piece = pieces_[index];
-      const std::int64_t end = smaller(piece.count, (last - piece.start) * UpdatePiece::tile);
-      // Rounding goes by an element's index in the whole tensor, so a run ends where those indices jump.
-      const int in_whole = piece.strides[UpdatePiece::in_whole_tensor];
-      const std::int64_t run = in_whole >= 0 ? strides_[in_whole].run() : piece.count;
-      for (std::int64_t begin = (tile - piece.start) * UpdatePiece::tile, next = 0; begin < end; begin = next) {
-        next = smaller(end, begin - begin % run + run);
-        run_range(piece, begin, next,
-                  piece.operands.counter + (in_whole >= 0 ? strides_[in_whole].offset_of(begin) : begin));
-      }
+      run_elements(index, (tile - piece.start) * UpdatePiece::tile,
+                   smaller(piece.count, (last - piece.start) * UpdatePiece::tile));
       tile = piece.start + ceil_div(piece.count, UpdatePiece::tile);
+    }
+  }
+
+  /// Updates the elements [begin, end) of one parameter on the host.
+  void run_elements(int index, std::int64_t begin, std::int64_t end) const {
+    const UpdatePiece& piece = pieces_[index];
+    // Rounding goes by an element's index in the whole tensor, so a run ends where those indices jump.
+    const int in_whole = piece.strides[UpdatePiece::in_whole_tensor];
+    const std::int64_t run = in_whole >= 0 ? strides_[in_whole].run() : piece.count;
+    for (std::int64_t next = 0; begin < end; begin = next) {
+      next = smaller(end, begin - begin % run + run);
+      run_range(piece, begin, next,
+                piece.operands.counter + (in_whole >= 0 ? strides_[in_whole].offset_of(begin) : begin));
     }
   }
 

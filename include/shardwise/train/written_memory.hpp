@@ -15,8 +15,12 @@ class WrittenMemory {
   /// The streams of the CUDA tensors, once `check` has run.
   Array<CudaStream> streams;
 
-  void add(const ViewData& view, int argument) {
-    list_.add({view.memory, list_.keep(view), {.argument = argument, .is_gradient = false}});
+  /// One parameter's tensors. Some may be null.
+  void add(std::span<const ViewData* const> views) {
+    for (int i = 0; i < static_cast<int>(views.size()); ++i) {
+      if (views[i] != nullptr)
+        list_.add({views[i]->memory, list_.keep(*views[i]), {.argument = i, .is_gradient = false}});
+    }
     checked_ = false;
   }
 
@@ -45,7 +49,7 @@ class WrittenMemory {
     });
     checked_ = all.problems.empty();
     streams = std::move(all.streams);
-    if (!checked_) found = all.problems;
+    found.add_all_of(all.problems);
   }
 
   TensorList list_;

@@ -26,13 +26,30 @@ struct UpdateSettings {
   bool rounds_stochastically = true;
   std::uint32_t rounding_key = 0;  // from the seed and the step
   bool zeroes_gradients = false;
-  bool skips = false;  // leaves parameters and state alone, but may still zero the gradients
+  bool follows_copy = false;  // the trainer may have written the 16-bit copy, which then replaces the master
+  bool skips = false;         // leaves parameters and state alone, but may still zero the gradients
 
   /// Splits the clip's scale, which may be too small for a float.
   SHARDWISE_HD void set_scale(double value) {
     scale[0] = value < 0x1p-100 ? 0x1p-100 : 1;
     scale[1] = value / scale[0];
   }
+};
+
+/// What a batch of parameters adds to the settings of its group.
+struct BatchTraits {
+  bool clears_gradients = false;  // whatever the step's options say
+  /// Their gradients are sums that the next round overwrites, and their 16-bit copies are the trainer's weights.
+  bool is_data_parallel = false;
+  bool is_idle = false;  // they are frozen or sit out, so at most their gradients are zeroed
+
+  SHARDWISE_HD void complete(UpdateSettings& settings, bool zero_grads, bool skipped) const {
+    settings.zeroes_gradients = (zero_grads || clears_gradients) && !is_data_parallel;
+    settings.follows_copy = is_data_parallel;
+    settings.skips = skipped || is_idle;
+  }
+
+  bool operator==(const BatchTraits&) const = default;
 };
 
 /// The rule, and the types of the parameter, its gradient, and its 16-bit copy or void.

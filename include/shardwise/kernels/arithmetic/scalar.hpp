@@ -185,6 +185,9 @@ SHARDWISE_HD V square_root(V value) {
   }
 }
 
+SHARDWISE_HD inline std::uint16_t narrow_f16(IeeeFloat value) { return from_float<f16>(value.value); }
+SHARDWISE_HD inline IeeeFloat widen_f16(std::uint16_t bits) { return {to_float<f16>(bits)}; }
+
 // On the host the memory may hold another library's 16-bit type. On the device, copying would go byte by byte.
 template <class V>
 SHARDWISE_HD V load(const void* from) {

@@ -8,6 +8,25 @@ template <class V>
   return opaque(a + b);
 }
 
+/// A gradient's sum starts from `earlier` and takes the ranks' terms one by one, so that it does not depend on how many
+/// of them make a round. An average takes a round's terms by themselves, and adds their quotient.
+template <class V>
+struct RoundSum {
+  V earlier;
+  V total;
+
+  SHARDWISE_KERNEL void start(V from, bool averages) {
+    earlier = from;
+    total = opaque(averages ? V{} : from);
+  }
+
+  SHARDWISE_KERNEL void add(V term) { total = rounded_sum(total, term); }
+
+  [[nodiscard]] SHARDWISE_KERNEL V result(V divisor, bool averages) const {
+    return averages ? rounded_sum(earlier, rounded_quotient(total, opaque(divisor))) : total;
+  }
+};
+
 /// 32 random bits for each counter. The key is drawn anew for each step, which alone makes each element's bits uniform
 /// and independent of its earlier ones. Multiples of the golden ratio then spread them evenly over the elements.
 SHARDWISE_KERNEL Uints rounding_noise(Uints counters, std::uint32_t key) { return counters * golden_ratio_32 + key; }
@@ -48,6 +67,18 @@ SHARDWISE_KERNEL BitsOf<T> saturated(BitsOf<T> bits, bool& changed) {
   return infinite ? bits - 1 : bits;
 }
 
+/// The master weight, if `copy` is what a step or a load would store for it in the 16-bit type `T`. Otherwise the
+/// trainer has written the copy, and that is returned.
+template <class T>
+[[gnu::always_inline]] SHARDWISE_KERNEL Floats master_unless_rewritten(Floats master, Floats copy) {
+  const auto bits = as<Uints>(master);
+  const Uints nearest = std::is_same_v<T, f16> ? as<Uints>(widen_f16(narrow_f16(master)))
+                                               : (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+  constexpr std::uint32_t largest = std::is_same_v<T, f16> ? 0x477fe000 : 0x7f7f0000;
+  const Uints saturated = (nearest & 0x7fffffff) == 0x7f800000 ? (bits & 0x80000000) | largest : nearest;
+  return ((as<Uints>(copy) == nearest) | (as<Uints>(copy) == saturated)) != 0 ? master : copy;
+}
+
 template <class V>
 struct ParamAndState {
   V param;
@@ -70,6 +101,7 @@ struct Updater {
   V scale[2], rate, decay, first_kept, first_added, second_kept, second_added, second_correction, eps;
   bool nesterov;
   bool rounds_stochastically;
+  bool follows_copy;
   std::uint32_t rounding_key;
 
   SHARDWISE_KERNEL explicit Updater(const UpdateSettings& s)
@@ -84,6 +116,7 @@ struct Updater {
         eps(splat_variable<V>(s.eps)),
         nesterov(s.nesterov),
         rounds_stochastically(s.rounds_stochastically),
+        follows_copy(s.follows_copy),
         rounding_key(s.rounding_key) {}
 
   /// The first half of one element's update, from its old values and its gradient.

@@ -11,6 +11,7 @@
 #include "formulas.inl"
 #include "../arithmetic/update.inl"
 #include "training.inl"
+#include "messages.inl"
 // clang-format on
 
 template <class T>

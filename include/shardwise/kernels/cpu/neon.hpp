@@ -23,6 +23,11 @@ SHARDWISE_KERNEL Doubles multiply_add(Doubles a, Doubles b, Doubles c) {
 SHARDWISE_KERNEL Floats square_root(Floats values) { return as<Floats>(vsqrtq_f32(as<float32x4_t>(values))); }
 SHARDWISE_KERNEL Doubles square_root(Doubles values) { return as<Doubles>(vsqrtq_f64(as<float64x2_t>(values))); }
 
+template <class V>
+SHARDWISE_KERNEL void store_uncached(void* to, V vector) {
+  store(to, vector);
+}
+
 SHARDWISE_KERNEL Uints zero_extend(HalfUshorts halves) { return as<Uints>(vmovl_u16(as<uint16x4_t>(halves))); }
 SHARDWISE_KERNEL HalfUshorts upper_halves(Uints bits) { return as<HalfUshorts>(vshrn_n_u32(as<uint32x4_t>(bits), 16)); }
 SHARDWISE_KERNEL Floats widen_f16(HalfUshorts halves) { return as<Floats>(vcvt_f32_f16(as<float16x4_t>(halves))); }

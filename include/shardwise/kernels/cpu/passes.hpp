@@ -127,7 +127,7 @@ class HostPasses {
   }
 
   void measure(const PieceRange& range, const MeasureTask& task, Measurement& into) const {
-    measure(range, task, into.sums_for(range.piece), into, nullptr);
+    if (!task.skips(range.piece)) measure(range, task, into.sums_for(range.piece), into, nullptr);
   }
 
   /// The sketch and the hash go to `total`. `visit`, if not null, sees each run while it is in the cache.

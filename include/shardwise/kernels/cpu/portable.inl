@@ -22,6 +22,11 @@ SHARDWISE_KERNEL V square_root(V values) {
   return values;
 }
 
+template <class V>
+SHARDWISE_KERNEL void store_uncached(void* to, V vector) {
+  store(to, vector);
+}
+
 SHARDWISE_KERNEL Uints zero_extend(HalfUshorts halves) { return __builtin_convertvector(halves, Uints); }
 SHARDWISE_KERNEL HalfUshorts upper_halves(Uints bits) { return __builtin_convertvector(bits >> 16, HalfUshorts); }
 

@@ -18,6 +18,16 @@ struct UpdateLanes {
     }
   }
 
+  [[gnu::always_inline]] SHARDWISE_KERNEL static V load_param(const typename Kind::Param* param,
+                                                              const typename Kind::Narrow* copy, std::int64_t index,
+                                                              int part, bool follows_copy) {
+    const V value = load_part(param + index, part);
+    if constexpr (!std::is_void_v<typename Kind::Narrow>) {
+      if (follows_copy) return master_unless_rewritten<typename Kind::Narrow>(value, load_part(copy + index, part));
+    }
+    return value;
+  }
+
   /// `last` is `first` where there is one part.
   template <class T>
   [[gnu::always_inline]] SHARDWISE_KERNEL static void store_parts(T* to, V first, V last, bool are_rounded) {
@@ -69,7 +79,7 @@ SHARDWISE_KERNEL bool update_run(const UpdateSettings& settings, const UpdateOpe
       ParamAndState<V> next[parts];
       SHARDWISE_UNROLL
       for (int part = 0; part < parts; ++part) {
-        const ParamAndState<V> old{Lanes::load_part(param + i, part),
+        const ParamAndState<V> old{Lanes::load_param(param, copy, i, part, updater.follows_copy),
                                    Kind::states > 0 ? Lanes::load_part(first + i, part) : V{},
                                    Kind::states > 1 ? Lanes::load_part(second + i, part) : V{}};
         const NextState<V> state = updater.template next_state<Kind::rule>(old, Lanes::load_part(grad + i, part));
@@ -86,8 +96,8 @@ SHARDWISE_KERNEL bool update_run(const UpdateSettings& settings, const UpdateOpe
       V next[parts];
       SHARDWISE_UNROLL
       for (int part = 0; part < parts; ++part) {
-        const V exact = updater.template next_param<Kind::rule>(Lanes::load_part(param + i, part), directions[k][part],
-                                                                roots[k][part]);
+        const V exact = updater.template next_param<Kind::rule>(
+            Lanes::load_param(param, copy, i, part, updater.follows_copy), directions[k][part], roots[k][part]);
         largest = lane_max(largest, abs_bits(exact));
         next[part] = updater.template rounded<Kind>({exact, V{}, V{}}, noise + golden_ratio_32 * part).param;
       }

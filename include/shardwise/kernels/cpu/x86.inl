@@ -29,6 +29,12 @@ SHARDWISE_KERNEL Doubles square_root(Doubles values) {
   return values;
 }
 
+/// The store goes straight to memory. `to` is aligned to the vector.
+template <class V>
+SHARDWISE_KERNEL void store_uncached(void* to, V vector) {
+  asm volatile("vmovntps {%1, %0|%0, %1}" : "=m"(*static_cast<V*>(to)) : "x"(vector));
+}
+
 SHARDWISE_KERNEL Uints zero_extend(HalfUshorts halves) {
   Uints wide;
   asm("vpmovzxwd {%1, %0|%0, %1}" : "=x"(wide) : "x"(halves));

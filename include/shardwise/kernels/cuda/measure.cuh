@@ -133,6 +133,7 @@ __global__ void __launch_bounds__(block_threads, 3) measure_kernel(const __grid_
   const TileRange share =
       job.cuts != nullptr ? TileRange{job.cuts[blockIdx.x], job.cuts[blockIdx.x + 1]} : share_of_block(job.tiles);
   for_each_piece(job.list.pieces, job.list.count, share, [&](const Piece& piece, TileRange tiles) {
+    if (job.task.skips(piece)) return;
     const SketchTarget target{piece.copy, job.applies_copy_factors, &mine};
 #pragma unroll 1
     for (std::int64_t first = tiles.first; first < tiles.last; first += most_tiles_in_a_run) {

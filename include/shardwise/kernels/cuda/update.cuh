@@ -30,10 +30,19 @@ class OperandChunks {
   /// All operands are loaded before any is used, so that they are in flight together.
   __device__ void update(const scalar::Updater<Real>& updater, bool* saturated) const {
     using State = Chunk<typename Kind::State, length>;
-    const auto param = load<typename Kind::Param>(UpdateOperands::param);
+    auto param = load<typename Kind::Param>(UpdateOperands::param);
     const auto grad = load<typename Kind::Grad>(UpdateOperands::grad);
     const State first = Kind::states > 0 ? load<typename Kind::State>(UpdateOperands::first) : State{};
     const State second = Kind::states > 1 ? load<typename Kind::State>(UpdateOperands::second) : State{};
+    if constexpr (!std::is_void_v<typename Kind::Narrow>) {
+      if (updater.follows_copy) {
+        const auto copy = load<Copy>(UpdateOperands::copy);
+        param = decltype(param)::of_values([&](int slot) {
+          return scalar::master_unless_rewritten<Copy>(param.template value<Real>(slot),
+                                                       copy.template value<Real>(slot));
+        });
+      }
+    }
     scalar::ParamAndState<Real> next[length];
 #pragma unroll
     for (int slot = 0; slot < length; ++slot) {

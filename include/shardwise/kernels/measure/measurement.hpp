@@ -18,7 +18,8 @@ struct Piece {
   int strides = -1;        // an index into the list's strides, which are in memory order; -1 if dense
   Copy copy;
   DType type = DType::f32;
-  bool pending = false;  // Partial, so what counts is the reduced tensor and not this one
+  bool pending = false;         // Partial, so what counts is the reduced tensor and not this one
+  bool is_premeasured = false;  // its squares were summed as its elements were formed
 
   /// Only a tensor's first copy counts towards the norm.
   [[nodiscard]] SHARDWISE_HD bool counted() const { return copy.index == 0 && !pending; }
@@ -46,7 +47,10 @@ struct MeasureTask {
   bool allows_float_sums = false;
   /// With `sketch`, hash the pieces instead, which tells whether copies differ at all, but not by how much.
   bool hashes = false;
+  /// The caller has the squares of the premeasured pieces, and needs nothing else of them.
+  bool skips_premeasured = false;
 
+  [[nodiscard]] SHARDWISE_HD bool skips(const Piece& piece) const { return skips_premeasured && piece.is_premeasured; }
   [[nodiscard]] SHARDWISE_HD bool wants_squares(const Piece& piece) const {
     return order == Order::two || sketch || tensor_sums ||
            !piece.counted();  // squares also reveal a NaN in a later copy
@@ -75,6 +79,12 @@ struct Sums {
     powers.add(other.powers, p);
     peak = larger(peak, other.peak);
     zeros += other.zeros;
+  }
+
+  /// Such a sum cannot overflow a double, so it is finite if the floats are.
+  SHARDWISE_HD void add_squares_of_floats(const double& sum) {
+    if (is_finite(sum)) return squares.add(sum, 1, 2);
+    peak = larger(peak, magnitude_bits(sum));
   }
 };
 

@@ -1,0 +1,429 @@
+// A data-parallel step without its types: how the ranks agree on each round, and what follows the last one.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <cstring>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "gradient_buckets.hpp"
+#include "optimizer_core.hpp"
+#include "ready_gradients.hpp"
+
+namespace shardwise {
+
+struct DataParallelOptions {
+  /// A bucket is closed once its gradients have this many bytes. It affects only when `ready` starts the work.
+  std::size_t bucket_bytes = std::size_t{25} << 20;
+  /// Keep the optimizer's state and the masters of CUDA parameters in pinned host memory.
+  bool offload = false;
+  /// Give 16-bit weights f32 masters. Without them, each update is rounded as the optimizer's options say.
+  bool master_weights = true;
+  /// The mesh's present setting, unless one is given.
+  std::optional<Reductions> reductions{};
+};
+
+namespace detail {
+
+/// What each rank says at the end of a round, beside the call's signature.
+struct RoundReport {
+  enum Flag : std::uint8_t { list_changed = 1, started_buckets = 2, ends_step = 4, has_idle = 8, is_elsewhere = 16 };
+
+  std::uint64_t object = 0;        // the same on all ranks only if they are all ending a round of one object
+  std::uint64_t local_number = 0;  // the first rank's is kept
+  std::uint64_t weights = 0;       // sums to zero if some elements of the weights are equal between replicas
+  std::uint64_t flags = 0;
+
+  [[nodiscard]] bool has(Flag flag) const { return (flags & flag) != 0; }
+  void set(Flag flag, bool on) { flags |= on ? flag : 0; }
+
+  static RoundReport in(const double* payload) {
+    RoundReport report;
+    std::memcpy(static_cast<void*>(&report), payload, sizeof report);
+    return report;
+  }
+
+  static void add(double* total, const double* next) {
+    RoundReport sum = in(total);
+    const RoundReport other = in(next);
+    sum.weights += other.weights;
+    sum.flags |= other.flags;
+    sum.set(is_elsewhere, sum.object != other.object);
+    std::memcpy(total, &sum, sizeof sum);
+  }
+};
+
+class DataParallelCore {
+ public:
+  enum class Call : std::uint8_t { accumulate, discard, step, step_async };
+  /// Takes the optimizer's step, blocking or not.
+  using TakeStep = FunctionRef<void(const WrappedStep&)>;
+
+  DataParallelCore(std::shared_ptr<OptimizerCore> wrapped, ParallelAxes parallel_axes,
+                   const DataParallelOptions& chosen)
+      : optimizer(std::move(wrapped)),
+        axes(std::move(parallel_axes)),
+        options(chosen),
+        sums_natively_(options.reductions.value_or(mesh().reductions) == Reductions::native) {
+    if (std::exchange(optimizer->is_wrapped, true))
+      fail({"this optimizer has been given to a DataParallel already; add all its parameters to that one"});
+  }
+
+  std::shared_ptr<OptimizerCore> optimizer;
+  const ParallelAxes axes;
+  const DataParallelOptions options;
+  /// No other object in this process has it.
+  const std::uint64_t local_number = ++objects_made;
+  std::mutex mutex;  // a backward pass may call `ready` from several threads
+
+  void require_open_for(const ParallelDevice& device) const {
+    if (was_captured_) fail({"it was added after a round was captured in a graph, whose replays would leave it out"});
+    if (device_ && device_->operations->on_cuda != device.operations->on_cuda)
+      fail({"it is on another device than the earlier ones; use one optimizer and one DataParallel for each device"});
+  }
+
+  /// Returns its index.
+  int add(std::shared_ptr<ParallelParameter> parameter, const ParallelDevice& device) {
+    device_ = device;
+    is_in_first_step_ = list_changed_ = true;
+    parameters_.push_back(std::move(parameter));
+    ready_.add_parameter();
+    is_idle_.push_back(true);
+    return is_idle_.size() - 1;
+  }
+
+  /// Null, with a problem noted, unless the handle is one of this object's. Its `add` may also have failed.
+  ParallelParameter* parameter_of(const char* operation, std::uint64_t owner, int index) {
+    if (owner == local_number) return index >= 0 ? parameters_[index].get() : nullptr;
+    ready_.problems.add({operation, " was given a handle that this DataParallel's add did not return"});
+    return nullptr;
+  }
+
+  void ready(std::uint64_t owner, int index) noexcept {
+    const std::lock_guard lock(mutex);
+    try {
+      const ParallelParameter* parameter = parameter_of("ready", owner, index);
+      if (parameter == nullptr || !ready_.note(index, *parameter) || failure_ || mesh().has_ended()) return;
+      const OnMeshGpu selected(mesh().cuda.get());
+      if (!is_in_first_step_) return buckets_->note_ready(index);
+      if (!is_capturing()) ready_.remember(*parameter, *device_->operations);
+    } catch (...) {
+      failure_ = std::current_exception();
+    }
+  }
+
+  /// Ends a round. For the two kinds of step, it then calls `take_step`.
+  void run(Call call, const StepOptions& step_options, TakeStep take_step) {
+    mesh().run(name_of(call), [&] {
+      const std::lock_guard lock(mutex);
+      if (failure_) rethrow_as_mesh_failure();
+      const bool any_idle = end_round(call, step_options, take_step);
+      if (call == Call::discard) finish_step(false, nullptr);
+      if (call == Call::step || call == Call::step_async) step(call, any_idle, take_step);
+    });
+  }
+
+ private:
+  static constexpr const char* name_of(Call call) {
+    constexpr const char* names[] = {"accumulate", "discard", "step", "step_async"};
+    return names[static_cast<int>(call)];
+  }
+
+  [[nodiscard]] MeshState& mesh() const { return *optimizer->mesh; }
+  [[nodiscard]] bool on_cuda() const { return device_ && device_->operations->on_cuda; }
+  [[nodiscard]] RankGroup replicas() const { return RankGroup::in_own_stage(optimizer->grid, ~axes.reduced); }
+
+  [[nodiscard]] bool is_capturing() const {
+    if (!on_cuda()) return false;
+    return buckets_ ? buckets_->is_capturing()
+                    : device_->operations->is_capturing(parameters_[0]->gradient.memory.stream);
+  }
+
+  /// The other ranks may have started what this one could not.
+  [[noreturn]] void rethrow_as_mesh_failure() const {
+    try {
+      std::rethrow_exception(failure_);
+    } catch (const std::exception& error) {
+      throw MeshFailure(reason_of(error));
+    }
+  }
+
+  /// Returns whether any rank has a parameter that has sat out all rounds.
+  bool end_round(Call call, const StepOptions& step_options, TakeStep take_step) {
+    list_changed_ |= std::exchange(freezes_seen_, optimizer->parameters.freezes()) != optimizer->parameters.freezes();
+    const bool capturing = is_capturing();
+    if (capturing) check_capture(call);
+    const bool may_wait = !capturing && call != Call::step_async && (call == Call::step || !is_asynchronous_);
+    const bool agrees = may_wait || is_in_first_step_ || list_changed_ || !on_cuda();
+    if (is_in_first_step_ && device_) ready_.check_hashes(*device_);
+    // NCCL needs one order among all communicators, and the ranks may have started different numbers of buckets.
+    const bool reduces_first = agrees && buckets_ && on_cuda() && !mesh().host;
+    if (reduces_first) reduce();
+    const RoundReport all = agrees ? agree(call, step_options, take_step) : RoundReport{};
+    if (!reduces_first || all.has(RoundReport::list_changed)) reduce();
+    if (buckets_) buckets_->clear_frozen(optimizer->cores());
+    has_ended_round_ = true;
+    note_idle();
+    return all.has(RoundReport::has_idle);
+  }
+
+  void check_capture(Call call) {
+    if (call == Call::step) fail({"step waits, so it cannot be captured in a CUDA graph; use step_async"});
+    if (is_in_first_step_ || list_changed_) {
+      fail({name_of(call),
+            ": the ranks agree on the parameters in the first step after add, freeze or unfreeze, so take that step "
+            "outside the capture"});
+    }
+    was_captured_ = true;
+  }
+
+  void reduce() {
+    if (buckets_ && buckets_->capture_splits_round())
+      fail<MeshFailure>({"a round's calls of ready and its end must all be inside a graph's capture, or all outside"});
+    if (buckets_) {
+      buckets_->finish_round(optimizer->cores(), [this](int index) {
+        if (!on_cuda()) ready_.check_zero(*parameters_[index]);
+      });
+    }
+    ready_.end_round();
+  }
+
+  /// Collective over the ranks of one stage. After an error, each gradient is whole in the sums or in its buffer.
+  RoundReport agree(Call call, const StepOptions& step_options, TakeStep take_step) {
+    RoundReport all;
+    try {
+      agree_on_call(call, step_options, all);
+      if (!all.has(RoundReport::list_changed)) return all;
+      // The buckets that have started belong to the old list. Reducing their zeros once more changes no sum.
+      if (all.has(RoundReport::started_buckets)) reduce();
+      all.flags &= ~RoundReport::started_buckets;
+      agree_on_list(call, all.local_number);
+    } catch (const MeshFailure&) {
+      throw;
+    } catch (const Error& error) {
+      recover(all, error, take_step);
+      throw;
+    }
+    plan();
+    return all;
+  }
+
+  void agree_on_call(Call kind, const StepOptions& step, RoundReport& all) {
+    CollectiveCall call(mesh(), optimizer->grid, name_of(kind));
+    const auto prepare = [&] {
+      const RoundReport mine = report(kind);
+      std::memcpy(call.payload(), &mine, sizeof mine);
+      check_round(kind, step, call.problems());
+      if (call.sound() && !list_changed_ && mine.has(RoundReport::ends_step))
+        call.share("options for its parameter groups", hash_of_options(), ~axes.reduced, optimizer->grid);
+    };
+    try {
+      call.agree({{"number of the DataParallel", number_},
+                  {"max_norm", step.max_norm},
+                  {"p", step.norm.p},
+                  {"eps", step.norm.eps},
+                  {"loss_scale", step.norm.loss_scale},
+                  {"skip_above", step.skip_above}},
+                 prepare, RoundReport::add);
+    } catch (const Error&) {
+      all = RoundReport::in(call.payload());
+      throw;
+    }
+    all = RoundReport::in(call.payload());
+    if (all.weights != 0) optimizer->replicas.note_new_parameter();
+  }
+
+  [[nodiscard]] RoundReport report(Call call) const {
+    RoundReport mine{.object = hash_of(number_, 1), .local_number = local_number};
+    const bool ends_step = call == Call::step || call == Call::step_async;
+    mine.set(RoundReport::list_changed, list_changed_);
+    mine.set(RoundReport::started_buckets, buckets_ && buckets_->any_started());
+    mine.set(RoundReport::ends_step, ends_step);
+    mine.set(RoundReport::has_idle, optimizer->parameters.any_sits_out());
+    // A write to the weights on only some ranks would be lost, or would stay on those ranks alone.
+    if (ends_step && !on_cuda() && optimizer->grid.size > 1) {
+      Listing sampled{replicas()};
+      for (const auto& parameter : parameters_)
+        sampled.hash = sampled.hash * golden_ratio + hash_of_some_elements(parameter->weights);
+      mine.weights = sampled.balance();
+    }
+    return mine;
+  }
+
+  void check_round(Call call, const StepOptions& step, Problems& problems) {
+    if (call != Call::discard) problems = ready_.problems;
+    ready_.problems.clear();
+    problems.add_all_of(optimizer->problems);
+    optimizer->check_tensors(problems);
+    if (list_changed_ && call != Call::discard) check_unfrozen(problems);
+    if (call != Call::step && call != Call::step_async) return;
+    if (call == Call::step_async && optimizer->parameters.any_sits_out())
+      problems.add({"a parameter cannot sit out an asynchronous step; use step"});
+    if (call == Call::step_async && device_ && !on_cuda())
+      problems.add({"the parameters are on the host, and step_async updates only those on the GPU; use step"});
+    optimizer->check_groups(problems);
+    clip_call<Use::read>(step.max_norm, step.norm).check(problems);
+  }
+
+  SHARDWISE_COLD void check_unfrozen(Problems& problems) const {
+    for (int i = 0; i < was_frozen_.size(); ++i) {
+      const ParallelParameter& parameter = *parameters_[i];
+      if (was_frozen_[i] != parameter.trained->frozen && was_captured_)
+        problems.add({"\"", parameter.weights.name, "\" was frozen or unfrozen after a round was captured in a graph"});
+      if (was_frozen_[i] && !parameter.trained->frozen && has_ended_round_)
+        problems.add({"\"", parameter.weights.name, "\" was unfrozen between two rounds; unfreeze it between steps"});
+    }
+  }
+
+  [[nodiscard]] std::uint64_t hash_of_options() {
+    optimizer->hash_groups(group_hashes_);
+    std::uint64_t hash = 0;
+    for (const int group : groups_) hash = mix(hash, group_hashes_[group]);
+    return hash;
+  }
+
+  SHARDWISE_COLD void agree_on_list(Call kind, std::uint64_t first_ranks_number) {
+    CollectiveCall call(mesh(), optimizer->grid, name_of(kind));
+    call.uses_elements = false;
+    AxisMask state_axes = 0;
+    for (const PlacementInfo& placement : axes.shards) state_axes |= 1U << placement.axis;
+    call.agree({{"bucket_bytes", options.bucket_bytes},
+                {"offload", options.offload},
+                {"master_weights", options.master_weights},
+                {"native sums", sums_natively_},
+                {"averages", axes.op == Reduction::avg},
+                {"axes of the gradients", axes.reduced},
+                {"axes of the state", state_axes}},
+               [&] {
+                 std::uint64_t hash = 0;
+                 for (const auto& parameter : parameters_) {
+                   call.add(parameter->weights, 0);
+                   call.add(parameter->gradient, 1);
+                   const TrainedParameter& trained = *parameter->trained;
+                   hash = hash_of(hash, parameter->gradient.signature, parameter->reduced, bits_of(parameter->divisor),
+                                  trained.frozen, trained.key.clip_group);
+                 }
+                 call.check();
+                 call.share("frozen parameters, clip groups, Partial axes or order of parameters", hash, ~axes.reduced,
+                            optimizer->grid);
+               });
+    // All take the first rank's number, so that they can tell when they step two objects in different orders.
+    if (number_ == 0) number_ = first_ranks_number;
+    state_axes_ = state_axes;
+  }
+
+  /// The ranks have agreed, so a failure here leaves them out of step.
+  SHARDWISE_COLD void plan() {
+    try {
+      groups_.clear();
+      for (int i = 0; i < static_cast<int>(parameters_.size()); ++i) {
+        const TrainedParameter& trained = *parameters_[i]->trained;
+        if (std::ranges::count(groups_, trained.key.group) == 0) groups_.push_back(trained.key.group);
+        if (i == was_frozen_.size()) was_frozen_.push_back(false);
+        // It may join sums that are under way, and its own are from before it was frozen.
+        const Memory& sums = parameters_[i]->sums.memory;
+        if (std::exchange(was_frozen_[i], trained.frozen))
+          device_->operations->zero(sums.data, sums.size * size_of(sums.type), sums.stream);
+      }
+      if (device_ && !buckets_) buckets_.emplace(mesh(), optimizer->grid, *device_);
+      if (buckets_)
+        buckets_->plan(parameters_, optimizer->written.streams, options.bucket_bytes, sums_natively_,
+                       {axes.reduced, state_axes_});
+    } catch (const Error& error) {
+      throw MeshFailure(error.reason());
+    }
+    list_changed_ = false;
+  }
+
+  SHARDWISE_COLD void recover(const RoundReport& all, const Error& error, TakeStep take_step) {
+    const bool is_together = !all.has(RoundReport::is_elsewhere);
+    if (is_together && all.has(RoundReport::started_buckets)) reduce();
+    if (!buckets_ || !buckets_->any_started()) {
+      if (buckets_) buckets_->forget_ready();
+      ready_.end_round();
+    }
+    if (optimizer->grid.stages == 1) return;
+    if (!is_together || !all.has(RoundReport::ends_step)) return static_cast<void>(mesh().root().stage_failed = true);
+    // The other stages are waiting for this one's part of the norm.
+    WrappedStep failed;
+    failed.problems.add({error.reason()});
+    try {
+      take_step(failed);
+    } catch (const MeshFailure&) {
+      throw;
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the caller throws the first error, which has the cause
+    }
+  }
+
+  /// Moves this round's calls of `sit_out` into `is_idle_`.
+  void note_idle() {
+    ParameterList& list = optimizer->parameters;
+    if (!list.any_sits_out()) return is_idle_.assign(is_idle_.size(), false);
+    for (int i = 0; i < is_idle_.size(); ++i) {
+      is_idle_[i] &= parameters_[i]->trained->sits_out;
+      list.set(*parameters_[i]->trained, &TrainedParameter::sits_out, false);
+    }
+  }
+
+  /// Collective over the replicas. Returns whether any parameter sits the step out.
+  SHARDWISE_COLD bool agree_on_idle() {
+    const int count = is_idle_.size();
+    const auto both = [count](void* total, const std::byte* next) {
+      for (int i = 0; i < count; ++i) static_cast<std::byte*>(total)[i] &= next[i];
+    };
+    if (!replica_channel_) replica_channel_ = mesh().for_host_bytes().restricted_to(replicas());
+    if (count > 0) fold_bytes(*replica_channel_, is_idle_.data(), count, both);
+    for (int i = 0; i < count; ++i)
+      optimizer->parameters.set(*parameters_[i]->trained, &TrainedParameter::sits_out, is_idle_[i]);
+    return std::ranges::count(is_idle_, true) > 0;
+  }
+
+  void step(Call call, bool any_idle, TakeStep take_step) {
+    const bool some_sit_out = any_idle && agree_on_idle();
+    const Measurement* squares = buckets_ ? buckets_->finish_sums(optimizer->cores()) : nullptr;
+    const auto finish = [this](bool gathers, const bool* skipped) { finish_step(gathers, skipped); };
+    take_step({std::exchange(ready_.problems, {}), some_sit_out ? nullptr : squares, finish});
+    is_in_first_step_ = false;
+    is_asynchronous_ = call == Call::step_async;
+  }
+
+  void finish_step(bool gathers, const bool* skipped) {
+    const auto update = [this](int index, std::int64_t first, std::int64_t count) {
+      optimizer->parameters.update_on_host(*parameters_[index]->trained, first, count);
+    };
+    if (buckets_)
+      buckets_->finish_step(gathers, optimizer->cores(), skipped, on_cuda() ? decltype(Packing::before){} : update);
+    has_ended_round_ = false;
+    is_idle_.assign(is_idle_.size(), true);
+  }
+
+  static inline std::atomic<std::uint64_t> objects_made = 0;
+
+  bool sums_natively_;
+  AxisMask state_axes_ = 0;
+  ParallelParameters parameters_;
+  std::optional<ParallelDevice> device_;  // of the first parameter
+  std::uint64_t number_ = 0;              // the same on all ranks, once they have agreed on a list
+  Array<int> groups_;                     // those that the parameters are in
+  Array<std::uint64_t> group_hashes_;
+  std::shared_ptr<Channel> replica_channel_;
+
+  bool list_changed_ = true;
+  int freezes_seen_ = 0;
+  Array<bool> was_frozen_;  // when the buckets were planned
+  bool is_in_first_step_ = true;
+  bool is_asynchronous_ = false;  // the latest step was, so rounds do not wait for an agreement either
+  bool was_captured_ = false;
+  bool has_ended_round_ = false;  // in this step
+  Array<bool> is_idle_;           // it has sat out each of this step's rounds on this rank
+  ReadyGradients ready_;
+  std::exception_ptr failure_;              // of a call of `ready`
+  std::optional<GradientBuckets> buckets_;  // last, so that its thread stops first
+};
+
+}  // namespace detail
+}  // namespace shardwise

@@ -48,8 +48,9 @@ int add_parallel_parameter(DataParallelCore& parallel, const std::shared_ptr<Cor
   const auto parameter = std::make_shared<ParallelParameter>(added.name, weights, gradient, core->grid, parallel.axes,
                                                              ParameterKernels::of<Device, Weight, Grad>());
   const auto shard = view_of_elements<Weight, Device>(parameter->shard);
-  const auto sums = allocate_state<ComputeType<Grad>>(*core, added, shard);
-  parameter->sums = data_of(sums);
+  parameter->sums = data_of(allocate_state<ComputeType<Grad>>(*core, added, StateMemory::sums, shard));
+  parameter->sums.owner = {};  // only the optimizer uses them, so no step need check that they still exist
+  const auto sums = view_of_elements<ComputeType<Grad>, Device>(parameter->sums);
   const AxisMask distinct = parameter->shard.sharded | parameter->shard.ragged | core->mesh->outer_axes;
   parameter->is_measured = sizeof(Grad) < 8 && added.options.clip_group == 0 &&
                            RankGroup(core->grid, distinct, parameter->shard.stages).size() == 1;
@@ -64,7 +65,7 @@ int add_parallel_parameter(DataParallelCore& parallel, const std::shared_ptr<Cor
   }
   if constexpr (sizeof(Weight) == 2) {
     if (parallel.options.master_weights) {
-      const auto master = allocate_state<float>(*core, added, shard);
+      const auto master = allocate_state<float>(*core, added, StateMemory::master, shard);
       const auto for_each_element = [parameter, masters = master.data()](bool writes_copy) {
         const ViewData& copy = parameter->shard;
         const MasterAndCopy<Weight> work{masters, static_cast<Weight*>(copy.memory.data), copy.local.merged(),

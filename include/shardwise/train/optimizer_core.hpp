@@ -16,6 +16,7 @@
 #include "replicas.hpp"
 #include "rules.hpp"
 #include "state_dict.hpp"
+#include "state_memory.hpp"
 #include "step_options.hpp"
 #include "written_memory.hpp"
 
@@ -81,7 +82,7 @@ class OptimizerCore {
   std::vector<ClipGroup> clip_groups;
   std::vector<ClipResult> results;  // one for each of those
   ParameterList parameters;
-  std::vector<Storage> storage;
+  StateMemory memory;
   Replicas replicas;
   WrittenMemory written;
   StateDict state;

@@ -92,13 +92,12 @@ inline void check_new_parameter(const OptimizerCore& core, std::size_t groups, P
 
 /// Returns a view of new zeros of type `State`, placed like the parameter. The optimizer owns them.
 template <class State, class P>
-auto allocate_state(OptimizerCore& core, const NewParameter& added, const P& parameter) {
+auto allocate_state(OptimizerCore& core, const NewParameter& added, StateMemory::Kind kind, const P& parameter) {
   using Device = typename P::device;
   ViewData state = data_of(parameter);
   state.make_dense();
   state.retype(dtype_of<State>);
-  const auto allocate = added.allocate_state != nullptr ? added.allocate_state : Local<Device>::allocate;
-  core.storage.push_back(allocate_for(state, allocate, state.memory.stream, state.memory.on_cuda));
+  core.memory.allocate(state, kind, added.allocate_state != nullptr ? added.allocate_state : Local<Device>::allocate);
   Local<Device>::zero(state.memory.data, state.count * sizeof(State), state.memory.stream);
   return Factory::make<View<State, P::dims, Device, typename P::layout>>(std::move(state));
 }
@@ -157,7 +156,7 @@ TrainedParameter& add_with_rule(const std::shared_ptr<OptimizerCore>& core, cons
 
   constexpr const char* suffixes[] = {Rule == UpdateRule::adamw ? ".exp_avg" : ".momentum_buffer", ".exp_avg_sq"};
   for (int i = 0; i < Kind::states; ++i) {
-    const auto state = allocate_state<typename Kind::State>(*core, added, parameter);
+    const auto state = allocate_state<typename Kind::State>(*core, added, static_cast<StateMemory::Kind>(i), parameter);
     const std::string name = text({added.name, suffixes[i]});
     core->state.add(Factory::make<StateEntry>(state_entry(core, added, name, state, true)));
     core->replicas.state.add(name, state);

@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "../comm/mesh_state.hpp"
+#include "../core/faster_of_two.hpp"
 #include "../kernels/arguments/message.hpp"
 #include "move_kernels.hpp"
 
@@ -64,6 +65,12 @@ class Mailboxes {
     return channel_ && !shared_ && channel_->offers({Kind::reduce_scatter});
   }
 
+  /// Where the ranks' cores share a cache, messages travel best through it. Between sockets or dies, it is quicker to
+  /// write them straight to memory. Threads move, so this is measured as they go.
+  [[nodiscard]] bool fills_past_cache(Kind kind) const {
+    return shared_ && past_cache_[kind == Kind::all_gather].takes_second();
+  }
+
   void abort() const {
     if (channel_) channel_->abort();
   }
@@ -96,9 +103,42 @@ class Mailboxes {
       std::atomic_thread_fence(std::memory_order_release);
       exchange({&signals_[own_], 0}, {signals_.data(), 1}, 1, meanwhile);
       std::atomic_thread_fence(std::memory_order_acquire);
+      if (bytes == capacity_) past_cache_[kind == Kind::all_gather].finished();
     } else {
       exchange(out, in, bytes, meanwhile);
     }
+    return in;
+  }
+
+  /// Whether large, dense tensors had better travel from their own memory, by `send_separately`.
+  [[nodiscard]] bool prefers_separate_messages() const { return channel_ && !shared_ && !device_.on_cuda; }
+
+  /// Collective. Each peer's share of each range is a message of its own, which is sent from where it lies. For an
+  /// all-gather, it also arrives there. Other messages arrive in the inboxes that are returned. They may have twice
+  /// the capacity, since no outboxes are needed. `size` is that of an element.
+  PeerBuffers send_separately(Kind kind, const Message& message, int size, FunctionRef<void()> meanwhile) {
+    const PeerBuffers in{private_slot(false), static_cast<std::size_t>(message.length * size)};
+    const bool gathers = kind == Kind::all_gather;
+    ++sent_;
+    sends_.clear();
+    receives_.clear();
+    for (int step = 1; step < size_; ++step) {
+      const int peer = (own_ + step) % size_;
+      for (const MessageRange& range : std::span(message.ranges, message.range_count)) {
+        const auto bytes_of = [&](int owner) {
+          const PeerShare& share = message.shares[range.shares + owner];
+          const std::int64_t count = smaller(range.count, share.count - range.first);
+          if (count <= 0) return std::span<std::byte>();
+          return std::span(static_cast<std::byte*>(share.block) + (share.first + range.first) * size, count * size);
+        };
+        const std::span out = bytes_of(gathers ? own_ : peer);
+        const std::span expected = bytes_of(gathers ? peer : own_);
+        if (!out.empty()) sends_.push_back({peer, out.data(), out.size()});
+        if (!expected.empty())
+          receives_.push_back({peer, gathers ? expected.data() : in.of(peer) + range.start * size, expected.size()});
+      }
+    }
+    channel_->exchange(sends_, receives_, {.meanwhile = meanwhile});
     return in;
   }
 
@@ -131,7 +171,7 @@ class Mailboxes {
   }
 
   [[nodiscard]] std::byte* private_slot(bool incoming) const {
-    return static_cast<std::byte*>(memory_.get()) + (sent_ % 2 + (incoming ? 2 : 0)) * slot_bytes();
+    return static_cast<std::byte*>(memory_.get()) + (sent_ % 2 * 2 + (incoming ? 1 : 0)) * slot_bytes();
   }
 
   [[nodiscard]] CudaChannel& cuda() const { return static_cast<CudaChannel&>(*channel_); }
@@ -164,6 +204,7 @@ class Mailboxes {
   bool allows_threads_ = false;
   bool is_pending_ = false;
   std::size_t sent_ = 0;
+  FasterOfTwo past_cache_[2];  // for reductions, and for gathers
   Array<std::byte> signals_;
   Array<Send> sends_;
   Array<Receive> receives_;

@@ -314,6 +314,7 @@ class DataParallelCore {
     // All take the first rank's number, so that they can tell when they step two objects in different orders.
     if (number_ == 0) number_ = first_ranks_number;
     state_axes_ = state_axes;
+    all_dense_ = call.all_dense();
   }
 
   /// The ranks have agreed, so a failure here leaves them out of step.
@@ -331,7 +332,7 @@ class DataParallelCore {
       }
       if (device_ && !buckets_) buckets_.emplace(mesh(), optimizer->grid, *device_);
       if (buckets_)
-        buckets_->plan(parameters_, optimizer->written.streams, options.bucket_bytes, sums_natively_,
+        buckets_->plan(parameters_, optimizer->written.streams, {options.bucket_bytes, sums_natively_, all_dense_},
                        {axes.reduced, state_axes_});
     } catch (const Error& error) {
       throw MeshFailure(error.reason());
@@ -405,6 +406,7 @@ class DataParallelCore {
 
   bool sums_natively_;
   AxisMask state_axes_ = 0;
+  bool all_dense_ = false;  // on all ranks
   ParallelParameters parameters_;
   std::optional<ParallelDevice> device_;  // of the first parameter
   std::uint64_t number_ = 0;              // the same on all ranks, once they have agreed on a list

@@ -64,7 +64,7 @@ class GradientBuckets {
 
   /// Collective. No round is under way. `busiest_axes` are the two sets of axes along which most data will move.
   SHARDWISE_COLD void plan(const ParallelParameters& parameters, std::span<const CudaStream> streams,
-                           std::size_t bucket_bytes, bool sums_natively, std::pair<AxisMask, AxisMask> busiest_axes) {
+                           StepExchanges::Settings settings, std::pair<AxisMask, AxisMask> busiest_axes) {
     streams_.clear();
     for (CudaStream stream : streams) streams_.push_back(stream);
     if (on_cuda() && mesh_.cuda) streams_.push_back(mesh_.cuda->stream());
@@ -77,8 +77,8 @@ class GradientBuckets {
           .first->second;
     };
     if (on_cuda() && mesh_.cuda) mesh_.cuda->wait();  // freeing the old table waits for the GPU with no time-out
-    exchanges_.emplace(parameters, device_, StepExchanges::Settings{bucket_bytes, sums_natively, mailboxes_along},
-                       stream());
+    settings.mailboxes_along = mailboxes_along;
+    exchanges_.emplace(parameters, device_, settings, stream());
 
     runs_.clear();
     bucket_of_.assign(parameters.size(), -1);

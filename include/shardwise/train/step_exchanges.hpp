@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <ranges>
 #include <span>
 #include <vector>
 
@@ -22,8 +23,9 @@ class StepExchanges {
   struct Settings {
     std::size_t bucket_bytes;
     bool sums_natively;
+    bool all_dense;  // no rank has a strided tensor
     /// Returns the mailboxes of the ranks along some axes. The first call for those axes is collective over them.
-    FunctionRef<Mailboxes&(AxisMask)> mailboxes_along;
+    FunctionRef<Mailboxes&(AxisMask)> mailboxes_along{};
   };
 
   /// What a run needs beside the exchanges themselves.
@@ -87,11 +89,14 @@ class StepExchanges {
   void run(int index, const Context& context) {
     const Exchange& exchange = exchanges_[index];
     Mailboxes& mailboxes = *exchange.mailboxes;
-    fill(exchange, mailboxes.outboxes(exchange.kind, exchange.bytes), context);
+    fill(exchange, exchange.is_separate ? PeerBuffers{} : mailboxes.outboxes(exchange.kind, exchange.bytes()), context);
     const auto use_earlier = [&] {
       if (index > 0 && !exchanges_[index - 1].is_last) use(exchanges_[index - 1], context);
     };
-    inboxes_ = mailboxes.send(exchange.kind, exchange.bytes, exchange.sample->sums.memory.type, use_earlier);
+    inboxes_ =
+        exchange.is_separate
+            ? mailboxes.send_separately(exchange.kind, table_.message(exchange.entry), exchange.size, use_earlier)
+            : mailboxes.send(exchange.kind, exchange.bytes(), exchange.sample->sums.memory.type, use_earlier);
     if (!exchange.is_last) return;
     mailboxes.wait();
     use(exchange, context);
@@ -107,10 +112,13 @@ class StepExchanges {
     Kind kind;
     Mailboxes* mailboxes;
     const ParallelParameter* sample;  // its parameters all have this one's kernels for the role
-    MessageTable::Entry entry;
-    std::size_t bytes;
-    int first_tile;  // among the squares
-    bool is_last;    // of its group of parameters
+    int size;                         // of an element in the messages
+    bool is_separate = false;         // its tensors travel from their own memory
+    MessageTable::Entry entry{};
+    int first_tile = 0;    // among the squares
+    bool is_last = false;  // of its group of parameters
+
+    [[nodiscard]] std::size_t bytes() const { return entry.length * size; }
   };
 
   static AxisMask axes_for(Role role, const ParallelParameter& parameter) {
@@ -168,32 +176,57 @@ class StepExchanges {
     const bool native = role == Role::reduce && settings_.sums_natively && mailboxes.offers_native_sums();
     const Kind kind = role != Role::reduce ? Kind::all_gather : (native ? Kind::reduce_scatter : Kind::all_to_all);
     const int size = size_of((native ? sample.sums : tensor_for(role, sample)).memory.type);
-    const auto add_exchange = [&](const MessageTable::Entry& entry) {
-      exchanges_.push_back(
-          {role, kind, &mailboxes, &sample, entry, static_cast<std::size_t>(entry.length * size), tiles_, false});
-      if (role == Role::reduce) tiles_ += static_cast<int>(ceil_div(entry.length, Message::tile));
-    };
-    for (const int index : members) {
-      const ParallelParameter& parameter = *parameters_[index];
-      MessageRange range{.tensor = index, .is_measured = role == Role::reduce && parameter.is_measured};
-      for (int peer = 0; peer < mailboxes.size(); ++peer) {
-        const std::int64_t first = add_share(role, parameter, peer);
-        if (peer == mailboxes.own())
-          range.sums =
-              static_cast<std::byte*>(parameter.sums.memory.data) + first * size_of(parameter.sums.memory.type);
+    for (const bool separate : {false, true}) {
+      const auto add_exchange = [&](const MessageTable::Entry& entry) {
+        exchanges_.push_back({role, kind, &mailboxes, &sample, size, separate, entry, tiles_});
+        if (role == Role::reduce) tiles_ += static_cast<int>(ceil_div(entry.length, Message::tile));
+      };
+      // A gather that arrives in place is not bounded by the inboxes.
+      const std::size_t capacity = mailboxes.capacity() * (!separate ? 1 : (role == Role::reduce ? 2 : 8));
+      // Parameters that were added in a row tend to lie in a row.
+      for (const int index : members | std::views::reverse) {
+        if (separate != (!native && travels_separately(role, *parameters_[index], mailboxes))) continue;
+        table_.add_tensor(add_shares(role, index, mailboxes), static_cast<std::int64_t>(capacity / size), add_exchange);
       }
-      table_.add_tensor(range, static_cast<std::int64_t>(mailboxes.capacity() / size), add_exchange);
-      measures_ |= range.is_measured && parameter.sums.count > 0;
-      if (role == Role::reduce) gradient_bytes_ += parameter.gradient.count * size;
+      table_.end_message(add_exchange);
     }
-    table_.end_message(add_exchange);
     if (!exchanges_.empty()) exchanges_.back().is_last = true;
   }
 
+  /// All peers decide alike.
+  [[nodiscard]] bool travels_separately(Role role, const ParallelParameter& parameter,
+                                        const Mailboxes& mailboxes) const {
+    const ViewData& tensor = tensor_for(role, parameter);
+    const std::size_t bytes = tensor.count * size_of(tensor.memory.type) / mailboxes.size();
+    bool separately =
+        settings_.all_dense && mailboxes.prefers_separate_messages() && bytes >= mailboxes.capacity() / 32;
+    for (int peer = 0; separately && peer < mailboxes.size(); ++peer)
+      separately = BlockInMemory(tensor, parameter.shard.block_at(coords_of(role, parameter, peer))).strides.dense();
+    return separately;
+  }
+
+  static Coords coords_of(Role role, const ParallelParameter& parameter, int peer) {
+    return Peer(parameter.weights.grid, {.reduced = axes_for(role, parameter)}, peer).at;
+  }
+
+  /// Returns what the tensor's ranges have in common.
+  MessageRange add_shares(Role role, int index, const Mailboxes& mailboxes) {
+    const ParallelParameter& parameter = *parameters_[index];
+    const Memory& sums = parameter.sums.memory;
+    MessageRange range{.tensor = index, .is_measured = role == Role::reduce && parameter.is_measured};
+    for (int peer = 0; peer < mailboxes.size(); ++peer) {
+      const std::int64_t first = add_share(role, parameter, coords_of(role, parameter, peer));
+      if (peer == mailboxes.own() && role == Role::reduce)
+        range.sums = static_cast<std::byte*>(sums.data) + first * size_of(sums.type);
+    }
+    measures_ |= range.is_measured && sums.size > 0;
+    if (role == Role::reduce) sum_bytes_ += sums.size * size_of(sums.type);
+    return range;
+  }
+
   /// Returns where in its block the share begins.
-  std::int64_t add_share(Role role, const ParallelParameter& parameter, int peer) {
+  std::int64_t add_share(Role role, const ParallelParameter& parameter, const Coords& at) {
     const Grid& grid = parameter.weights.grid;
-    const Coords at = Peer(grid, {.reduced = axes_for(role, parameter)}, peer).at;
     const Box box = (role == Role::clear ? parameter.gradient : parameter.shard).block_at(at);
     const ViewData& tensor = tensor_for(role, parameter);
     const std::int64_t count = tensor.count > 0 ? box.count() : 0;
@@ -225,11 +258,12 @@ class StepExchanges {
           {.message = message, .peers = {0, exchange.mailboxes->size()}, .messages = outboxes}, context.exec);
     }
     const PeerRange peers = exchange.role == Role::reduce ? others(exchange) : PeerRange{exchange.mailboxes->own()};
-    if (peers.count == 0) return;
+    if (peers.count == 0 || (exchange.is_separate && exchange.role == Role::reduce)) return;
     pack_kernel(exchange)({.message = message,
                            .peers = peers,
                            .buffers = outboxes,
                            .zeroes_source = exchange.role == Role::reduce || exchange.role == Role::clear,
+                           .uncached = exchange.mailboxes->fills_past_cache(exchange.kind),
                            .before = context.update},
                           context.exec);
   }
@@ -237,9 +271,9 @@ class StepExchanges {
   void use(const Exchange& exchange, const Context& context) const {
     const Message message = table_.message(exchange.entry);
     const Mailboxes& mailboxes = *exchange.mailboxes;
-    const bool uncached = gradient_bytes_ >= 16 << 20;
+    const bool uncached = sum_bytes_ >= 8 << 20;
     if (exchange.role != Role::reduce) {
-      if (mailboxes.size() == 1) return;
+      if (mailboxes.size() == 1 || exchange.is_separate) return;
       return pack_kernel(exchange)({.message = message,
                                     .peers = others(exchange),
                                     .direction = Direction::unpack,
@@ -248,6 +282,8 @@ class StepExchanges {
                                     .skipped = context.skipped},
                                    context.exec);
     }
+    if (exchange.is_separate)
+      pack_kernel(exchange)({.message = message, .peers = others(exchange), .zeroes_source = true}, context.exec);
     const bool native = exchange.kind == Kind::reduce_scatter;
     const ParameterKernels& kernels = exchange.sample->kernels;
     (native ? kernels.sum_sums : kernels.sum_gradient)(
@@ -272,7 +308,7 @@ class StepExchanges {
   int tiles_ = 0;
   Storage squares_;  // one for each tile of each reduction
   bool measures_ = false;
-  std::int64_t gradient_bytes_ = 0;
+  std::int64_t sum_bytes_ = 0;
   PeerBuffers inboxes_;  // of the latest exchange
 };
 

@@ -73,7 +73,7 @@ struct Packing {
   Direction direction = Direction::pack;
   PeerBuffers buffers{};  // if there are none, nothing is copied
   bool zeroes_source = false;
-  bool uncached = false;          // on the host: what it unpacks is too large to be worth caching
+  bool uncached = false;          // on the host: its stores go straight to memory
   const bool* skipped = nullptr;  // if not null, a flag in device memory that cancels the copy
   /// On the host, this is called for the elements [first, first + count) of a tensor's share just before they are
   /// packed.

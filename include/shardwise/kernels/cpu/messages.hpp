@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "local.hpp"
 #include "passes.hpp"
@@ -80,10 +81,12 @@ SHARDWISE_COLD inline void zero_strided(const MessageRun& run, const Message& me
         if (job.zeroes_source) zero_strided(run, job.message, size);
       } else if (!copies) {
         if (job.zeroes_source) std::memset(run.data(size), 0, bytes);
-      } else if (job.direction == Direction::unpack) {
-        job.uncached ? copy_uncached(run.data(size), packed, bytes) : void(std::memcpy(run.data(size), packed, bytes));
+      } else if (job.zeroes_source) {
+        move_out(packed, run.data(size), bytes, job.uncached);
       } else {
-        job.zeroes_source ? move_out(packed, run.data(size), bytes) : void(std::memcpy(packed, run.data(size), bytes));
+        const auto [to, from] =
+            job.direction == Direction::pack ? std::pair(packed, run.data(size)) : std::pair(run.data(size), packed);
+        job.uncached ? copy_uncached(to, from, bytes) : void(std::memcpy(to, from, bytes));
       }
     });
   });

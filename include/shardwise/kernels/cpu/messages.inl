@@ -1,13 +1,14 @@
 // The loops of a data-parallel step that move gradients and add them up.
 
 /// Zeroes each part of the source while it is still in the cache.
-SHARDWISE_KERNEL void copy_and_zero(std::byte* to, std::byte* from, std::int64_t bytes) {
+SHARDWISE_KERNEL void copy_and_zero(std::byte* to, std::byte* from, std::int64_t bytes, bool uncached) {
   constexpr int step = 128;
+  uncached &= reinterpret_cast<std::uintptr_t>(to) % vector_bytes == 0;
   for (; bytes >= step; bytes -= step, to += step, from += step) {
     prefetch_ahead<step>(from, DenseRun::usual_prefetch_bytes);
     SHARDWISE_UNROLL
     for (int i = 0; i < step; i += vector_bytes) {
-      store(to + i, load<Uints>(from + i));
+      uncached ? store_uncached(to + i, load<Uints>(from + i)) : store(to + i, load<Uints>(from + i));
       store(from + i, opaque(Uints{}));
     }
   }

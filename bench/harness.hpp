@@ -84,3 +84,5 @@ struct Region {
 void bare_read(std::span<const Region> regions);
 /// Reads the first `read_only` regions, and reads and writes the others, all in step.
 void bare_update(std::span<const Region> regions, std::size_t read_only);
+/// The same on one thread, for regions of any lengths. The last region is only written, and not through the cache.
+void bare_stream(std::span<const Region> regions, std::size_t read_only);

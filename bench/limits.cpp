@@ -1,5 +1,6 @@
 // The hardware's limits. This file alone is built for the machine that it runs on.
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "harness.hpp"
@@ -27,6 +28,14 @@ void touch_line(char* at, Lanes& sum) {
       *reinterpret_cast<Lanes*>(at + part) = value;
     }
   }
+}
+
+void store_past_cache(char* at, Lanes value) {
+#ifdef __AVX2__
+  asm volatile("vmovntdq %1, %0" : "=m"(*reinterpret_cast<Lanes*>(at)) : "v"(value));
+#else
+  *reinterpret_cast<Lanes*>(at) = value;
+#endif
 }
 
 int workers_for(std::size_t bytes) {
@@ -72,4 +81,25 @@ void bare_update(std::span<const Region> regions, std::size_t read_only) {
     }
     asm volatile("" : : "v"(sum));
   });
+}
+
+void bare_stream(std::span<const Region> regions, std::size_t read_only) {
+  std::size_t shortest = SIZE_MAX;
+  for (const Region& region : regions) shortest = std::min(shortest, region.bytes);
+  const std::size_t steps = shortest / (2 * line);
+  std::array<std::size_t, 8> step_bytes{};
+  for (std::size_t i = 0; i < regions.size(); ++i) step_bytes.at(i) = regions[i].bytes / shortest * 2 * line;
+  Lanes sum{};
+  for (std::size_t step = 0; step < steps; ++step) {
+    for (std::size_t i = 0; i < regions.size(); ++i) {
+      char* at = static_cast<char*>(regions[i].data) + step * step_bytes[i];
+      for (const char* end = at + step_bytes[i]; at < end; at += line) {
+        if (i + 1 < regions.size()) {
+          i < read_only ? touch_line<false>(at, sum) : touch_line<true>(at, sum);
+          continue;
+        }
+        for (std::size_t part = 0; part < line; part += width) store_past_cache(at + part, sum);
+      }
+    }
+  }
 }

@@ -13,9 +13,11 @@ import time
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.distributed as dist
+from parallel_peers import step_of
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import loss_parallel
@@ -24,6 +26,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_no
 
 Call = Callable[[], object]
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "f64": torch.float64}
+SELF_TIMED = "a call that returns its own seconds"
 SPIN_SECONDS = 0.01  # how long either side's idle threads may hold the cores
 
 
@@ -247,7 +250,15 @@ def gpu_math_calls(rows: str, columns: str, dtype: str) -> dict[str, list[Call]]
     return {name: [until_gpu_ends(call)] for name, call in calls.items()}
 
 
+def parallel_calls(model: str, dtype: str, peer: str) -> dict[str, list[Call]]:
+    sizes = sizes_of(model)
+    step = step_of(noise(sum(sizes), DTYPES[dtype]), sizes, peer)
+    return {SELF_TIMED: [step]} if step else {}
+
+
 def calls_for(inputs: tuple[str, ...]) -> dict[str, list[Call]]:
+    if inputs[0] == "parallel":
+        return parallel_calls(*inputs[1:])
     if inputs[0] == "gpu step":
         return gpu_step_calls(*inputs[1:])
     if inputs[0] == "gpu math":
@@ -262,6 +273,8 @@ def parse(row: str) -> tuple[tuple[str, ...], str] | None:
         return (table, model, dtypes, variant, way.split(" over ")[0] if " over " in way else ""), call
     if match := re.fullmatch(r"(?:math|redistribute)/(.*) (\d+) over \w+", row):
         return (match[2],), match[1]
+    if match := re.fullmatch(r"(parallel)/(\S+) (\S+) over \w+(?: beside (\w+))?", row):
+        return match.groups(default=""), SELF_TIMED
     for pattern in r"(gpu step)/(\S+) (\S+)( with a master)?: (.*)", r"(gpu math)/(\d+) x (\d+) (\S+): (.*)":
         if match := re.fullmatch(pattern, row):
             return match.groups(default="")[:-1], match[5]
@@ -287,6 +300,8 @@ class Timer:
         time.sleep(SPIN_SECONDS)
         if name.startswith("host time"):
             return host_seconds(self.calls[name][0])
+        if name == SELF_TIMED:
+            return cast(float, self.calls[name][0]())
         if name not in self.fastest:
             trials = [(min(seconds(call, 1) for _ in range(4)), call) for call in self.calls[name]]
             self.fastest[name] = min(trials, key=lambda trial: trial[0])

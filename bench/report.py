@@ -16,6 +16,9 @@ TITLES = {
     "gpu step": "Clip and AdamW on one GPU",
     "gpu math": "Tensor math on one GPU",
     "step": "Clip and AdamW",
+    "parallel": "The data-parallel step, 2 ranks",
+    "overlap": "A round beside a simulated backward pass, over a slow link",
+    "memory": "A data-parallel rank's memory beyond its state and its sums",
     "redistribute": "Redistribution, 2 ranks",
     "lists": "Lists of tensors, 2 ranks",
     "math": "Tensor math, 2 ranks",
@@ -34,6 +37,8 @@ CHART = [
     ("2,000 small tensors, clip that scales", "norm", "small f32 (list) scaling clip"),
     ("GPT-2 clip and AdamW, f32", "step", "gpt2 f32"),
     ("GPT-2 clip and AdamW, bf16", "step", "gpt2 bf16"),
+    ("GPT-2 data-parallel step over MPI, f32", "parallel", "gpt2 f32 over mpi"),
+    ("GPT-2 data-parallel step over MPI, bf16", "parallel", "gpt2 bf16 over mpi"),
     ("All-reduce 4096 x 4096 over Gloo", "redistribute", "all-reduce 4096 over gloo"),
     ("Sharded cross-entropy 4096 x 4096", "math", "cross-entropy 4096 over gloo"),
 ]
@@ -55,8 +60,9 @@ def duration(seconds: float) -> str:
 
 
 def speedup(row: Row) -> float | None:
-    peer = row.get("PyTorch", row.get("libtorch"))
-    return peer / row["ours"] if peer and "ours" in row else None
+    """Over the fastest peer."""
+    peers = [row[who] for who in ("PyTorch", "libtorch", "hand-written MPI") if who in row]
+    return min(peers) / row["ours"] if peers and "ours" in row else None
 
 
 def ratios(row: Row) -> Row:
@@ -67,6 +73,9 @@ def ratios(row: Row) -> Row:
         found["% of limit, planned"] = 100 * row["limit"] / row["ours, planned"]
     if "one flat buffer, planned" in row:
         found["list over flat"] = row["planned"] / row["one flat buffer, planned"]
+    if "with ready" in row:
+        hidden = row["without ready"] - row["with ready"]
+        found["% hidden"] = 100 * hidden / (row["without ready"] - row["backward alone"])
     if "ordinary pass" in row:
         found["in ordinary passes"] = row["ours"] / row["ordinary pass"]
     return {name: value for name, value in found.items() if value is not None}

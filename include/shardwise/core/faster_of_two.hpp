@@ -1,10 +1,8 @@
 // Picks one of two ways to do a repeated task, by trying both from time to time.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
-#include <cstddef>
-
-#include "bits.hpp"
 
 namespace shardwise::detail {
 
@@ -18,7 +16,7 @@ class FasterOfTwo {
       const auto now = std::chrono::steady_clock::now();
       auto& shortest = shortest_[position_ / trial];
       // The first tasks of a trial still overlap with the other way.
-      shortest = position_ % trial < 2 ? Duration::max() : smaller(shortest, now - previous_);
+      shortest = position_ % trial < 2 ? Duration::max() : std::min(shortest, now - previous_);
       previous_ = now;
     }
     position_ = (position_ + 1) % period;

@@ -17,5 +17,10 @@ printf '\n== Quickstart\n'
 "$programs/quickstart"
 printf '\n== One gradient on 1 to 4 ranks\n'
 "$programs/same_norm"
-printf '\n== An existing trainer, clipping on several ranks\n'
+printf '\n== An existing trainer, made data-parallel\n'
 "$programs/existing_trainer" "$@"
+printf '\n== The same run on 1 to 4 ranks\n'
+for ranks in 1 2 3 4; do
+  printf 'ranks %d, ' "$ranks"
+  "$programs/existing_trainer" "$@" --ranks "$ranks" | tail -n 1
+done

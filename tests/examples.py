@@ -37,6 +37,14 @@ class Examples(unittest.TestCase):
         for backend in ("mpi", "gloo"):
             self.assertEqual(output("existing_trainer", "--steps", 60, "--backend", backend, ranks=3), threads)
 
+    def test_the_existing_trainer_has_the_same_weights_on_any_number_of_ranks(self):
+        def last_line(steps, ranks):
+            return output("existing_trainer", "--steps", steps, "--ranks", ranks).splitlines()[-1]
+
+        hashes = {last_line(20, ranks) for ranks in (1, 2, 3, 4)}
+        self.assertEqual(len(hashes), 1)
+        self.assertNotIn(last_line(21, 1), hashes)
+
     def test_the_transformer_trains_alike_under_every_layout(self):
         def train(dp, tp, backend="threads"):
             ranks = 0 if backend == "threads" else dp * tp

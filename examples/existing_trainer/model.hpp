@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <random>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 struct Parameter {
@@ -33,6 +34,15 @@ class Model {
   Parameter hidden_bias{hidden, 0, random_};
   Parameter output_weight{hidden * vocabulary, 0.05F, random_};
   Parameter output_bias{vocabulary, 0, random_};
+
+  /// In the order of the forward pass.
+  std::array<std::pair<const char*, Parameter*>, 5> parameters() {
+    return {{{"embedding", &embedding},
+             {"hidden.weight", &hidden_weight},
+             {"hidden.bias", &hidden_bias},
+             {"output.weight", &output_weight},
+             {"output.bias", &output_bias}}};
+  }
 
   /// The next byte's probabilities.
   const std::array<float, vocabulary>& predict(std::string_view bytes) {

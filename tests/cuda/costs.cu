@@ -173,3 +173,48 @@ TEST_CASE("the asynchronous step never waits, and the host can have its norm bef
     CHECK(later_work_ran);
   });
 }
+
+TEST_CASE("an asynchronous data-parallel step neither waits nor allocates, and its norm reads no gradient") {
+  on_gpus(2, [](GpuRank& rank) {
+    auto weights = noise<float>(rank);
+    auto gradients = noise<float>(rank);
+    sw::AdamW optimizer(rank.mesh);
+    sw::DataParallel parallel{optimizer, sw::Partial<dp>{}};
+    const sw::ParameterHandle w = parallel.add("w", weights, gradients);
+    sw::DeviceStepResult out;
+    emulator::counts() = {};
+    parallel.step_async(out);
+    const std::size_t state_and_sums = 3 * sizeof(float) * length / 2;
+    CHECK(emulator::counts().device_bytes < state_and_sums + 64000000);
+    const Cost sum = cost_of(rank, "sum_kernel", [&] {
+      emulator::counts() = {};
+      parallel.accumulate();
+      parallel.ready(w);
+      parallel.step_async(out);
+      CHECK(emulator::counts().waits + emulator::counts().allocations + emulator::counts().pageable_copies == 0);
+    });
+    CHECK(sum.bytes_per_load > 14);
+    CHECK(emulator::kernel_total("measure_kernel").loaded_bytes < length / 4);
+  });
+}
+
+TEST_CASE("asynchronous data-parallel steps with different numbers of rounds end the mesh") {
+  sw::run_ranks(2, [](const sw::Threads& threads) {
+    SHARDWISE_CUDA(cudaSetDevice, threads.rank());
+    const auto stream = sw::detail::make_stream();
+    const OnDevice<float> weights(Floats(100, 1), stream.get());
+    OnDevice<float> gradients(Floats(100), stream.get());
+    const auto mesh = sw::make_mesh<dp>({2}, sw::Nccl::through(threads, stream.get(), std::chrono::seconds(2)));
+    sw::AdamW optimizer(mesh, {.weight_decay = 0});
+    sw::DataParallel parallel{optimizer, sw::Partial<dp>{}};
+    parallel.add("w", weights.span(), gradients.span());
+    sw::DeviceStepResult out;
+    parallel.step_async(out);
+    CHECK(out.get().norm == 0);
+    gradients.write(Floats(100, 1));
+    if (mesh.rank() == 0) parallel.accumulate();
+    parallel.step_async(out);
+    CHECK_THROWS_AS(std::ignore = out.get(), sw::MeshFailure);
+    CHECK(weights.read() == Floats(100, 1));
+  });
+}

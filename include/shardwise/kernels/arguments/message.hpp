@@ -11,7 +11,7 @@ namespace shardwise::detail {
 
 /// The elements of one tensor that one peer is responsible for, as they lie in this rank's memory. They are
 /// [first, first + count) of a block, in row-major order.
-struct PeerShare {
+struct alignas(16) PeerShare {
   void* block = nullptr;
   std::int64_t first = 0;
   std::int64_t count = 0;
@@ -19,7 +19,7 @@ struct PeerShare {
 };
 
 /// The elements [first, first + count) of each peer's share of one tensor, as far as that share has them.
-struct MessageRange {
+struct alignas(16) MessageRange {
   /// Ranges start at multiples of this many elements, in the message and in a share, so that vectors are aligned.
   static constexpr int alignment = 16;
 

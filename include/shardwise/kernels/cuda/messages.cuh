@@ -23,14 +23,15 @@ struct MessageChunk {
 };
 
 /// Each block takes one tile of one peer's message. Calls `visit(peer, chunk)` for this thread's chunks of it.
-template <int Slots, class Visit>
-__device__ void for_each_chunk(const Message& message, const PeerRange& peers, Visit visit) {
-  static_assert(MessageRange::alignment % Slots == 0);
+template <class T, class Visit>
+__device__ void for_each_chunk(const Message& message, const PeerRange& peers, bool reads_tensors, Visit visit) {
+  constexpr int slots = slots_in_packet<T>;
+  static_assert(MessageRange::alignment % slots == 0);
   const auto tiles = static_cast<unsigned>(message.tiles());
   const int peer = peers[blockIdx.x / tiles];
   const std::int64_t begin = std::int64_t{blockIdx.x % tiles} * Message::tile;
   const std::int64_t end = smaller(begin + Message::tile, message.length);
-  std::int64_t position = begin + thread_number() * Slots;
+  std::int64_t position = begin + thread_number() * slots;
   while (position < end) {
     const int index = index_at(message.ranges, message.range_count, position);
     const MessageRange range = message.ranges[index];
@@ -38,12 +39,20 @@ __device__ void for_each_chunk(const Message& message, const PeerRange& peers, V
     const Block block{share.block, share.strides >= 0 ? message.strides + share.strides : nullptr};
     const std::int64_t count = smaller(range.count, share.count - range.first);
     const std::int64_t next = index + 1 < message.range_count ? smaller(end, message.ranges[index + 1].start) : end;
+    // A thread has only one chunk in flight, so it first asks for all those that it will read.
 #pragma unroll 1
-    for (; position < next; position += block_threads * Slots) {
+    for (std::int64_t offset = position - range.start;
+         reads_tensors && block.strides == nullptr && offset < smaller(count, next - range.start);
+         offset += block_threads * slots)
+      asm volatile("prefetch.global.L2 [%0];"
+                   :
+                   : "l"(static_cast<T*>(block.data) + share.first + range.first + offset));
+#pragma unroll 1
+    for (; position < next; position += block_threads * slots) {
       const std::int64_t offset = position - range.start;
       if (offset >= count) continue;
       visit(peer, MessageChunk{range, block, share.first + range.first + offset, range.first + offset, position,
-                               SlotRange::of(offset, count, Slots)});
+                               SlotRange::of(offset, count, slots)});
     }
   }
 }
@@ -51,7 +60,8 @@ __device__ void for_each_chunk(const Message& message, const PeerRange& peers, V
 template <class Bits>
 __global__ void __launch_bounds__(block_threads, 1) pack_kernel(const __grid_constant__ Packing job) {
   if (job.skipped != nullptr && *job.skipped) return;
-  for_each_chunk<slots_in_packet<Bits>>(job.message, job.peers, [&](int peer, const MessageChunk& at) {
+  const bool reads = job.direction == Direction::pack && job.buffers.first != nullptr;
+  for_each_chunk<Bits>(job.message, job.peers, reads, [&](int peer, const MessageChunk& at) {
     std::byte* packed = job.buffers.of(peer) + at.position * sizeof(Bits);
     if (job.direction == Direction::unpack) return Chunk<Bits>::load(packed).store(at.block, at.in_block, at.valid);
     if (job.buffers.first != nullptr) Chunk<Bits>::load(at.block, at.in_block, at.valid).store(packed);
@@ -68,7 +78,7 @@ __global__ void __launch_bounds__(block_threads, 1) sum_kernel(const __grid_cons
   const bool accumulates = job.accumulates != nullptr && *job.accumulates;
   const Real divisor = scalar::splat_variable<Real>(job.divisor);
   double squares = 0;
-  for_each_chunk<slots>(job.message, job.peers, [&](int peer, const MessageChunk& at) {
+  for_each_chunk<T>(job.message, job.peers, job.own_term >= 0, [&](int peer, const MessageChunk& at) {
     auto* out = job.messages.first != nullptr ? reinterpret_cast<ComputeType<T>*>(job.messages.of(peer)) + at.position
                                               : static_cast<ComputeType<T>*>(at.range.sums) + at.in_share;
     const Chunk<T> own = job.own_term >= 0 ? Chunk<T>::load(at.block, at.in_block, at.valid) : Chunk<T>{};

@@ -11,7 +11,8 @@ programs=$PWD/build/gpu-programs
 all_stages=(1-rank 2-ranks example benchmark 3-ranks 4-ranks memcheck racecheck)
 # The sanitizer is slow, so it runs only these tests, on one rank.
 sanitized_tests=('*oracle*' '*f64*' '*fused step*' '*along a dimension*' '*captured clip*' '*asynchronous step has*'
-  '*no communicator*' '*pointwise math writes*' '*sums are right*' '*sums of floats*')
+  '*no communicator*' '*pointwise math writes*' '*sums are right*' '*sums of floats*'
+  '*data-parallel step has*')
 exit_skipped=77
 
 stop() { echo "$*" >&2 && exit 1; }

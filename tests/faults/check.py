@@ -21,7 +21,7 @@ VICTIM = str(Path(sys.argv.pop(1)).resolve())
 LONG = "--long" in sys.argv
 sys.argv = [argument for argument in sys.argv if argument != "--long"]
 MPIRUN = str(Path(__file__).resolve().parents[2] / "scripts/mpirun.sh")
-OPERATIONS = {"norm": "grad_norm", "redistribute": "redistribute", "step": "step", "plan": "a plan's wait"}
+OPERATIONS = {"norm": "grad_norm", "redistribute": "redistribute", "step": "step", "plan": "a plan's wait", "parallel": "step"}
 FOREVER = 10**9
 
 
@@ -135,7 +135,9 @@ class Faults(Case):
                 for operation in OPERATIONS if LONG else [list(OPERATIONS)[index % 3]]:
                     self.survives(backend, operation, fault)
             self.survives(backend, "plan", "skip")
+            self.survives(backend, "parallel", "skip")
         self.survives("gloo", "plan", "kill")
+        self.survives("gloo", "parallel", "kill")
 
     def test_plans_in_another_order(self):
         for backend in ("gloo", "mpi"):

@@ -45,6 +45,7 @@ class Work {
     sw::assign(shard_, value);
     if (operation == "norm") require(sw::grad_norm(mesh_, {.p = 1}, shard_) == norm, "the norm");
     if (operation == "step") require(optimizer_.step({.norm = {.p = 1}}).norm == norm, "the step's norm");
+    if (operation == "parallel") return take_parallel_step(value);
     if (operation == "redistribute") {
       sw::redistribute_into(mesh_, whole_, shard_);
     } else if (operation == "plan") {
@@ -58,6 +59,13 @@ class Work {
   }
 
  private:
+  void take_parallel_step(float value) {
+    if (!parallel_) handle_ = parallel_.emplace(wrapped_, sw::Partial<dp>{}).add("w", replica_, whole_);
+    sw::assign(whole_, value);
+    parallel_->ready(handle_);
+    require(parallel_->step({.norm = {.p = sw::inf}}).norm == value * static_cast<float>(mesh_.size()), "the sums");
+  }
+
   using Shard = sw::TensorOn<Mesh, float, 1, sw::Cpu, sw::Shard<0, dp>>;
   Mesh mesh_;
   std::int64_t count_;
@@ -66,6 +74,10 @@ class Work {
   sw::TensorOn<Mesh, float, 1, sw::Cpu> whole_ = sw::zeros<float>(mesh_, sw::shape(count_));
   sw::Sgd<Mesh> optimizer_{mesh_};
   std::optional<sw::PlannedMove> gather_;
+  sw::TensorOn<Mesh, float, 1, sw::Cpu> replica_ = sw::zeros<float>(mesh_, sw::shape(count_));
+  sw::Sgd<Mesh> wrapped_{mesh_};
+  std::optional<sw::DataParallel<Mesh, sw::SgdOptions, sw::Partial<dp>>> parallel_;
+  sw::ParameterHandle handle_;
 };
 
 void misbehave(const std::string& fault) {

@@ -137,6 +137,7 @@ class TensorList {
 
   [[nodiscard]] std::size_t size() const { return starts_.size() - 1; }
   [[nodiscard]] std::int64_t bytes() const { return starts_.back() * std::int64_t{sizeof(T)}; }
+  void refill() { sw::fill_normal(flat_, 1, 0, 0.01); }
   auto operator[](std::size_t i) {
     return sw::cuda_span(flat_.data() + starts_[i], starts_[i + 1] - starts_[i], stream());
   }
@@ -271,6 +272,58 @@ std::vector<Timing> steps(const std::string& model) {
   return rows.timings;
 }
 
+/// One rank has nobody to send to, so this times the kernels: the sum, with the norm in it, and the update.
+template <class T>
+class ParallelInputs {
+ public:
+  ParallelInputs(const std::string& model, bool offload)
+      : weights_(model), grads_(model), parallel_(optimizer_, {}, {.offload = offload}) {
+    for (std::size_t i = 0; i < grads_.size(); ++i) parallel_.add(std::to_string(i), weights_[i], grads_[i]);
+  }
+
+  void refill() {
+    grads_.refill();
+    synchronise();
+  }
+
+  void step() { parallel_.step({.max_norm = 1}); }
+  void step_async() { parallel_.step_async(out_, {.max_norm = 1}); }
+
+  void bare_step() {
+    bare_.move<0, 1, wide>();
+    bare_.move<wide, 3 * wide + (wide - 1)>();
+  }
+
+ private:
+  /// How many arrays an f32 tensor counts as.
+  static constexpr int wide = 4 / sizeof(T);
+
+  TensorList<T> weights_;
+  TensorList<T> grads_;
+  BareArrays bare_{grads_.bytes(), 5 * wide};
+  sw::DeviceStepResult out_;
+  sw::AdamW<GpuMesh> optimizer_{one_gpu()};
+  sw::DataParallel<GpuMesh, sw::AdamWOptions, sw::Partial<dp>> parallel_;
+};
+
+template <class T>
+std::vector<Timing> parallel_steps(const std::string& model) {
+  using In = ParallelInputs<T>;
+  const std::string prefix = with_type<T>("gpu step/" + model) + (sizeof(T) == 2 ? " with a master: " : ": ");
+  std::vector<Timing> timings;
+  const auto add = [&](const char* row, bool offload, void (In::*step)()) {
+    const auto inputs = std::make_shared<In>(model, offload);
+    Rows rows(prefix, inputs);
+    rows.add(row, [step](In& in) { (in.*step)(); }, [](In& in) { in.bare_step(); });
+    rows.timings[0].prepare = [inputs] { inputs->refill(); };
+    timings.insert(timings.end(), rows.timings.begin(), rows.timings.end() - (offload ? 1 : 0));
+  };
+  add("data-parallel step", false, &In::step);
+  add("data-parallel step_async", false, &In::step_async);
+  add("offloaded data-parallel step", true, &In::step);
+  return timings;
+}
+
 template <class T>
 struct MathInputs {
   GpuTensor<T, 2> a;
@@ -308,6 +361,8 @@ std::vector<Timing> math(const std::string& name, const sw::Shape<2>& shape) {
     add_group("gpu step/" + model + " f32", [model] { return steps<float, float>(model); });
     add_group("gpu step/" + model + " bf16", [model] { return steps<sw::bf16, sw::bf16>(model); });
     add_group("gpu step/" + model + " bf16 with a master", [model] { return steps<float, sw::bf16>(model); });
+    add_group("gpu step/" + model + " f32 data-parallel", [model] { return parallel_steps<float>(model); });
+    add_group("gpu step/" + model + " bf16 data-parallel", [model] { return parallel_steps<sw::bf16>(model); });
   }
   for (const auto& [rows, columns] : {std::pair{4096, 4096}, {16384, 16384}, {64, 64}, {10007, 1001}}) {
     const std::string name = "gpu math/" + std::to_string(rows) + " x " + std::to_string(columns);

@@ -208,6 +208,18 @@ void steps(const Rank& rank) {
   step("SGD with momentum, f32", sw::Sgd(rank.mesh, {.momentum = 0.9}), weights, gradient);
 }
 
+void data_parallel_step(const Rank& rank) {
+  auto weights = rank.noise<sw::bf16>();
+  auto gradient = rank.noise<sw::bf16>();
+  sw::AdamW optimizer(rank.mesh);
+  sw::DataParallel parallel{optimizer, sw::Partial<dp>{}};
+  parallel.add("w", weights, gradient);
+  parallel.step();
+  rank.row("A data-parallel round on 2 ranks: packing, bf16", "pack_kernel", [&] { parallel.accumulate(); });
+  rank.row("A data-parallel round on 2 ranks: summing, bf16", "sum_kernel", [&] { parallel.accumulate(); });
+  rank.launch_row("Adding up a data-parallel step's squares", "total_squares_kernel", [&] { parallel.step(); });
+}
+
 void one_block_kernels(const Rank& rank) {
   auto gradient = rank.noise<float>(sw::shape(side));
   std::vector<float> offloaded(side, 1);
@@ -251,6 +263,7 @@ int main() {
   on_gpus(4, combining);
   on_gpus(2, packing);
   on_gpus(1, steps);
+  on_gpus(2, data_parallel_step);
   on_gpus(1, one_block_kernels);
   return all_kernels_have_rows() ? 0 : 1;
 }

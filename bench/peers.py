@@ -225,10 +225,14 @@ def gpu_step_calls(model: str, dtype: str, master: str) -> dict[str, list[Call]]
 
     capturable_step = step_of(torch.optim.AdamW(params, fused=True, capturable=True))
     step = step_of(torch.optim.AdamW(params, fused=True))
+    zeroed = [grad.clone() for grad in grads]  # the next step needs its own gradients as they are
+    step_and_zero = until_gpu_ends(lambda: (step(), torch._foreach_zero_(zeroed)))
     step_and_norm = until_gpu_ends(lambda: float(step()))
     return {
         "step": [step_and_norm],
         "step_async and get": [step_and_norm],
+        "data-parallel step": [step_and_zero],
+        "data-parallel step_async": [step_and_zero],
         "replayed graph": [until_gpu_ends(lambda: graph().replay())],
         "host time of an asynchronous step": [step],
     }

@@ -11,6 +11,7 @@
 
 namespace shardwise::detail {
 
+/// Which ranks agree on a call.
 enum class Among : std::uint8_t { own_stage, all_stages };
 
 class CollectiveCall {
@@ -88,7 +89,7 @@ class CollectiveCall {
 
   MeshState& state;
   const Grid& grid;
-  /// See `CallScope`.
+  /// On a submesh, whether the operands may be split along axes that it does not span.
   bool allows_outer_splits = false;
   /// False for a call that only takes note of where its operands are.
   bool uses_elements = true;

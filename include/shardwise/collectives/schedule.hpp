@@ -94,7 +94,8 @@ class Schedule {
     if (!round.overlaps_next) run_tasks(round.after, round.end.task, context);
   }
 
-  /// NCCL blocks the host when it first meets a peer, or a collective of some size. This meets each once, on zeros.
+  /// NCCL blocks the host when it first meets a peer, or a collective of some size. So this sends zeros to each
+  /// peer, and through each collective, that the schedule uses.
   SHARDWISE_COLD void connect(CudaStream stream) const {
     const auto zeros = [&](std::size_t bytes) {
       Storage memory = device_->allocate(bytes, stream);

@@ -156,7 +156,7 @@ class DataParallel {
             *core_, optimizer_, {name, options}, data_of(detail::as_view(weights)), data_of(detail::as_view(gradient)));
       });
     }
-    return ParameterHandle(core_->local_number, index);
+    return ParameterHandle(core_->identity.local_number, index);
   }
 
   /// Says that nothing more will be added to this gradient in this round, so that its bucket may start. It changes only
@@ -164,7 +164,7 @@ class DataParallel {
   void ready(ParameterHandle parameter) { core_->ready(parameter.owner_, parameter.index_); }
 
   /// Says that this rank has no gradient for the parameter in this round. It sits the step out, as with PyTorch's
-  /// `grad = None`, only if all replicas say so in every round.
+  /// `grad = None`, only if all ranks that share it say so in every round.
   void sit_out(ParameterHandle parameter) {
     const std::lock_guard lock(core_->mutex);
     optimizer_->require_no_device_part("a parameter cannot sit out");
@@ -189,9 +189,12 @@ class DataParallel {
   /// drops its gradients, and is thrown by `out.get()`.
   void step_async(DeviceStepResult& out, const StepOptions& options = {}) {
     detail::require_async_steps<M, Options>();
-    core_->run(Call::step_async, options, [&](const detail::WrappedStep& wrapped) {
-      detail::AsyncSteps<Options>::of(*optimizer_).enqueue(out, options, &wrapped);
-    });
+    // Without this condition, g++ reports the incomplete type before the message above.
+    if constexpr (requires { sizeof(detail::AsyncSteps<Options>); }) {
+      core_->run(Call::step_async, options, [&](const detail::WrappedStep& wrapped) {
+        detail::AsyncSteps<Options>::of(*optimizer_).enqueue(out, options, &wrapped);
+      });
+    }
   }
 
   /// The optimizer's state dict. Its entries are this rank's shards of whole, named tensors, so it loads under any

@@ -1,7 +1,6 @@
 // A data-parallel step without its types: how the ranks agree on each round, and what follows the last one.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <exception>
@@ -11,8 +10,10 @@
 #include <utility>
 
 #include "gradient_buckets.hpp"
+#include "idle_parameters.hpp"
 #include "optimizer_core.hpp"
 #include "ready_gradients.hpp"
+#include "round_report.hpp"
 
 namespace shardwise {
 
@@ -29,34 +30,6 @@ struct DataParallelOptions {
 
 namespace detail {
 
-/// What each rank says at the end of a round, beside the call's signature.
-struct RoundReport {
-  enum Flag : std::uint8_t { list_changed = 1, started_buckets = 2, ends_step = 4, has_idle = 8, is_elsewhere = 16 };
-
-  std::uint64_t object = 0;        // the same on all ranks only if they are all ending a round of one object
-  std::uint64_t local_number = 0;  // the first rank's is kept
-  std::uint64_t weights = 0;       // sums to zero if some elements of the weights are equal between replicas
-  std::uint64_t flags = 0;
-
-  [[nodiscard]] bool has(Flag flag) const { return (flags & flag) != 0; }
-  void set(Flag flag, bool on) { flags |= on ? flag : 0; }
-
-  static RoundReport in(const double* payload) {
-    RoundReport report;
-    std::memcpy(static_cast<void*>(&report), payload, sizeof report);
-    return report;
-  }
-
-  static void add(double* total, const double* next) {
-    RoundReport sum = in(total);
-    const RoundReport other = in(next);
-    sum.weights += other.weights;
-    sum.flags |= other.flags;
-    sum.set(is_elsewhere, sum.object != other.object);
-    std::memcpy(total, &sum, sizeof sum);
-  }
-};
-
 class DataParallelCore {
  public:
   enum class Call : std::uint8_t { accumulate, discard, step, step_async };
@@ -68,6 +41,7 @@ class DataParallelCore {
       : optimizer(std::move(wrapped)),
         axes(std::move(parallel_axes)),
         options(chosen),
+        identity(mesh()),
         sums_natively_(options.reductions.value_or(mesh().reductions) == Reductions::native) {
     if (std::exchange(optimizer->is_wrapped, true))
       fail({"this optimizer has been given to a DataParallel already; add all its parameters to that one"});
@@ -76,8 +50,7 @@ class DataParallelCore {
   std::shared_ptr<OptimizerCore> optimizer;
   const ParallelAxes axes;
   const DataParallelOptions options;
-  /// No other object in this process has it.
-  const std::uint64_t local_number = ++objects_made;
+  ParallelIdentity identity;
   std::mutex mutex;  // a backward pass may call `ready` from several threads
 
   void require_open_for(const ParallelDevice& device) const {
@@ -90,15 +63,15 @@ class DataParallelCore {
   int add(std::shared_ptr<ParallelParameter> parameter, const ParallelDevice& device) {
     device_ = device;
     is_in_first_step_ = list_changed_ = true;
-    parameters_.push_back(std::move(parameter));
+    idle_.add(*parameter, axes.reduced);
     ready_.add_parameter();
-    is_idle_.push_back(true);
-    return is_idle_.size() - 1;
+    parameters_.push_back(std::move(parameter));
+    return static_cast<int>(parameters_.size()) - 1;
   }
 
   /// Null, with a problem noted, unless the handle is one of this object's. Its `add` may also have failed.
   ParallelParameter* parameter_of(const char* operation, std::uint64_t owner, int index) {
-    if (owner == local_number) return index >= 0 ? parameters_[index].get() : nullptr;
+    if (owner == identity.local_number) return index >= 0 ? parameters_[index].get() : nullptr;
     ready_.problems.add({operation, " was given a handle that this DataParallel's add did not return"});
     return nullptr;
   }
@@ -122,7 +95,7 @@ class DataParallelCore {
       const std::lock_guard lock(mutex);
       if (failure_) rethrow_as_mesh_failure();
       const bool any_idle = end_round(call, step_options, take_step);
-      if (call == Call::discard) finish_step(false, nullptr);
+      if (call == Call::discard) discard();
       if (call == Call::step || call == Call::step_async) step(call, any_idle, take_step);
     });
   }
@@ -167,7 +140,7 @@ class DataParallelCore {
     if (!reduces_first || all.has(RoundReport::list_changed)) reduce();
     if (buckets_) buckets_->clear_frozen(optimizer->cores());
     has_ended_round_ = true;
-    note_idle();
+    idle_.end_round(optimizer->parameters);
     return all.has(RoundReport::has_idle);
   }
 
@@ -184,12 +157,19 @@ class DataParallelCore {
   void reduce() {
     if (buckets_ && buckets_->capture_splits_round())
       fail<MeshFailure>({"a round's calls of ready and its end must all be inside a graph's capture, or all outside"});
-    if (buckets_) {
-      buckets_->finish_round(optimizer->cores(), [this](int index) {
-        if (!on_cuda()) ready_.check_zero(*parameters_[index]);
-      });
-    }
+    if (buckets_) buckets_->finish_round(optimizer->cores(), [this](int index) { check_unwritten(index); });
     ready_.end_round();
+  }
+
+  void check_unwritten(int index) {
+    if (!on_cuda()) ready_.check_zero(*parameters_[index]);
+  }
+
+  /// The round has ended, but a gradient that was written after its bucket started is still in its buffer.
+  void discard() {
+    reduce();
+    ready_.problems.clear();
+    finish_step(false, nullptr);
   }
 
   /// Collective over the ranks of one stage. After an error, each gradient is whole in the sums or in its buffer.
@@ -199,8 +179,7 @@ class DataParallelCore {
       agree_on_call(call, step_options, all);
       if (!all.has(RoundReport::list_changed)) return all;
       // The buckets that have started belong to the old list. Reducing their zeros once more changes no sum.
-      if (all.has(RoundReport::started_buckets)) reduce();
-      all.flags &= ~RoundReport::started_buckets;
+      if (std::exchange(all.started_buckets, 0) > 0) reduce();
       agree_on_list(call, all.local_number);
     } catch (const MeshFailure&) {
       throw;
@@ -218,11 +197,10 @@ class DataParallelCore {
       const RoundReport mine = report(kind);
       std::memcpy(call.payload(), &mine, sizeof mine);
       check_round(kind, step, call.problems());
-      if (call.sound() && !list_changed_ && mine.has(RoundReport::ends_step))
-        call.share("options for its parameter groups", hash_of_options(), ~axes.reduced, optimizer->grid);
     };
     try {
-      call.agree({{"number of the DataParallel", number_},
+      call.agree({{"number of the DataParallel", identity.number()},
+                  {"older unused DataParallels", identity.older_unnumbered()},
                   {"max_norm", step.max_norm},
                   {"p", step.norm.p},
                   {"eps", step.norm.eps},
@@ -238,10 +216,10 @@ class DataParallelCore {
   }
 
   [[nodiscard]] RoundReport report(Call call) const {
-    RoundReport mine{.object = hash_of(number_, 1), .local_number = local_number};
+    RoundReport mine{.object = identity.hash(), .local_number = identity.local_number};
+    if (buckets_) mine.started_buckets = buckets_->started();
     const bool ends_step = call == Call::step || call == Call::step_async;
     mine.set(RoundReport::list_changed, list_changed_);
-    mine.set(RoundReport::started_buckets, buckets_ && buckets_->any_started());
     mine.set(RoundReport::ends_step, ends_step);
     mine.set(RoundReport::has_idle, optimizer->parameters.any_sits_out());
     // A write to the weights on only some ranks would be lost, or would stay on those ranks alone.
@@ -279,11 +257,18 @@ class DataParallelCore {
     }
   }
 
-  [[nodiscard]] std::uint64_t hash_of_options() {
-    optimizer->hash_groups(group_hashes_);
-    std::uint64_t hash = 0;
-    for (const int group : groups_) hash = mix(hash, group_hashes_[group]);
-    return hash;
+  /// The buckets depend on whether it is frozen and on how it is summed, so all ranks that share it compare both.
+  SHARDWISE_COLD static void list(CollectiveCall& call, const ParallelParameter& parameter) {
+    if (parameter.trained->frozen) {
+      ViewData weights = parameter.weights;
+      append(weights.name, {" (frozen)"});
+      return call.add_copy(weights, 0);
+    }
+    ViewData gradient = parameter.gradient;
+    append(gradient.name, {" (from ", ranks_along(gradient.grid, parameter.reduced), " ranks)"});
+    gradient.signature = hash_of(gradient.signature, parameter.reduced, bits_of(parameter.divisor));
+    call.add(parameter.weights, 0);
+    call.add_copy(gradient, 1);
   }
 
   SHARDWISE_COLD void agree_on_list(Call kind, std::uint64_t first_ranks_number) {
@@ -301,18 +286,15 @@ class DataParallelCore {
                [&] {
                  std::uint64_t hash = 0;
                  for (const auto& parameter : parameters_) {
-                   call.add(parameter->weights, 0);
-                   call.add(parameter->gradient, 1);
-                   const TrainedParameter& trained = *parameter->trained;
-                   hash = hash_of(hash, parameter->gradient.signature, parameter->reduced, bits_of(parameter->divisor),
-                                  trained.frozen, trained.key.clip_group);
+                   list(call, *parameter);
+                   hash = hash_of(hash, parameter->gradient.signature, parameter->trained->frozen,
+                                  parameter->trained->key.clip_group);
                  }
                  call.check();
-                 call.share("frozen parameters, clip groups, Partial axes or order of parameters", hash, ~axes.reduced,
+                 call.share("frozen parameters, clip groups or order of parameters", hash, ~axes.reduced,
                             optimizer->grid);
                });
-    // All take the first rank's number, so that they can tell when they step two objects in different orders.
-    if (number_ == 0) number_ = first_ranks_number;
+    identity.take_number(first_ranks_number);
     state_axes_ = state_axes;
     all_dense_ = call.all_dense();
   }
@@ -320,10 +302,8 @@ class DataParallelCore {
   /// The ranks have agreed, so a failure here leaves them out of step.
   SHARDWISE_COLD void plan() {
     try {
-      groups_.clear();
       for (int i = 0; i < static_cast<int>(parameters_.size()); ++i) {
         const TrainedParameter& trained = *parameters_[i]->trained;
-        if (std::ranges::count(groups_, trained.key.group) == 0) groups_.push_back(trained.key.group);
         if (i == was_frozen_.size()) was_frozen_.push_back(false);
         // It may join sums that are under way, and its own are from before it was frozen.
         const Memory& sums = parameters_[i]->sums.memory;
@@ -341,16 +321,17 @@ class DataParallelCore {
   }
 
   SHARDWISE_COLD void recover(const RoundReport& all, const Error& error, TakeStep take_step) {
-    const bool is_together = !all.has(RoundReport::is_elsewhere);
-    if (is_together && all.has(RoundReport::started_buckets)) reduce();
-    if (!buckets_ || !buckets_->any_started()) {
+    if (buckets_ && all.is_together() && all.started_buckets > 0)
+      buckets_->interrupt_round(all.started_buckets, optimizer->cores(), [this](int index) { check_unwritten(index); });
+    if (!buckets_ || !buckets_->is_running()) {
       if (buckets_) buckets_->forget_ready();
       ready_.end_round();
     }
     if (optimizer->grid.stages == 1) return;
-    if (!is_together || !all.has(RoundReport::ends_step)) return static_cast<void>(mesh().root().stage_failed = true);
+    if (all.has(RoundReport::in_other_call) || !all.has(RoundReport::ends_step))
+      return static_cast<void>(mesh().root().stage_failed = true);
     // The other stages are waiting for this one's part of the norm.
-    WrappedStep failed;
+    WrappedStep failed{.stage_has_failed = true};
     failed.problems.add({error.reason()});
     try {
       take_step(failed);
@@ -360,31 +341,8 @@ class DataParallelCore {
     }
   }
 
-  /// Moves this round's calls of `sit_out` into `is_idle_`.
-  void note_idle() {
-    ParameterList& list = optimizer->parameters;
-    if (!list.any_sits_out()) return is_idle_.assign(is_idle_.size(), false);
-    for (int i = 0; i < is_idle_.size(); ++i) {
-      is_idle_[i] &= parameters_[i]->trained->sits_out;
-      list.set(*parameters_[i]->trained, &TrainedParameter::sits_out, false);
-    }
-  }
-
-  /// Collective over the replicas. Returns whether any parameter sits the step out.
-  SHARDWISE_COLD bool agree_on_idle() {
-    const int count = is_idle_.size();
-    const auto both = [count](void* total, const std::byte* next) {
-      for (int i = 0; i < count; ++i) static_cast<std::byte*>(total)[i] &= next[i];
-    };
-    if (!replica_channel_) replica_channel_ = mesh().for_host_bytes().restricted_to(replicas());
-    if (count > 0) fold_bytes(*replica_channel_, is_idle_.data(), count, both);
-    for (int i = 0; i < count; ++i)
-      optimizer->parameters.set(*parameters_[i]->trained, &TrainedParameter::sits_out, is_idle_[i]);
-    return std::ranges::count(is_idle_, true) > 0;
-  }
-
   void step(Call call, bool any_idle, TakeStep take_step) {
-    const bool some_sit_out = any_idle && agree_on_idle();
+    const bool some_sit_out = any_idle && idle_.agree(*optimizer);
     const Measurement* squares = buckets_ ? buckets_->finish_sums(optimizer->cores()) : nullptr;
     const auto finish = [this](bool gathers, const bool* skipped) { finish_step(gathers, skipped); };
     take_step({std::exchange(ready_.problems, {}), some_sit_out ? nullptr : squares, finish});
@@ -399,20 +357,14 @@ class DataParallelCore {
     if (buckets_)
       buckets_->finish_step(gathers, optimizer->cores(), skipped, on_cuda() ? decltype(Packing::before){} : update);
     has_ended_round_ = false;
-    is_idle_.assign(is_idle_.size(), true);
+    idle_.end_step();
   }
-
-  static inline std::atomic<std::uint64_t> objects_made = 0;
 
   bool sums_natively_;
   AxisMask state_axes_ = 0;
   bool all_dense_ = false;  // on all ranks
   ParallelParameters parameters_;
   std::optional<ParallelDevice> device_;  // of the first parameter
-  std::uint64_t number_ = 0;              // the same on all ranks, once they have agreed on a list
-  Array<int> groups_;                     // those that the parameters are in
-  Array<std::uint64_t> group_hashes_;
-  std::shared_ptr<Channel> replica_channel_;
 
   bool list_changed_ = true;
   int freezes_seen_ = 0;
@@ -421,7 +373,7 @@ class DataParallelCore {
   bool is_asynchronous_ = false;  // the latest step was, so rounds do not wait for an agreement either
   bool was_captured_ = false;
   bool has_ended_round_ = false;  // in this step
-  Array<bool> is_idle_;           // it has sat out each of this step's rounds on this rank
+  IdleParameters idle_;
   ReadyGradients ready_;
   std::exception_ptr failure_;              // of a call of `ready`
   std::optional<GradientBuckets> buckets_;  // last, so that its thread stops first

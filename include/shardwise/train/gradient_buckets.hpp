@@ -38,11 +38,12 @@ class GradientBuckets {
   GradientBuckets& operator=(const GradientBuckets&) = delete;
 
   /// A peer may never start the buckets that this rank has, so those are cancelled where the back end allows it.
+  /// Elsewhere this waits for them, within the time-out.
   ~GradientBuckets() {
     // A forked child lacks the thread, and would wait for it for ever.
     if (!process_.is_this_one()) std::ignore = queue_.release();
     if (!queue_) return;
-    if (started_ > 0) abort();
+    if (is_running()) abort();
     try {
       queue_->finish_all({});
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): only this object's communicators have failed
@@ -50,7 +51,10 @@ class GradientBuckets {
   }
 
   [[nodiscard]] bool on_cuda() const { return operations_.on_cuda; }
-  [[nodiscard]] bool any_started() const { return started_ > 0; }
+  /// How many buckets have started in this round.
+  [[nodiscard]] std::size_t started() const { return started_; }
+  /// Whether `ready` has started buckets that the other ranks may not have.
+  [[nodiscard]] bool is_running() const { return started_ > 0 && !is_interrupted_; }
 
   /// Whether any of the trainer's streams is being captured in a graph.
   [[nodiscard]] bool is_capturing() const {
@@ -60,7 +64,7 @@ class GradientBuckets {
   }
 
   /// Whether buckets were started outside a capture that has since begun, or inside one that has ended.
-  [[nodiscard]] bool capture_splits_round() const { return any_started() && started_in_capture_ != is_capturing(); }
+  [[nodiscard]] bool capture_splits_round() const { return started_ > 0 && started_in_capture_ != is_capturing(); }
 
   /// Collective. No round is under way. `busiest_axes` are the two sets of axes along which most data will move.
   SHARDWISE_COLD void plan(const ParallelParameters& parameters, std::span<const CudaStream> streams,
@@ -98,7 +102,7 @@ class GradientBuckets {
 
   /// Call it at most once for a parameter in a round. It never waits.
   void note_ready(int parameter) {
-    if (!starts_early_ || parameter >= bucket_of_.size() || bucket_of_[parameter] < 0) return;
+    if (!starts_early_ || is_interrupted_ || parameter >= bucket_of_.size() || bucket_of_[parameter] < 0) return;
     --runs_[bucket_of_[parameter]].unready;
     for (; started_ < runs_.size() && runs_[started_].unready == 0; ++started_) {
       BucketRun& run = runs_[started_];
@@ -111,7 +115,7 @@ class GradientBuckets {
     }
   }
 
-  /// Forgets which parameters were ready. No bucket has started.
+  /// Forgets which parameters were ready. No bucket is running.
   void forget_ready() {
     for (BucketRun& run : runs_) run.reset();
   }
@@ -119,16 +123,26 @@ class GradientBuckets {
   /// Collective. Adds the gradients to the sums and zeroes them. Calls `check_early(parameter)` for each whose bucket
   /// had started before.
   void finish_round(const Cores& cores, FunctionRef<void(int)> check_early) {
-    queue_->finish_all(cores);
-    for (std::size_t i = 0; i < started_; ++i) {
-      for (const int parameter : runs_[i].bucket.parameters) check_early(parameter);
-    }
+    finish_started(cores, check_early);
+    const std::size_t repeated = std::exchange(is_interrupted_, false) ? started_ : 0;
     in_stream_order([&] {
-      for (; started_ < runs_.size(); ++started_) exchanges_->run(runs_[started_].bucket.exchanges, context(cores));
+      run_buckets(started_, runs_.size(), cores);
       operations_.copy(has_sums(), has_sums() + 1, 1, stream());
+      // The trainer may have added to these gradients since the interruption.
+      run_buckets(0, repeated, cores);
     });
     started_ = 0;
     forget_ready();
+  }
+
+  /// Collective. For a round whose end was refused: it finishes the `count` buckets that some rank has started. The
+  /// other gradients are left alone, since they may be the cause, and `finish_round` takes them later.
+  SHARDWISE_COLD void interrupt_round(std::size_t count, const Cores& cores, FunctionRef<void(int)> check_early) {
+    finish_started(cores, check_early);
+    in_stream_order([&] { run_buckets(started_, count, cores); });
+    started_ = count;
+    started_in_capture_ = false;
+    is_interrupted_ = true;
   }
 
   void clear_frozen(const Cores& cores) {
@@ -187,6 +201,17 @@ class GradientBuckets {
   [[nodiscard]] bool* has_sums() const { return static_cast<bool*>(flags_.get()); }
   [[nodiscard]] StepExchanges::Context context(const Cores& cores) const { return {{cores, stream()}, has_sums()}; }
 
+  void finish_started(const Cores& cores, FunctionRef<void(int)> check_early) {
+    queue_->finish_all(cores);
+    for (std::size_t i = 0; is_running() && i < started_; ++i) {
+      for (const int parameter : runs_[i].bucket.parameters) check_early(parameter);
+    }
+  }
+
+  void run_buckets(std::size_t first, std::size_t last, const Cores& cores) {
+    for (; first < last; ++first) exchanges_->run(runs_[first].bucket.exchanges, context(cores));
+  }
+
   void abort() const {
     for (const auto& [axes, mailboxes] : mailboxes_) mailboxes.abort();
   }
@@ -228,6 +253,7 @@ class GradientBuckets {
   Array<int> bucket_of_;  // for each parameter; -1 if it is not sent
   std::size_t started_ = 0;
   bool started_in_capture_ = false;
+  bool is_interrupted_ = false;
   bool starts_early_ = false;
   std::unique_ptr<WorkQueue> queue_ = std::make_unique<WorkQueue>();
 };

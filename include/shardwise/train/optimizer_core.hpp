@@ -46,6 +46,8 @@ struct WrappedStep {
   /// Comes after the update, or on the host does the update of its own parameters. `gathers` is false if the host knows
   /// that the step is skipped, and `skipped` is null or says so on the device.
   FunctionRef<void(bool gathers, const bool* skipped)> finish{};
+  /// All ranks of this stage have `problems`, and step only to tell the other stages. Their optimizers may differ.
+  bool stage_has_failed = false;
 };
 
 struct ClipGroup {
@@ -231,9 +233,9 @@ class OptimizerCore {
     return mesh->run("step", [&] {
       const IeeeMode ieee;
       pull();
-      managed_.find_unused(*mesh, grid);
       step_problems_.clear();
       check_step(options, step_problems_);
+      if (wrapped == nullptr || !wrapped->stage_has_failed) find_unused();
       check_tensors(step_problems_);
       check_groups(step_problems_);
       check_scaler(step_problems_, progress.scaler);
@@ -271,6 +273,18 @@ class OptimizerCore {
     entry.is_count = true;
     entry.older_name = older_name;
     state.add(Factory::make<StateEntry>(std::move(entry)));
+  }
+
+  /// Only this stage takes part, so the others must learn of an error from the norm.
+  void find_unused() {
+    try {
+      managed_.find_unused(*mesh, grid);
+    } catch (const MeshFailure&) {
+      throw;
+    } catch (const Error& error) {
+      if (grid.stages == 1) throw;
+      step_problems_.add({error.reason()});
+    }
   }
 
   SHARDWISE_COLD void leave_out_gradients() {

@@ -9,6 +9,9 @@ void misuse(Flat& mesh, [[maybe_unused]] GpuOnly& gpu_only, [[maybe_unused]] OnG
   [[maybe_unused]] auto columns = sw::view<sw::Shard<1, dp>>(mesh, values, shape);
   [[maybe_unused]] auto pending = sw::view<sw::Partial<dp>>(mesh, values, shape);
   [[maybe_unused]] auto ragged = sw::view<sw::Ragged<dp>>(mesh, values, shape);
+#if CASE >= 59
+  sw::Sgd optimizer(mesh);
+#endif
 #if CASE == 1  // first call sw::redistribute<sw::Replicate<axis>>
   std::ignore = sw::exp(pending);
 #elif CASE == 2   // first call sw::redistribute<sw::Replicate<axis>>
@@ -129,5 +132,28 @@ void misuse(Flat& mesh, [[maybe_unused]] GpuOnly& gpu_only, [[maybe_unused]] OnG
   sw::redistribute_into(mesh, whole, std::vector{rows});
 #elif CASE == 58  // this is not a reduction
   std::ignore = sw::over_ranks<dp>(mesh, 1);
+#elif CASE == 59  // gradients are summed or averaged
+  sw::DataParallel{optimizer, sw::Partial<dp, sw::Max>{}};
+#elif CASE == 60  // split only along data-parallel axes
+  sw::DataParallel{optimizer, sw::Partial<dp>{}, sw::ShardStateOver<tp>{}};
+#elif CASE == 61  // an axis is used twice
+  sw::DataParallel{optimizer, sw::Partial<dp>{}, sw::Partial<dp>{}};
+#elif CASE == 62  // is split along an axis that the submesh does not span
+  sw::Sgd of_row(sw::submesh<tp>(mesh));
+  sw::DataParallel{of_row, sw::Partial<dp>{}};
+#elif CASE == 63  // these weights are split along a data-parallel axis
+  sw::DataParallel{optimizer, sw::Partial<dp>{}}.add("w", rows, rows);
+#elif CASE == 64  // these weights are split along a data-parallel axis
+  sw::DataParallel{optimizer, sw::Partial<dp>{}}.add("w", ragged, ragged);
+#elif CASE == 65  // differ in placement or device
+  sw::DataParallel{optimizer, sw::Partial<tp>{}}.add("w", rows, columns);
+#elif CASE == 66  // Partial with another operation
+  sw::DataParallel{optimizer, sw::Partial<dp, sw::Avg>{}}.add("w", whole, pending);
+#elif CASE == 67  // other axes than the optimizer's mesh
+  sw::DataParallel{optimizer, sw::Partial<dp>{}}.add("w", sw::view(gpu_only, values), values);
+#elif CASE == 68  // this temporary owns its elements
+  sw::DataParallel{optimizer, sw::Partial<dp>{}}.add("w", whole, sw::eval(whole * 0));
+#elif CASE == 69  // needs the CUDA kernels
+  [&](sw::DeviceStepResult& out) { sw::DataParallel{optimizer, sw::Partial<dp>{}}.step_async(out); };
 #endif
 }

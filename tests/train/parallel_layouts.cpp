@@ -39,7 +39,7 @@ TEST_CASE("a parameter sits a data-parallel step out only on all ranks in all ro
   on_line(3, [](const Line& mesh) {
     LineTrainer t(mesh);
     for (const bool by_name : {false, true}) {
-      for (const auto [first, second] : {std::pair{7U, 7U}, {7U, 0U}, {0U, 7U}, {7U, 5U}, {2U, 2U}, {7U, 7U}}) {
+      for (const auto& [first, second] : {std::pair{7U, 7U}, {7U, 0U}, {0U, 7U}, {7U, 5U}, {2U, 2U}, {7U, 7U}}) {
         const auto round = [&](unsigned idle) {
           t.backward(idle);
           if (((idle >> mesh.rank()) & 1) != 0)

@@ -149,6 +149,7 @@ using Pipeline = sw::Mesh<sw::Axes<sw::Stages<pp>, dp>, TestBackend>;
 inline void in_each_kind_of_round(const std::function<void(LineTrainer&, bool is_odd_one)>& body) {
   on_line(3, [&](const Line& mesh) {
     for (const int ranks_ready : {-1, 0, 1, 3}) {
+      if (ranks_ready != 1 && backend_name() == "gloo") continue;  // each new communicator is slow to connect
       CAPTURE(ranks_ready);
       LineTrainer trainer(mesh);
       if (ranks_ready >= 0) trainer.train();

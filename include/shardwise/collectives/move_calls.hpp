@@ -22,6 +22,13 @@ struct MoveContext {
   bool all_dense = false;  // as the ranks have agreed
 };
 
+/// Moves that can share messages.
+struct MoveGroup {
+  MoveKernels kernels;
+  Route route;
+  std::span<Move> moves{};
+};
+
 /// Appends one tensor, or each of a list.
 using ViewSource = FunctionRef<void(Array<const ViewData*>&)>;
 
@@ -31,6 +38,7 @@ struct MoveLists {
   Array<const ViewData*> targets;
   Array<Memory> buffers;
   Array<Move> moves;
+  Array<MoveGroup> groups;  // parts of `moves`
   Array<CudaStream> streams;
   Array<Footprint> footprints;
   Array<KeyedIndex> spare;
@@ -42,6 +50,7 @@ struct MoveLists {
     sources.clear();
     targets.clear();
     moves.clear();
+    groups.clear();
     made.clear();
     listed(sources);
   }
@@ -146,6 +155,44 @@ inline void require_apart(MoveLists& lists, const Route& route) {
   require_apart(lists, route);
 }
 
+/// The same for moves of differing routes and element types. `lists.groups` has an entry for each pair, and is left
+/// with one for each run of `lists.moves` that can share messages.
+[[gnu::noinline]] inline void check_mixed_moves(CollectiveCall& call, MoveLists& lists) {
+  Route any;
+  for (const MoveGroup& one : lists.groups) {
+    any.reduced |= one.route.reduced;
+    any.padded |= one.route.padded;
+    any.first_only |= one.route.first_only;
+  }
+  check_moves(call, lists, any);
+  // These are all that the mover takes from the first move of a list.
+  const auto alike = [&](int i, int j) {
+    const Move &a = lists.moves[i], &b = lists.moves[j];
+    const Route& route = lists.groups[i].route;
+    return route == lists.groups[j].route && a.from->memory.type == b.from->memory.type &&
+           a.to->memory.type == b.to->memory.type && a.from->pending_op == b.from->pending_op &&
+           ((a.to->sharded ^ b.to->sharded) & (route.crossing | route.reduced)) == 0;
+  };
+  int count = 0;
+  for (int first = 0, end = 0; first < lists.moves.size(); first = end) {
+    for (int i = ++end; i < lists.moves.size(); ++i) {
+      if (!alike(first, i)) continue;
+      std::swap(lists.moves[i], lists.moves[end]);
+      std::swap(lists.groups[i], lists.groups[end++]);
+    }
+    lists.groups[first].moves = {lists.moves.begin() + first, lists.moves.begin() + end};
+    lists.groups[count++] = lists.groups[first];
+  }
+  lists.groups.resize(count);
+}
+
+inline void move_groups(Mover& mover, std::span<const MoveGroup> groups) {
+  for (const MoveGroup& group : groups) {
+    mover.use(group.kernels);
+    move_along(group.route, mover, group.moves);
+  }
+}
+
 /// The streams on which the trainer uses the tensors, each once.
 inline void list_streams(std::span<const Move> moves, Array<CudaStream>& streams) {
   streams.clear();
@@ -177,6 +224,13 @@ inline CudaStream moving_stream(const MoveContext& context) {
 /// Moves what has been agreed on.
 inline void run_moves(const MoveContext& context, std::span<Move> moves, int root = -1) {
   with_mover(context, moves, [&](Mover& mover) { move_along(context.route, mover, moves, root); });
+}
+
+/// Moves what `check_mixed_moves` has listed, once it has been agreed on.
+inline void run_mixed_moves(CollectiveCall& call, MoveLists& lists) {
+  if (lists.groups.empty()) return;
+  const MoveContext context{call.state, call.grid, lists.groups[0].kernels, {}, {}, call.all_dense()};
+  with_mover(context, lists.moves, [&](Mover& mover) { move_groups(mover, lists.groups); });
 }
 
 }  // namespace shardwise::detail

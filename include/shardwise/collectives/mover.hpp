@@ -21,7 +21,8 @@ struct MoveSettings {
   SumConsumer consumer{};
 };
 
-/// All moves of one call start on one grid, and have the same layouts and element types. They may end on a reshape.
+/// The moves that it is given together start on one grid, and have the same route and element types. They may end on a
+/// reshape.
 class Mover {
  public:
   /// It moves at once, unless it is given the schedule of a plan to fill.
@@ -36,6 +37,9 @@ class Mover {
         is_planned_(planned != nullptr) {
     schedule_.reset(channel, *kernels.device, settings.consumer);
   }
+
+  /// For later moves on the same device, which have other element types.
+  void use(const MoveKernels& kernels) { kernels_ = kernels; }
 
   /// The back end's collective that would take this phase's sums, if there is one and it was asked for.
   [[nodiscard]] Method native_sum(const Move& move, const Phase& phase) const {

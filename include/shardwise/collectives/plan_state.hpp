@@ -65,19 +65,39 @@ class PlanGroups {
   std::vector<std::unique_ptr<PlanGroup>> groups_;
 };
 
+/// The call that makes a plan.
+struct PlanCall {
+  const char* operation = "plan";
+  Reductions reductions = Reductions::ordered;
+  /// Something more that all ranks must pass alike.
+  NamedValue agreed;
+  /// The plan is the library's own and is started once, straight away. It may be destroyed in flight.
+  bool runs_once = false;
+};
+
 class PlanState final : WorkQueue::Work {
  public:
   /// Collective.
   SHARDWISE_COLD PlanState(std::shared_ptr<MeshState> mesh, const MoveContext& context, Reductions reductions,
                            ViewSource targets, ViewSource sources)
-      : mesh_(std::move(mesh)), device_(*context.kernels.device), in_flight_(PlansInFlight::of(*mesh_)) {
-    collectively(*mesh_, context.grid, "plan", [&](CollectiveCall& call) {
+      : PlanState(std::move(mesh), context.grid, *context.kernels.device,
+                  {.reductions = reductions, .agreed = {"native sums", reductions == Reductions::native}},
+                  [&](CollectiveCall& call, MoveLists& lists) {
+                    lists.start_with(sources);
+                    targets(lists.targets);
+                    check_moves(call, lists, context.route);
+                    lists.groups.push_back({context.kernels, context.route, {lists.moves.begin(), lists.moves.end()}});
+                  }) {}
+
+  /// Collective. `list` fills in the moves and their groups, and checks them.
+  PlanState(std::shared_ptr<MeshState> mesh, const Grid& grid, const DeviceOperations& device, const PlanCall& made_by,
+            FunctionRef<void(CollectiveCall&, MoveLists&)> list)
+      : mesh_(std::move(mesh)), device_(device), in_flight_(PlansInFlight::of(*mesh_)), runs_once_(made_by.runs_once) {
+    collectively(*mesh_, grid, made_by.operation, [&](CollectiveCall& call) {
       MoveLists& lists = MoveLists::of(call.state);
       call.uses_elements = false;
-      call.agree({{"native sums", reductions == Reductions::native}, {"on cuda", device_.on_cuda}}, [&] {
-        lists.start_with(sources);
-        targets(lists.targets);
-        check_moves(call, lists, context.route);
+      call.agree({made_by.agreed, {"on cuda", device_.on_cuda}}, [&] {
+        list(call, lists);
         for (Move& move : lists.moves) move = {keep(*move.from, false), keep(*move.to, true)};
         memory_.set(views_.entries);
         list_streams(lists.moves, streams_);
@@ -87,8 +107,9 @@ class PlanState final : WorkQueue::Work {
         call.payload()[0] = ++plans_made;
       });
       number_ = static_cast<std::uint64_t>(call.payload()[0]);
-      build(context, {.scratch_limit = mesh_->scratch_limit, .reductions = reductions, .all_dense = call.all_dense()},
-            {lists.moves.begin(), lists.moves.end()});
+      build(grid,
+            {.scratch_limit = mesh_->scratch_limit, .reductions = made_by.reductions, .all_dense = call.all_dense()},
+            lists.groups);
     });
   }
 
@@ -103,7 +124,8 @@ class PlanState final : WorkQueue::Work {
         finish_run();
         if (device_.on_cuda && !device_.is_capturing(cuda().stream())) cuda().drain();
         // While the stack unwinds, that exception is the error.
-        if (std::uncaught_exceptions() == 0) fail<MeshFailure>({"the plan was destroyed in flight; call wait() first"});
+        if (!runs_once_ && std::uncaught_exceptions() == 0)
+          fail<MeshFailure>({"the plan was destroyed in flight; call wait() first"});
       });
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the mesh's next call reports it
     }
@@ -153,39 +175,45 @@ class PlanState final : WorkQueue::Work {
     return kept;
   }
 
-  void build(const MoveContext& context, MoveSettings settings, std::span<Move> moves) {
-    const RankGroup ranks = mesh_->ranks_in_stage(context.grid);
+  void build(const Grid& grid, MoveSettings settings, std::span<const MoveGroup> moves) {
+    const RankGroup ranks = mesh_->ranks_in_stage(grid);
     PlanGroups& groups = PlanGroups::of(*mesh_);
     PlanGroup& group = groups.group_for(mesh_->root(), ranks, device_.on_cuda);
     queue_ = &groups.queue_of(group);
     memory_.sequence = &group;
     number_ |= ranks.id() << 32;
-    const bool sums_natively = settings.reductions == Reductions::native && context.route.reduced != 0;
+
+    Phase phase;
+    bool sums_natively = false;
+    std::size_t bytes = 0;  // a bound on what goes to one peer
+    for (const auto& [kernels, route, alike] : moves) {
+      const Phase own{.peers = route.crossing | route.reduced};
+      phase.peers |= own.peers;
+      sums_natively |= settings.reductions == Reductions::native && route.reduced != 0;
+      for (const auto [from, to] : alike) {
+        // The second phase of an all-reduce gathers the target's whole block, which may be longer than the source's.
+        const std::int64_t count = longest_block({route.replicated != 0 ? to : from, to}, own);
+        bytes += count * larger(size_of(from->memory.type), size_of(to->memory.type));
+      }
+    }
     // Such sums may need another communicator, which is made over the group's own.
     if (sums_natively) queue_->finish_all(mesh_->cores);
 
-    const Phase phase{.peers = context.route.crossing | context.route.reduced};
-    const int peers = ranks_along(context.grid, phase.peers);
-    std::size_t bytes = 0;  // a bound on what goes to one peer
-    for (const auto [from, to] : moves) {
-      // The second phase of an all-reduce gathers the target's whole block, which may be longer than the source's.
-      const std::int64_t count = longest_block({context.route.replicated != 0 ? to : from, to}, phase);
-      bytes += count * larger(size_of(from->memory.type), size_of(to->memory.type));
-    }
+    const int peers = ranks_along(grid, phase.peers);
     is_urgent_ = bytes >= 1 << 19;
     // Once MPI has begun a large transfer it cannot be called off, and a native collective can carry no number.
     checks_number_first_ =
         !device_.on_cuda && (sums_natively || bytes * (peers - 1) > ExchangeOptions::most_numbered_bytes);
     settings.copies_natively = device_.on_cuda || checks_number_first_;
-    if (checks_number_first_) list_number_messages(context.grid, phase, *group.channel);
+    if (checks_number_first_) list_number_messages(grid, phase, *group.channel);
 
-    Mover mover(*group.channel, context.kernels, group.scratch, settings, {}, &schedule_);
-    move_along(context.route, mover, moves);
+    Mover mover(*group.channel, {.device = &device_}, group.scratch, settings, {}, &schedule_);
+    move_groups(mover, moves);
     if (!device_.on_cuda) return;
     try {
       if (!group.last_run) group.last_run = device_.make_event();
       last_run_ = group.last_run.get();
-      schedule_.connect(cuda().stream());
+      if (!runs_once_) schedule_.connect(cuda().stream());
     } catch (const Error& error) {
       throw MeshFailure(error.reason());  // the other ranks have gone on
     }
@@ -254,6 +282,7 @@ class PlanState final : WorkQueue::Work {
   std::shared_ptr<MeshState> mesh_;
   const DeviceOperations& device_;
   PlansInFlight& in_flight_;
+  bool runs_once_;
   OwningProcess process_;
   WorkQueue* queue_ = nullptr;
 

@@ -63,6 +63,8 @@ struct Route {
     }
     return route;
   }
+
+  bool operator==(const Route&) const = default;
 };
 
 /// `root`, if not -1, is the one rank that is to get anything.

@@ -185,6 +185,96 @@ TEST_CASE("a step clears sharded gradients, and a parameter with none sits out")
   });
 }
 
+TEST_CASE("a list of small sharded parameters takes no more messages than one, and a prefetched list only agrees") {
+  on_ranks(2, [](const TestBackend& backend) {
+    const Line mesh = sw::make_mesh<dp>({2}, backend);
+    Params params(mesh);
+    Floats terms{1, 2, 3, 4};
+    std::vector<Params::Handle<float, 1>> handles;
+    for (const char* name : {"a", "b", "c"}) handles.push_back(params.add<float>(name, sw::shape(4)));
+    const auto matrix = params.add<float>("m", sw::shape(2, 2));
+    const std::vector gradients(3, sw::view<sw::Partial<dp>>(mesh, terms));
+    const auto square = sw::view<sw::Partial<dp>>(mesh, terms, sw::shape(2, 2));
+    const auto calls_in = [&](const std::function<void()>& call) {
+      std::ignore = backend.take_traffic();
+      call();
+      const Traffic traffic = backend.take_traffic();
+      return traffic.collectives + traffic.exchanges + traffic.native_calls;
+    };
+    const int one = calls_in([&] { std::ignore = params.gather(matrix); });
+    CHECK(calls_in([&] { std::ignore = params.gather(handles, matrix); }) == one);
+    CHECK(calls_in([&] { params.reduce_grads(std::tie(handles, matrix), std::tie(gradients, square)); }) == one);
+    params.prefetch(handles, matrix);
+    if (backend.allows_threads()) CHECK(calls_in([&] { std::ignore = params.gather(matrix, handles); }) == one - 1);
+
+    const std::span<const Params::Handle<float, 1>> all = handles;
+    check_error([&] { params.reduce_grads(all.first(2 + mesh.rank()), gradients); }, {"differ in length"});
+    check_error([&] { params.reduce_grads(std::tie(matrix, matrix), std::tie(square, square), true); }, {"twice"});
+    CHECK(sw::sum(mesh, matrix.grad) == 20);
+  });
+}
+
+TEST_CASE("a prefetch never gives old weights, and its misuse is refused on all ranks") {
+  const auto check = [](const auto& a, const auto& b, Params& params, const Line& mesh) {
+    const bool first_rank = mesh.rank() == 0;
+    const auto total = [&](const auto& handle) { return sw::sum(mesh, params.gather(handle)); };
+    sw::Sgd optimizer(mesh, {.lr = 1});
+    params.attach(optimizer);
+    Floats ones{1, 1};
+
+    params.prefetch(a, a);
+    if (first_rank) a.value += 1;
+    params.prefetch(a, b);
+    CHECK(total(a) == 1);
+    if (!first_rank) params.set(b, sw::view(mesh, ones));
+    CHECK(total(b) == 1);
+    params.prefetch(b, a);
+    if (first_rank) a.value.data()[0] = 3, params.refresh(a);
+    const auto [once, again] = params.gather(a, a);
+    CHECK(sw::sum(mesh, once) + sw::sum(mesh, again) == 6);
+
+    const sw::StateDict saved = sw::gather_state(mesh, params.state());
+    params.reduce_grad(b, sw::view<sw::Partial<dp>>(mesh, ones));
+    check_error([&] { optimizer.step(); }, {"\"b\"", "still being moved"});
+    check_error([&] { sw::load_state(mesh, params.state(), saved); }, {"\"b\"", "still being moved"});
+    sw::redistribute_into(mesh, a.value, sw::eval(a.value));  // a gather has released this one
+    CHECK(total(b) == 1);
+    params.prefetch(b);
+    if (first_rank) params.drop_prefetches();
+    check_error([&] { total(b); }, {"prefetched parameters"});
+    params.drop_prefetches();
+    optimizer.step();
+    CHECK(total(b) == -3);
+
+    check_error([&] { first_rank ? params.prefetch(a) : void(total(a)); }, {"params.prefetch", "params.gather"});
+    check_error([&] { params.prefetch(first_rank ? a : b); }, {"must list the same"});
+    params.prefetch(a, b);
+    check_error([&] { total(first_rank ? a : b); }, {"must list the same"});
+    params.drop_prefetches();
+    Params others(mesh);
+    const auto stranger =
+        others.add<typename std::remove_cvref_t<decltype(a.working)>::element_type>("a", sw::shape(2));
+    check_error([&] { params.prefetch(first_rank ? a : stranger); }, {"another set"});
+    check_error([&] { total(first_rank ? a : stranger); }, {"another set"});
+    check_error([&] { params.refresh(stranger); }, {"another set"});
+    CHECK(total(a) == 3);
+    params.prefetch(a, b);  // the set is destroyed with this in flight
+  };
+  for (const bool subgroups : {true, false}) {
+    on_line(2, [&](const Line& mesh) {
+      TestBackend::features.subgroups = subgroups;
+      const auto check_with = [&]<class T>(T /*type*/) {
+        Params params(mesh);
+        const auto a = params.add<T>("a", sw::shape(2)), b = params.add<T>("b", sw::shape(2));
+        check(a, b, params, mesh);
+      };
+      check_with(0.0F), check_with(sw::bf16{});
+      TestBackend::features = {};
+      sw::barrier(mesh);
+    });
+  }
+}
+
 TEST_CASE("a step whose state could overflow is skipped") {
   on_line(1, [](const Line& mesh) {
     Floats w{1}, g{1e22F};

@@ -158,6 +158,78 @@ TEST_CASE("offloaded parameters gather, reduce and step as resident ones do") {
   });
 }
 
+TEST_CASE("lists of sharded parameters, prefetched or not, have the bits of one call for each") {
+  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
+    using M = decltype(rig.mesh);
+    using Device = typename decltype(place<float, 1>(rig, Whole::random({1}, 0)))::device;
+    const Index shape{extent(30), extent(30)};
+    const Index length{extent(30)};
+    const auto bytes = [](const auto& tensor) {
+      const auto copy = sw::to_host(tensor);
+      return std::string(reinterpret_cast<const char*>(copy.data()), copy.local_size() * sizeof(*copy.data()));
+    };
+    const auto check = [&]<class Policy>(Policy /*policy*/) {
+      sw::ShardedParams<M, dp, Policy> params(rig.mesh);
+      const auto w = params.template add<sw::bf16, sw::Shard<0, tp>>("w", sw::shape(shape[0], shape[1]));
+      const auto gain = params.template add<sw::bf16>("gain", sw::shape(length[0]));
+      const std::vector biases{params.template add<float>("b0", sw::shape(length[0])),
+                               params.template add<float>("b1", sw::shape(length[0]))};
+      const auto randomize = [&](const auto& handle, std::uint64_t salt) {
+        sw::fill_normal(handle.value, seed + salt);
+      };
+      randomize(w, 0), randomize(gain, 1), randomize(biases[0], 2), randomize(biases[1], 3);
+      const auto one_by_one = [&] {
+        return std::vector{bytes(params.gather(w)), bytes(params.gather(biases[0])), bytes(params.gather(biases[1])),
+                           bytes(params.gather(gain))};
+      };
+      const auto together = [&] {
+        const auto [whole_w, whole_biases, whole_gain] = params.gather(w, biases, gain);
+        return std::vector{bytes(whole_w), bytes(whole_biases[0]), bytes(whole_biases[1]), bytes(whole_gain)};
+      };
+      const auto first = one_by_one();
+      CHECK(together() == first);
+      params.prefetch(gain, biases[1], w);
+      CHECK(together() == first);
+      params.prefetch(w, biases, gain);
+      CHECK(one_by_one() == first);
+      for (const bool has_copy : {false, true}) {
+        params.prefetch(w, biases, gain);
+        has_copy ? randomize(gain, 4) : randomize(biases[1], 5);
+        const auto changed = together();
+        CHECK(changed != first);
+        CHECK(changed == one_by_one());
+      }
+
+      const auto dw = place<sw::bf16, 2, sw::Shard<0, tp>, sw::Partial<dp>>(rig, Whole::random(shape, seed + 6));
+      auto d_gain = place<float, 1, sw::Partial<dp>>(rig, Whole::random(length, 0));
+      auto d0 = sw::eval(d_gain), d1 = sw::eval(d_gain);
+      // These terms differ between ranks, and their sums must be rounded.
+      std::uint64_t salt = seed + 10 * rig.mesh.coord(dp{});
+      for (auto* terms : {&d_gain, &d0, &d1}) sw::fill_normal(sw::detail::as_view(terms->elements()), ++salt);
+      const std::vector d_biases{d0.view(), d1.view()};
+      const auto take_grads = [&] {
+        sw::barrier(rig.mesh);
+        const auto grads = std::vector{bytes(w.grad), bytes(biases[0].grad), bytes(biases[1].grad), bytes(gain.grad)};
+        sw::zero(w.grad), sw::zero(biases[0].grad), sw::zero(biases[1].grad), sw::zero(gain.grad);
+        return grads;
+      };
+      for (const bool accumulate : {false, true}) {
+        params.reduce_grad(w, dw, accumulate);
+        params.reduce_grad(gain, d_gain, accumulate);
+        for (const int i : {0, 1}) params.reduce_grad(biases[i], d_biases[i], accumulate);
+      }
+      const auto expected = take_grads();
+      for (const bool accumulate : {false, true})
+        params.reduce_grads(std::tie(gain, w, biases), std::tie(d_gain, dw, d_biases), accumulate);
+      CHECK(take_grads() == expected);
+      params.prefetch(w, biases);  // the set is destroyed with this in flight
+    };
+    check(sw::Offloaded{});
+    check(sw::Resident<Device>{});
+    sw::barrier(rig.mesh);
+  });
+}
+
 TEST_CASE("16-bit weights learn without masters, and round alike under any layout and on any device") {
   on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, const Extent& /*extent*/) {
     const Whole start = Whole::random({7, 45}, seed);

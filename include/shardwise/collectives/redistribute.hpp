@@ -18,25 +18,13 @@ concept NamesSplitAxes =
 
 namespace detail {
 
-/// What a caller does around a move, which the ranks check with it.
-struct AroundMove {
-  bool accumulates = false;
-  const ViewData* also_read = nullptr;
-  const ViewData* also_written = nullptr;
-};
-
-[[gnu::noinline]] inline void redistribute_views(MoveContext context, ViewSource targets, ViewSource sources,
-                                                 const AroundMove& around = {}) {
+[[gnu::noinline]] inline void redistribute_views(MoveContext context, ViewSource targets, ViewSource sources) {
   collectively(context.state, context.grid, "redistribute", [&](CollectiveCall& call) {
     MoveLists& lists = MoveLists::of(call.state);
-    call.agree({{"accumulate", around.accumulates}}, [&] {
+    call.agree({}, [&] {
       lists.start_with(sources);
       targets(lists.targets);
       check_moves(call, lists, context.route);
-      for (const ViewData* other : {around.also_read, around.also_written}) {
-        if (other != nullptr && call.sound())
-          PlansInFlight::of(call.state).check(*other, other == around.also_written, call.problems());
-      }
     });
     context.all_dense = call.all_dense();
     run_moves(context, {lists.moves.begin(), lists.moves.end()});
@@ -60,15 +48,6 @@ struct AroundMove {
   return results;
 }
 
-template <class M, class Targets, class Sources>
-auto move_into(const M& mesh, Targets&& targets, Sources&& sources, const AroundMove& around = {}) {
-  if constexpr (require_move<M, Targets, Sources>()) {
-    using To = TensorOf<Targets>;
-    redistribute_views(move_context<TensorOf<Sources>, typename To::layout, typename To::element_type>(mesh),
-                       views_of(targets), views_of(sources), around);
-  }
-}
-
 }  // namespace detail
 
 /// Writes the value of `source` into `target`, which has the same shape and device, and any layout and element type.
@@ -78,7 +57,12 @@ auto move_into(const M& mesh, Targets&& targets, Sources&& sources, const Around
 /// not fit, differ between ranks, or overlap in any other way.
 template <AnyMesh M, TensorOrRange Target, TensorOrRange Source>
 auto redistribute_into(const M& mesh, Target&& target, Source&& source) {
-  detail::move_into(mesh, std::forward<Target>(target), source);
+  if constexpr (detail::require_move<M, Target, Source&>()) {
+    using To = detail::TensorOf<Target>;
+    detail::redistribute_views(
+        detail::move_context<detail::TensorOf<Source&>, typename To::layout, typename To::element_type>(mesh),
+        detail::views_of(target), detail::views_of(source));
+  }
 }
 
 /// Returns a new tensor with the value of `source` and the placements `P`, which must name each axis that the source is

@@ -19,6 +19,8 @@ TITLES = {
     "parallel": "The data-parallel step, 2 ranks",
     "overlap": "A round beside a simulated backward pass, over a slow link",
     "memory": "A data-parallel rank's memory beyond its state and its sums",
+    "sharded": "Sharded parameters, one by one and as a list, 2 ranks",
+    "prefetch": "A gather beside a simulated layer, 2 ranks",
     "redistribute": "Redistribution, 2 ranks",
     "lists": "Lists of tensors, 2 ranks",
     "math": "Tensor math, 2 ranks",
@@ -76,6 +78,9 @@ def ratios(row: Row) -> Row:
     if "with ready" in row:
         hidden = row["without ready"] - row["with ready"]
         found["% hidden"] = 100 * hidden / (row["without ready"] - row["backward alone"])
+    if "with prefetch" in row:
+        hidden = row["without prefetch"] - row["with prefetch"]
+        found["% hidden"] = 100 * hidden / (row["without prefetch"] - row["work alone"])
     if "ordinary pass" in row:
         found["in ordinary passes"] = row["ours"] / row["ordinary pass"]
     return {name: value for name, value in found.items() if value is not None}

@@ -76,7 +76,8 @@ template <class T>
                                                : (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
   constexpr std::uint32_t largest = std::is_same_v<T, f16> ? 0x477fe000 : 0x7f7f0000;
   const Uints saturated = (nearest & 0x7fffffff) == 0x7f800000 ? (bits & 0x80000000) | largest : nearest;
-  return ((as<Uints>(copy) == nearest) | (as<Uints>(copy) == saturated)) != 0 ? master : copy;
+  const Floats unless_saturated = as<Uints>(copy) == saturated ? master : copy;
+  return as<Uints>(copy) == nearest ? master : unless_saturated;
 }
 
 template <class V>

@@ -183,8 +183,6 @@ TEST_CASE("a DataParallel may be destroyed in the middle of a round") {
       LineTrainer t(mesh);
       t.train(), t.backward();
       if (mesh.rank() < ranks_ready) t.ready();
-      // MPI cannot cancel a bucket that a peer never starts, and would wait for the time-out.
-      if (ranks_ready == 1 && backend_name() == "mpi") t.discard();
     }
   });
 }

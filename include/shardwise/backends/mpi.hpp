@@ -1,6 +1,7 @@
 // The MPI back end.
 #pragma once
 
+#include <atomic>
 #include <climits>
 #include <cstddef>
 #include <cstdio>
@@ -35,7 +36,7 @@ class MpiLink {
   }
 
   /// Collective over `members` alone. MPI has no form of this that could be timed out, but they have just agreed on it.
-  MpiLink(MpiLink& parent, std::span<const int> members) : timeout_(parent.timeout_) {
+  MpiLink(MpiLink& parent, std::span<const int> members) : timeout_(parent.timeout_), is_subgroup_(true) {
     parent.run(false, [&] {
       FinalizeGuard::install();
       MPI_Group all = MPI_GROUP_NULL;
@@ -55,13 +56,17 @@ class MpiLink {
   ~MpiLink() {
     if (!owner_.is_this_one()) return;
     const MpiAccess access;
-    if (own_ && access.granted()) MPI_Comm_free(&own_->comm);
+    // After an abort a peer's message may still come, which a later communicator must not get.
+    if (own_ && access.granted() && !is_aborted_) MPI_Comm_free(&own_->comm);
   }
 
   const char* operation = "an exchange";
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
+
+  /// Ends a wait for small messages on a subgroup, from any thread. MPI cannot call off a large one.
+  void abort() { is_aborted_ = is_subgroup_; }
 
   /// A plan's number travels as the tag.
   void exchange(std::span<const Send> sends, std::span<const Receive> receives, const ExchangeOptions& options) {
@@ -213,10 +218,10 @@ class MpiLink {
     numbered_receives_ = 0;
     try {
       start();
-      wait();
+      wait(!direct);
     } catch (const std::exception& error) {
       if (direct) end_job(error);
-      mpi_has_failed = true;
+      if (!is_aborted_) mpi_has_failed = true;
       [[maybe_unused]] const OwnMemory* abandoned = own_.release();
       throw;
     }
@@ -229,7 +234,7 @@ class MpiLink {
   }
 
   // MPI has no time-outs, so poll. Yielding lets an oversubscribed host run the rank that is awaited.
-  void wait() {
+  void wait(bool may_be_aborted) {
     const Deadline deadline(timeout_);
     for (std::size_t i = 0, polls = 0; i < requests_.size();) {
       int done = 0;
@@ -244,6 +249,7 @@ class MpiLink {
         ++i;
       } else if (++polls > 64) {
         if (FinalizeGuard::is_finalizing) fail<MeshFailure>({"MPI has been finalized; wait for all plans before that"});
+        if (may_be_aborted && is_aborted_) fail<MeshFailure>({"this MPI communicator was aborted"});
         if (deadline.passed()) deadline.expire(peers_[i] == everyone ? "the other ranks" : text({"rank ", peers_[i]}));
         std::this_thread::yield();
       }
@@ -252,6 +258,8 @@ class MpiLink {
 
   OwningProcess owner_;
   Timeout timeout_;
+  bool is_subgroup_ = false;
+  std::atomic<bool> is_aborted_ = false;
   std::unique_ptr<OwnMemory> own_ = std::make_unique<OwnMemory>();
   std::vector<MPI_Request> requests_;
   std::vector<int> peers_;
@@ -312,6 +320,7 @@ class Mpi {
     return level == MPI_THREAD_MULTIPLE;
   }
 
+  void abort() { link_->abort(); }
   void announce(const char* operation) { link_->operation = operation; }
 
  private:

@@ -93,6 +93,7 @@ class DataParallelCore {
   void run(Call call, const StepOptions& step_options, TakeStep take_step) {
     mesh().run(name_of(call), [&] {
       const std::lock_guard lock(mutex);
+      const ProfilerRange range(optimizer->clip_groups[0].gradients->table.device.get(), name_of(call));
       if (failure_) rethrow_as_mesh_failure();
       const bool any_idle = end_round(call, step_options, take_step);
       if (call == Call::discard) discard();

@@ -31,3 +31,22 @@ TEST_CASE("a GPU state dict loads into an offloaded model only when asked, and i
     }
   });
 }
+
+TEST_CASE("a replayed step between a prefetch and its gather leaves no stale weights") {
+  Rig::run(2, 1, [](Rig& rig) {
+    sw::ShardedParams<decltype(rig.mesh), dp, sw::Resident<sw::Cuda>> params(rig.mesh);
+    const auto w = params.add<sw::bf16, sw::Shard<0, tp>>("w", sw::shape(4, 3));
+    const auto filled = [](double value) { return Whole({4, 3}, [=](const Index& /*at*/) { return value; }); };
+    const auto gradient = place<sw::bf16, 2, sw::Shard<0, tp>, sw::Partial<dp>>(rig, filled(1));
+    sw::AdamW optimizer(rig.mesh, {.lr = 1, .beta1 = 0, .beta2 = 0, .eps = 0, .weight_decay = 0});
+    params.attach(optimizer);
+    sw::DeviceStepResult out;
+    params.reduce_grad(w, gradient);
+    optimizer.step_async(out);
+    params.reduce_grad(w, gradient);
+    const Graph step(state_of(rig.mesh)->cuda->stream(), [&] { optimizer.step_async(out); });
+    params.prefetch(w);
+    step.replay();
+    expect(rig, params.gather(w), filled(-2));
+  });
+}

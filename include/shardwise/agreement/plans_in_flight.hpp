@@ -73,7 +73,9 @@ class PlansInFlight {
     for (const PlanMemory* plan : plans_) {
       for (std::size_t i = 0; plan->sequence != sequence && i < entries.size(); ++i) {
         if (plan->conflicts_with(entries[i], all_written || entries[i].position.is_overwritten))
-          problems.add({entries[i].label(), " is still being moved by a plan; call its wait() first"});
+          problems.add(
+              {entries[i].label(),
+               " is still being moved by a plan or a prefetch; first call its wait(), or gather or drop_prefetches"});
       }
     }
   }

@@ -36,6 +36,13 @@ class AttachedOptimizers {
     std::apply([&](const auto&... kind) { (kind.for_each(note), ...); }, kinds_);
   }
 
+  [[nodiscard]] bool any_was_captured() const {
+    bool any = false;
+    const auto look = [&](const auto& core) { any |= core->was_captured; };
+    std::apply([&](const auto&... kind) { (kind.for_each(look), ...); }, kinds_);
+    return any;
+  }
+
  private:
   template <class Options>
   struct Kind {

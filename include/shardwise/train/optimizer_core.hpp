@@ -92,7 +92,8 @@ class OptimizerCore {
   /// Whether `progress` has the loss scale, and not each step's options.
   bool owns_loss_scale = false;
   bool uses_all_cores = false;
-  bool is_wrapped = false;  // by a `DataParallel`
+  bool was_captured = false;  // a graph has one of its steps
+  bool is_wrapped = false;    // by a `DataParallel`
   /// What was wrong with the parameters that were added. `add` cannot throw, since only one rank might.
   Problems problems;
   void (*order_streams)(CudaStream, CudaStream) = nullptr;

@@ -127,7 +127,10 @@ class ShardedParams {
   /// does.
   template <ParameterOrList... Lists>
   void prefetch(const Lists&... lists) {
-    if constexpr (can_plan()) traffic_.prefetch(list_gathers<true>(std::tie(lists...)));
+    // A replay of a captured step would change the weights unseen.
+    if constexpr (can_plan()) {
+      if (!optimizers_.any_was_captured()) traffic_.prefetch(list_gathers<true>(std::tie(lists...)));
+    }
   }
 
   /// Waits for the prefetches that no `gather` has taken, and frees their tensors. All ranks must call it.

@@ -88,6 +88,7 @@ class AsyncSteps final : public DeviceSteps {
     const OnGpu on(gpu_);
     const bool capturing = streams_.capturing();
     cudaStream_t stream = streams_.work();
+    core_.was_captured |= capturing;
     AsyncResult& result = *out.state_;
     result.begin("step_async", core_.mesh, gpu_, stream, capturing);
     out.steps_ = core_.on_device;

@@ -62,8 +62,10 @@ std::vector<Timing> with_pytorch(const std::vector<Timing>& ours) {
   for (const Timing& timing : ours) {
     all.push_back(timing);
     const std::string row = timing.name.substr(0, timing.name.rfind('/'));
+    const std::size_t beside = row.find(" beside ");
+    const std::string who = beside == std::string::npos ? "/PyTorch" : "/" + row.substr(row.rfind(' ') + 1);
     if (timing.name == row + "/ours" && peer.seconds(row) > 0)
-      all.push_back({row + "/PyTorch", {}, {}, [&peer, row] { return peer.seconds(row); }});
+      all.push_back({row + who, {}, {}, [&peer, row] { return peer.seconds(row); }});
   }
   return all;
 }

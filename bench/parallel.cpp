@@ -135,6 +135,19 @@ std::vector<Timing> step_timings(const std::string& row, const std::string& mode
   return timings;
 }
 
+/// An offloading trainer's work on the host. Ours takes the norm and clips too, which CPUAdam does not.
+std::vector<Timing> update_timings(const std::string& row) {
+  struct Shard {
+    std::int64_t count = std::ranges::fold_left(model_sizes("gpt2"), std::int64_t{0}, std::plus{}) / world().size();
+    std::vector<float> weights = noise<float>(count), grads = weights;
+    sw::AdamW<BenchMesh> optimizer{world()};
+  };
+  const auto shard = std::make_shared<Shard>();
+  shard->optimizer.add("w", sw::view<sw::Ragged<dp>>(world(), shard->weights),
+                       sw::view<sw::Ragged<dp>>(world(), shard->grads));
+  return {{row + "/ours", timed(shard, [](Shard& s) { return s.optimizer.step({.max_norm = 1}); })}};
+}
+
 /// Threads whose messages take as long as they would at 4 Gbit/s.
 struct SlowLink {
   using device = sw::Cpu;
@@ -207,7 +220,9 @@ void add_step(const std::string& model, const std::string& beside = "") {
   add_step<sw::bf16>("gpt2");
   for (const std::string model : {"small", "vit", "odd"}) add_step<float>(model);
   if (backend_name() == "gloo") {
-    for (const std::string peer : {"DDP", "FSDP2", "CPUAdam"}) add_step<float>("gpt2", " beside " + peer);
+    for (const std::string peer : {"DDP", "FSDP2"}) add_step<float>("gpt2", " beside " + peer);
+    const std::string row = "update/gpt2 f32 over gloo beside CPUAdam";
+    add_group(row, [row] { return update_timings(row); });
   }
   if (backend_name() != "threads") return true;
   add_group("overlap/gpt2", [] { return overlap_timings("overlap/gpt2", model_sizes("gpt2")); });

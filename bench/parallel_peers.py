@@ -1,13 +1,13 @@
-"""The peers of the data-parallel step. Each goes from full gradients to fresh weights, and zeroes or drops the gradients."""
+"""The peers of the data-parallel step. Each goes from full gradients to fresh weights and cleared gradients."""
 
 import importlib.util
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd.function import FunctionCtx
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -50,18 +50,18 @@ def flat_all_reduce(fresh: torch.Tensor, sizes: list[int]) -> Step:
     return refilled_step
 
 
-class GivenGradients(torch.autograd.Function):
+class GivenGradients(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(context: Any, grads: list[torch.Tensor], *_params: torch.Tensor) -> torch.Tensor:
+    def forward(context: FunctionCtx, grads: list[torch.Tensor], *_params: torch.Tensor) -> torch.Tensor:
         context.grads = grads
         return torch.zeros(())
 
     @staticmethod
-    def backward(context: Any, *_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(context: FunctionCtx, *_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return None, *context.grads
 
 
-class Model(nn.Module):
+class Model(nn.Module):  # type: ignore[misc]
     """It computes nothing, and its backward pass only hands over the gradients."""
 
     def __init__(self, grads: list[torch.Tensor]) -> None:

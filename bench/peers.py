@@ -261,7 +261,7 @@ def parallel_calls(model: str, dtype: str, peer: str) -> dict[str, list[Call]]:
 
 
 def calls_for(inputs: tuple[str, ...]) -> dict[str, list[Call]]:
-    if inputs[0] == "parallel":
+    if inputs[0] in ("parallel", "update"):
         return parallel_calls(*inputs[1:])
     if inputs[0] == "gpu step":
         return gpu_step_calls(*inputs[1:])
@@ -277,7 +277,7 @@ def parse(row: str) -> tuple[tuple[str, ...], str] | None:
         return (table, model, dtypes, variant, way.split(" over ")[0] if " over " in way else ""), call
     if match := re.fullmatch(r"(?:math|redistribute)/(.*) (\d+) over \w+", row):
         return (match[2],), match[1]
-    if match := re.fullmatch(r"(parallel)/(\S+) (\S+) over \w+(?: beside (\w+))?", row):
+    if match := re.fullmatch(r"(parallel|update)/(\S+) (\S+) over \w+(?: beside (\w+))?", row):
         return match.groups(default=""), SELF_TIMED
     for pattern in r"(gpu step)/(\S+) (\S+)( with a master)?: (.*)", r"(gpu math)/(\d+) x (\d+) (\S+): (.*)":
         if match := re.fullmatch(pattern, row):

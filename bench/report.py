@@ -8,6 +8,7 @@ from statistics import geometric_mean
 
 Row = dict[str, float]
 Table = dict[str, Row]
+PEERS = ("PyTorch", "libtorch", "hand-written MPI", "DDP", "FSDP2", "CPUAdam")
 TITLES = {
     "norm": "Norm and clip",
     "write": "Scaling and clamping alone",
@@ -17,6 +18,7 @@ TITLES = {
     "gpu math": "Tensor math on one GPU",
     "step": "Clip and AdamW",
     "parallel": "The data-parallel step, 2 ranks",
+    "update": "Each of 2 ranks updates its shard on the host",
     "overlap": "A round beside a simulated backward pass, over a slow link",
     "memory": "A data-parallel rank's memory beyond its state and its sums",
     "sharded": "Sharded parameters, one by one and as a list, 2 ranks",
@@ -39,8 +41,6 @@ CHART = [
     ("2,000 small tensors, clip that scales", "norm", "small f32 (list) scaling clip"),
     ("GPT-2 clip and AdamW, f32", "step", "gpt2 f32"),
     ("GPT-2 clip and AdamW, bf16", "step", "gpt2 bf16"),
-    ("GPT-2 data-parallel step over MPI, f32", "parallel", "gpt2 f32 over mpi"),
-    ("GPT-2 data-parallel step over MPI, bf16", "parallel", "gpt2 bf16 over mpi"),
     ("All-reduce 4096 x 4096 over Gloo", "redistribute", "all-reduce 4096 over gloo"),
     ("Sharded cross-entropy 4096 x 4096", "math", "cross-entropy 4096 over gloo"),
 ]
@@ -63,7 +63,7 @@ def duration(seconds: float) -> str:
 
 def speedup(row: Row) -> float | None:
     """Over the fastest peer."""
-    peers = [row[who] for who in ("PyTorch", "libtorch", "hand-written MPI") if who in row]
+    peers = [row[who] for who in PEERS if who in row]
     return min(peers) / row["ours"] if peers and "ours" in row else None
 
 

@@ -21,7 +21,13 @@ VICTIM = str(Path(sys.argv.pop(1)).resolve())
 LONG = "--long" in sys.argv
 sys.argv = [argument for argument in sys.argv if argument != "--long"]
 MPIRUN = str(Path(__file__).resolve().parents[2] / "scripts/mpirun.sh")
-OPERATIONS = {"norm": "grad_norm", "redistribute": "redistribute", "step": "step", "plan": "a plan's wait", "parallel": "step"}
+OPERATIONS = {
+    "norm": "grad_norm",
+    "redistribute": "redistribute",
+    "step": "step",
+    "plan": "a plan's wait",
+    "parallel": "step",
+}
 FOREVER = 10**9
 
 

@@ -68,7 +68,7 @@ class GradientBuckets {
 
   /// Collective. No round is under way. `busiest_axes` are the two sets of axes along which most data will move.
   SHARDWISE_COLD void plan(const ParallelParameters& parameters, std::span<const CudaStream> streams,
-                           StepExchanges::Settings settings, std::pair<AxisMask, AxisMask> busiest_axes) {
+                           ExchangePlanner::Settings settings, std::pair<AxisMask, AxisMask> busiest_axes) {
     streams_.clear();
     for (CudaStream stream : streams) streams_.push_back(stream);
     if (on_cuda() && mesh_.cuda) streams_.push_back(mesh_.cuda->stream());
@@ -82,11 +82,11 @@ class GradientBuckets {
     };
     if (on_cuda() && mesh_.cuda) mesh_.cuda->wait();  // freeing the old table waits for the GPU with no time-out
     settings.mailboxes_along = mailboxes_along;
-    exchanges_.emplace(parameters, device_, settings, stream());
+    exchanges_.emplace(ExchangePlanner::plan(parameters, settings, on_cuda()), device_, stream());
 
     runs_.clear();
     bucket_of_.assign(parameters.size(), -1);
-    for (const StepExchanges::Bucket& bucket : exchanges_->buckets) {
+    for (const ExchangePlan::Bucket& bucket : exchanges_->plan().buckets) {
       for (const int parameter : bucket.parameters) bucket_of_[parameter] = static_cast<int>(runs_.size());
       runs_.emplace_back(*this, bucket);
     }
@@ -146,7 +146,7 @@ class GradientBuckets {
   }
 
   void clear_frozen(const Cores& cores) {
-    const StepExchanges::Series series = exchanges_->clear_frozen;
+    const ExchangePlan::Series series = exchanges_->plan().clear_frozen;
     if (series.first < series.last) in_stream_order([&] { exchanges_->run(series, context(cores)); });
   }
 
@@ -155,10 +155,10 @@ class GradientBuckets {
   const Measurement* finish_sums(const Cores& cores) {
     auto* total = static_cast<Measurement*>(squares_.get());
     in_stream_order([&] {
-      exchanges_->run(exchanges_->gather_sums, context(cores));
-      if (exchanges_->measures()) exchanges_->total_squares(total, stream());
+      exchanges_->run(exchanges_->plan().gather_sums, context(cores));
+      if (exchanges_->plan().measures) exchanges_->total_squares(total, stream());
     });
-    return exchanges_->measures() ? total : nullptr;
+    return exchanges_->plan().measures ? total : nullptr;
   }
 
   /// Collective. The next round starts new sums. If `gathers`, all ranks get each other's shards of the weights, unless
@@ -167,13 +167,13 @@ class GradientBuckets {
                    decltype(Packing::before) update = {}) {
     in_stream_order([&] {
       operations_.zero(has_sums(), 1, stream());
-      if (gathers) exchanges_->run(exchanges_->gather_weights, {{cores, stream()}, nullptr, skipped, update});
+      if (gathers) exchanges_->run(exchanges_->plan().gather_weights, {{cores, stream()}, nullptr, skipped, update});
     });
   }
 
  private:
   struct BucketRun final : WorkQueue::Work {
-    BucketRun(GradientBuckets& of, const StepExchanges::Bucket& which) : owner(of), bucket(which) { reset(); }
+    BucketRun(GradientBuckets& of, const ExchangePlan::Bucket& which) : owner(of), bucket(which) { reset(); }
 
     void reset() {
       unready = bucket.parameters.size();
@@ -191,7 +191,7 @@ class GradientBuckets {
     }
 
     GradientBuckets& owner;
-    const StepExchanges::Bucket& bucket;
+    const ExchangePlan::Bucket& bucket;
     std::size_t unready = 0;
     int next = 0;
   };

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "optimizer_core.hpp"
-#include "step_exchanges.hpp"
+#include "parallel_parameter.hpp"
 
 namespace shardwise::detail {
 

@@ -15,3 +15,26 @@ TEST_CASE("the weights are the same on one to eight ranks, whatever the back end
     });
   }
 }
+
+TEST_CASE("a tensor that is too large for the cache is summed and gathered whole, on several threads") {
+  on_line(2, [](const Line& given) {
+    Line mesh = given;
+    // The odd start leaves no vector aligned.
+    constexpr std::size_t count = 4'200'001;
+    mesh.set_threads(2);
+    Floats weights(count + 1);
+    Floats gradients(count + 1);
+    sw::Sgd optimizer(mesh, {.lr = 1});
+    sw::DataParallel parallel{optimizer, sw::Partial<dp>{}};
+    parallel.add("w", std::span(weights).subspan(1), std::span(gradients).subspan(1));
+    const auto term = [](std::size_t index, int rank) { return static_cast<float>(index % (rank == 0 ? 251 : 7)); };
+    float* gradient = gradients.data();
+    for (std::size_t i = 1; i <= count; ++i) gradient[i] = term(i, mesh.rank());
+    const float norm = parallel.step().norm;
+    const float* weight = weights.data();
+    std::size_t wrong = 0;
+    for (std::size_t i = 0; i <= count; ++i) wrong += weight[i] != -term(i, 0) - term(i, 1) || gradient[i] != 0 ? 1 : 0;
+    CHECK(wrong == 0);
+    CHECK(norm == sw::grad_norm(weights));
+  });
+}

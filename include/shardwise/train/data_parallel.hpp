@@ -189,12 +189,9 @@ class DataParallel {
   /// drops its gradients, and is thrown by `out.get()`.
   void step_async(DeviceStepResult& out, const StepOptions& options = {}) {
     detail::require_async_steps<M, Options>();
-    // Without this condition, g++ reports the incomplete type before the message above.
-    if constexpr (requires { sizeof(detail::AsyncSteps<Options>); }) {
-      core_->run(Call::step_async, options, [&](const detail::WrappedStep& wrapped) {
-        detail::AsyncSteps<Options>::of(*optimizer_).enqueue(out, options, &wrapped);
-      });
-    }
+    core_->run(Call::step_async, options, [&](const detail::WrappedStep& wrapped) {
+      detail::AsyncSteps<Options>::of(*optimizer_).enqueue(out, options, &wrapped);
+    });
   }
 
   /// The optimizer's state dict. Its entries are this rank's shards of whole, named tensors, so it loads under any

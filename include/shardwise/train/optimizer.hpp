@@ -39,8 +39,9 @@ constexpr bool require_pair() {
   return ArePlacedAlike && require_kernels<typename ViewOf<P>::device>();
 }
 
+/// Its return type is deduced, so that compilers give this message before they meet the incomplete type.
 template <class M, class Options>
-constexpr void require_async_steps() {
+constexpr auto require_async_steps() {
   static_assert(
       requires { sizeof(AsyncSteps<Options>); },
       "shardwise: an asynchronous step needs the CUDA kernels; compile this file with nvcc.");

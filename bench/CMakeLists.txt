@@ -25,4 +25,6 @@ if(TARGET shardwise::mpi AND TARGET shardwise::gloo AND TARGET shardwise::cblas)
   shardwise_link_host_backends(bench PRIVATE)
   target_link_libraries(bench PRIVATE shardwise::cblas)
   set_source_files_properties(limits.cpp PROPERTIES COMPILE_OPTIONS -march=native)
+  # The hand-written step's square roots would otherwise stay scalar.
+  set_source_files_properties(parallel.cpp PROPERTIES COMPILE_OPTIONS -fno-math-errno)
 endif()

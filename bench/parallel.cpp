@@ -87,8 +87,8 @@ void bare_transfers(Buffers<T>& buffers, Shards<T>& shards) {
 }
 
 /// What a trainer would write by hand: MPI's own collectives around plain loops.
-__attribute__((optimize("O3", "no-math-errno"), target_clones("avx2", "default"))) void hand_written_step(
-    Buffers<float>& buffers, Shards<float>& shards) {
+__attribute__((target_clones("avx2", "default"))) void hand_written_step(Buffers<float>& buffers,
+                                                                         Shards<float>& shards) {
   const auto share = static_cast<int>(buffers.share);
   float* sums = shards.sums.data();
   MPI_Reduce_scatter_block(buffers.grads.data(), sums, share, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
@@ -116,7 +116,7 @@ template <class T>
 std::vector<Timing> step_timings(const std::string& row, const std::string& model, const std::string& beside) {
   const auto buffers = std::make_shared<Buffers<T>>(model_sizes(model));
   std::vector<Timing> timings;
-  const auto add = [&](const char* who, auto inputs, auto call) {
+  const auto add = [&](const char* who, const auto& inputs, const auto& call) {
     timings.push_back({row + "/" + who, timed(inputs, call), [buffers] { buffers->refill(); }});
   };
   add("ours", std::make_shared<Trainer<T>>(world(), *buffers),
@@ -156,7 +156,9 @@ struct SlowLink {
   [[nodiscard]] int rank() const { return inner.rank(); }
   [[nodiscard]] int size() const { return inner.size(); }
   [[nodiscard]] static bool allows_threads() { return true; }
-  SlowLink subgroup(std::span<const int> members) { return {inner.subgroup(members).value()}; }
+  std::optional<SlowLink> subgroup(std::span<const int> members) {
+    return inner.subgroup(members).transform([](const sw::AnyHostBackend& group) { return SlowLink{group}; });
+  }
 
   void exchange(std::span<const sw::Send> sends, std::span<const sw::Receive> receives,
                 const sw::ExchangeOptions& options = {}) {

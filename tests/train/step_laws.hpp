@@ -209,7 +209,7 @@ TEST_CASE("lists of sharded parameters, prefetched or not, have the bits of one 
       const std::vector d_biases{d0.view(), d1.view()};
       const auto take_grads = [&] {
         sw::barrier(rig.mesh);
-        const auto grads = std::vector{bytes(w.grad), bytes(biases[0].grad), bytes(biases[1].grad), bytes(gain.grad)};
+        auto grads = std::vector{bytes(w.grad), bytes(biases[0].grad), bytes(biases[1].grad), bytes(gain.grad)};
         sw::zero(w.grad), sw::zero(biases[0].grad), sw::zero(biases[1].grad), sw::zero(gain.grad);
         return grads;
       };

@@ -43,7 +43,7 @@ auto view_of_elements(const ViewData& data) {
 template <class Device, class Weight, class Grad, class Options>
 int add_parallel_parameter(DataParallelCore& parallel, const std::shared_ptr<CoreWithOptions<Options>>& core,
                            NewParameter added, const ViewData& weights, const ViewData& gradient) {
-  const ParallelDevice device = ParallelDevice::of<Device>();
+  const ParallelDevice& device = parallel_device<Device>;
   parallel.require_open_for(device);
   const auto parameter = std::make_shared<ParallelParameter>(added.name, weights, gradient, core->grid, parallel.axes,
                                                              ParameterKernels::of<Device, Weight, Grad>());

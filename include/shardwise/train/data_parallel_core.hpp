@@ -59,9 +59,9 @@ class DataParallelCore {
       fail({"it is on another device than the earlier ones; use one optimizer and one DataParallel for each device"});
   }
 
-  /// Returns its index.
+  /// Returns its index. `device` is a `parallel_device`.
   int add(std::shared_ptr<ParallelParameter> parameter, const ParallelDevice& device) {
-    device_ = device;
+    device_ = &device;
     is_in_first_step_ = list_changed_ = true;
     idle_.add(*parameter, axes.reduced);
     ready_.add_parameter();
@@ -311,7 +311,7 @@ class DataParallelCore {
         if (std::exchange(was_frozen_[i], trained.frozen))
           device_->operations->zero(sums.data, sums.size * size_of(sums.type), sums.stream);
       }
-      if (device_ && !buckets_) buckets_.emplace(mesh(), optimizer->grid, *device_);
+      if (device_ && !buckets_) buckets_ = std::make_unique<GradientBuckets>(mesh(), optimizer->grid, *device_);
       if (buckets_)
         buckets_->plan(parameters_, optimizer->written.streams, {options.bucket_bytes, sums_natively_, all_dense_},
                        {axes.reduced, state_axes_});
@@ -365,7 +365,7 @@ class DataParallelCore {
   AxisMask state_axes_ = 0;
   bool all_dense_ = false;  // on all ranks
   ParallelParameters parameters_;
-  std::optional<ParallelDevice> device_;  // of the first parameter
+  const ParallelDevice* device_ = nullptr;  // of the first parameter
 
   bool list_changed_ = true;
   int freezes_seen_ = 0;
@@ -376,8 +376,8 @@ class DataParallelCore {
   bool has_ended_round_ = false;  // in this step
   IdleParameters idle_;
   ReadyGradients ready_;
-  std::exception_ptr failure_;              // of a call of `ready`
-  std::optional<GradientBuckets> buckets_;  // last, so that its thread stops first
+  std::exception_ptr failure_;                // of a call of `ready`
+  std::unique_ptr<GradientBuckets> buckets_;  // last, so that its thread stops first
 };
 
 }  // namespace detail

@@ -5,7 +5,6 @@
 #include <deque>
 #include <map>
 #include <memory>
-#include <optional>
 #include <span>
 
 #include "../comm/work_queue.hpp"
@@ -82,7 +81,8 @@ class GradientBuckets {
     };
     if (on_cuda() && mesh_.cuda) mesh_.cuda->wait();  // freeing the old table waits for the GPU with no time-out
     settings.mailboxes_along = mailboxes_along;
-    exchanges_.emplace(ExchangePlanner::plan(parameters, settings, on_cuda()), device_, stream());
+    exchanges_ =
+        std::make_unique<StepExchanges>(ExchangePlanner::plan(parameters, settings, on_cuda()), device_, stream());
 
     runs_.clear();
     bucket_of_.assign(parameters.size(), -1);
@@ -247,7 +247,7 @@ class GradientBuckets {
   Array<CudaStream> streams_;
   Storage flags_;
   Storage squares_;
-  std::optional<StepExchanges> exchanges_;
+  std::unique_ptr<StepExchanges> exchanges_;
   std::map<AxisMask, Mailboxes> mailboxes_;  // after all memory, since they wait for the GPU within the time-out
   std::deque<BucketRun> runs_;
   Array<int> bucket_of_;  // for each parameter; -1 if it is not sent

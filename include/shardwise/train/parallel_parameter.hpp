@@ -34,13 +34,16 @@ struct ParallelDevice {
   Storage (*allocate_visible)(std::size_t, CudaStream);
 
   template <class Device>
-  static ParallelDevice of() {
+  static constexpr ParallelDevice of() {
     ParallelDevice device{&operations_of<Device>, MessageKernels<Device>::total_squares, Local<Device>::copy_with_host,
                           Local<Device>::allocate};
     if constexpr (std::is_same_v<Device, Cuda>) device.allocate_visible = Local<Device>::allocate_pinned;
     return device;
   }
 };
+
+template <class Device>
+inline constexpr ParallelDevice parallel_device = ParallelDevice::of<Device>();
 
 struct ParameterKernels {
   PackKernel pack_weights, pack_gradient, pack_sums;

@@ -106,7 +106,7 @@ auto allocate_state(OptimizerCore& core, const NewParameter& added, StateMemory:
 /// it.
 template <class X>
 StateData state_entry(const std::shared_ptr<OptimizerCore>& core, const NewParameter& added, std::string_view name,
-                      const X& tensor, bool is_own, std::function<void()> before_use = {}) {
+                      const X& tensor, bool is_own, const std::function<void()>& before_use = {}) {
   using T = typename X::element_type;
   const std::weak_ptr weak(core);
   StateData entry(name, tensor);

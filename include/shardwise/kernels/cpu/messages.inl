@@ -29,7 +29,8 @@ SHARDWISE_KERNEL double sum_terms_run(const Summation& job, std::int64_t offset,
   static_assert(2 * block_size / (vectors * float_lanes) + 2 * vectors + double_lanes <= max_plain_additions);
   auto* own = static_cast<T*>(own_elements);
   auto* out = static_cast<Real*>(sums);
-  const PeerBuffers terms{job.terms.first + offset * sizeof(T), job.terms.pitch};
+  // There are no messages if the only term is this rank's own.
+  const PeerBuffers terms{job.terms.first != nullptr ? job.terms.first + offset * sizeof(T) : nullptr, job.terms.pitch};
   const int term_count = job.term_count;
   const int own_term = job.own_term;
   const bool averages = job.divisor != 1;

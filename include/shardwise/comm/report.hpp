@@ -34,6 +34,31 @@ SHARDWISE_COLD inline void send_to_all(Channel& channel, int sender, std::string
   channel.exchange(sends, {});
 }
 
+/// Collective. Calls `take` on all ranks with each different text that they have, up to `most` texts. Only the first
+/// rank that has a text sends it. Returns each rank's index among those texts: -1 if its own is empty, and `most` if
+/// its own was left out.
+SHARDWISE_COLD inline Array<int> share_different_texts(Channel& channel, const std::string& mine, int most,
+                                                       FunctionRef<void(const std::string&)> take) {
+  struct Summary {
+    std::uint64_t length, hash;
+  };
+  Array<std::uint64_t> hashes;
+  Array<int> indices;
+  for (const auto& [length, hash] : channel.all_gather(Summary{mine.size(), hash_of_text(mine)})) {
+    int index = 0;
+    while (index < hashes.size() && hashes[index] != hash) ++index;
+    if (length > 0 && index == hashes.size() && index < most) {
+      std::string bytes = mine;
+      bytes.resize(length);
+      send_to_all(channel, indices.size(), bytes);
+      hashes.push_back(hash);
+      take(bytes);
+    }
+    indices.push_back(length > 0 ? index : -1);
+  }
+  return indices;
+}
+
 /// For example "rank 2: " or "ranks 0-3, 6: ". `is_listed` takes a rank of the channel.
 SHARDWISE_COLD inline std::string label_of_ranks(const Channel& channel, FunctionRef<bool(int)> is_listed) {
   constexpr int most_runs = 8;
@@ -58,32 +83,12 @@ SHARDWISE_COLD inline std::string label_of_ranks(const Channel& channel, Functio
 /// Collective. Returns the same report on all ranks: the first few different texts that they have. A line that several
 /// ranks have appears once, under all their numbers.
 SHARDWISE_COLD inline std::string gather_lines(Channel& channel, const std::string& mine) {
-  struct Summary {
-    std::uint64_t length, hash;
-  };
   constexpr int most_texts = 8;
-  const Array<Summary> all = channel.all_gather(Summary{mine.size(), hash_of_text(mine)});
   std::string texts[most_texts];  // each line has a line break on both sides
-  std::uint64_t hashes[most_texts] = {};
   int count = 0;
-  int left_out = 0;
-  const auto text_of = [&](int rank) {
-    int index = 0;
-    while (index < count && hashes[index] != all[rank].hash) ++index;
-    return index;
-  };
-  for (int rank = 0; rank < channel.size(); ++rank) {
-    if (all[rank].length == 0 || text_of(rank) < count) continue;
-    if (count == most_texts) {
-      ++left_out;
-      continue;
-    }
-    std::string lines = mine;
-    lines.resize(all[rank].length);
-    send_to_all(channel, rank, lines);
-    hashes[count] = all[rank].hash;
+  const Array<int> text_of = share_different_texts(channel, mine, most_texts, [&](const std::string& lines) {
     texts[count++] = text({"\n", lines, lines.back() == '\n' ? "" : "\n"});
-  }
+  });
   std::string report;
   for (int index = 0; index < count; ++index) {
     for (std::string_view rest = texts[index]; rest.size() > 1; rest.remove_prefix(rest.find('\n', 1))) {
@@ -92,10 +97,12 @@ SHARDWISE_COLD inline std::string gather_lines(Channel& channel, const std::stri
       for (int other = 0; other < count; ++other)
         holders |= other != index && texts[other].find(line) != std::string::npos ? 1U << other : 0;
       if (holders % (1U << index) != 0) continue;
-      const auto has_line = [&](int rank) { return ((holders >> text_of(rank)) & 1) != 0; };
+      const auto has_line = [&](int rank) { return text_of[rank] >= 0 && ((holders >> text_of[rank]) & 1) != 0; };
       append_indented(report, label_of_ranks(channel, has_line), line.substr(1));
     }
   }
+  int left_out = 0;
+  for (const int index : text_of) left_out += index == most_texts ? 1 : 0;
   if (left_out > 0) append(report, {"\n  and ", left_out, " more ranks"});
   return report;
 }

@@ -97,7 +97,9 @@ class TensorNames {
         append_named(mine, name_of(entry), Holder{});
       }
     }
-    const std::string all = channel != nullptr ? distinct_messages(*channel, mine) : mine;
+    std::string all = channel != nullptr ? std::string() : mine;
+    if (channel != nullptr)
+      share_different_texts(*channel, mine, channel->size(), [&](const std::string& message) { all += message; });
     ties_.clear();
     std::string_view name;
     Holder holder;
@@ -149,25 +151,6 @@ class TensorNames {
       if (is_tied(table, i)) hash = hash_of(hash, tie_key(table, i), hash_of_text(name_of(entry)), entry.count());
     }
     return hash;
-  }
-
-  /// Most ranks have the same message as some other, so only the first of those sends it.
-  static std::string distinct_messages(Channel& channel, const std::string& mine) {
-    struct Summary {
-      std::uint64_t length, hash;
-    };
-    const Array<Summary> summaries = channel.all_gather(Summary{mine.size(), hash_of_text(mine)});
-    std::string all;
-    for (int rank = 0; rank < channel.size(); ++rank) {
-      const Summary& summary = summaries[rank];
-      const auto is_same = [&](const Summary& other) { return other.hash == summary.hash; };
-      if (summary.length == 0 || std::any_of(summaries.begin(), summaries.begin() + rank, is_same)) continue;
-      std::string message = mine;
-      message.resize(summary.length);
-      send_to_all(channel, rank, message);
-      all += message;
-    }
-    return all;
   }
 
   Array<KeyedIndex> order_;

@@ -54,13 +54,7 @@ struct CheckedList {
     states.clear();
     sharings.listings.clear();
     has_partials = false;
-    try {
-      steps();
-    } catch (const MeshFailure&) {
-      throw;
-    } catch (const std::exception& error) {
-      problems.add({reason_of(error)});
-    }
+    catch_into(problems, steps);
   }
 
   void check_entries(const CallScope& scope) {

@@ -58,13 +58,7 @@ class Participants {
 
   /// Runs local work, unless this rank has a problem already. What it throws becomes one.
   void attempt(FunctionRef<void()> work) {
-    try {
-      if (problems.empty()) work();
-    } catch (const MeshFailure&) {
-      throw;
-    } catch (const std::exception& error) {
-      problems.add({reason_of(error)});
-    }
+    if (problems.empty()) catch_into(problems, work);
   }
 
   /// Collective. If any rank has a problem, all throw the same `Exception`.

@@ -126,5 +126,18 @@ class Problems {
   std::int64_t count_ = 0;
 };
 
+/// Runs work on this rank alone. What it throws becomes a problem, so that all ranks can be told. A `MeshFailure`
+/// passes through, since the ranks can then no longer communicate.
+template <class Work>
+void catch_into(Problems& problems, const Work& work, const char* prefix = "") {
+  try {
+    work();
+  } catch (const MeshFailure&) {
+    throw;
+  } catch (const std::exception& error) {
+    problems.add({prefix, reason_of(error)});
+  }
+}
+
 }  // namespace detail
 }  // namespace shardwise

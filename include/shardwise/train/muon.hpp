@@ -30,14 +30,8 @@ class MuonUpdate final : public CustomUpdate {
       if (parameter.trained->batched) check(parameter, core, problems);
     }
     if (!problems.empty()) return;
-    try {
-      plan(core);
-      planned_version_ = core.parameters.version();
-    } catch (const MeshFailure&) {
-      throw;
-    } catch (const std::exception& error) {
-      problems.add({"Muon's scratch: ", reason_of(error)});
-    }
+    catch_into(problems, [&] { plan(core); }, "Muon's scratch: ");
+    if (problems.empty()) planned_version_ = core.parameters.version();
   }
 
   void run(OptimizerCore& core) override {

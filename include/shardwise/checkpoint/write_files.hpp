@@ -206,8 +206,11 @@ class FileBatch {
     for (Part& part : parts) {
       if (part.offer->rank == ranks_.rank()) {
         const Item& item = stream.item(*part.offer);
-        if (item.in_place(part.own) == nullptr) item.read(part.own, part.data, spare_);
-        if (item.in_place(part.own) != nullptr) part.data = item.in_place(part.own);
+        if (std::byte* in_place = item.in_place(part.own)) {
+          part.data = in_place;
+        } else {
+          item.read(part.own, part.data, spare_);
+        }
       }
       const Segment& segment = *part.segment;
       const HeaderEntry& entry = stream.entry(segment.slot);

@@ -66,7 +66,7 @@ class StateLoader {
   void pair_by_name(const StateDict& targets, const StateDict& sources) {
     Problems& problems = call_.problems();
     problems.most_lines = INT64_MAX;
-    const bool is_older = is_version_1(targets, [&](const std::string& name) { return sources.find(name) != nullptr; });
+    const bool is_older = is_version_1(targets, sources);
     for (const auto& [name, entry] : targets) {
       const StateData& target = data_of(entry);
       if (target.view.absent) continue;
@@ -130,6 +130,17 @@ class StateLoader {
  private:
   static constexpr const char* is_missing = "\" is missing; add it to the source, or erase it from the target dict";
   static constexpr const char* is_unexpected = "\" is unexpected; erase it from the source dict";
+
+  /// State of version 1 has no count of steps for any of the parameters.
+  static bool is_version_1(const StateDict& targets, const StateDict& sources) {
+    for (const auto& [name, entry] : targets) {
+      const Counter* counter = data_of(entry).counter.get();
+      if (counter != nullptr && counter->in_version_1 == Counter::InVersion1::takes_step &&
+          sources.find(name) != nullptr)
+        return false;
+    }
+    return true;
+  }
 
   void pair_values(const StateDict& targets, const StateDict& sources) {
     Problems& problems = call_.problems();

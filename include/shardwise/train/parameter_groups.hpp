@@ -241,7 +241,6 @@ TrainedParameter& add_with_rule(const std::shared_ptr<CoreWithOptions<Rule>>& co
                      .stream = data_of(parameter).memory.stream,
                      .traits = {.clears_gradients = added.managed != nullptr,
                                 .is_data_parallel = is_shard,
-                                .is_updated_as_sent = is_shard && !Method::is_custom,
                                 .has_custom_update = Method::is_custom}};
   TrainedParameter& trained = core->add(added.name, views.all(), key, added.managed);
   trained.first_written = first_written;

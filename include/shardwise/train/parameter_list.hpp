@@ -101,7 +101,7 @@ class ParameterList {
 
   /// Updates some of a parameter's elements under its batch's settings, if it takes part.
   void update_on_host(const TrainedParameter& parameter, std::int64_t first, std::int64_t count) const {
-    if (parameter.batched && parameter.key.traits.is_updated_as_sent)
+    if (parameter.batched && !parameter.key.traits.has_custom_update)
       batches[parameter.batch].run_elements(parameter.place_in_batch, first, first + count);
   }
 

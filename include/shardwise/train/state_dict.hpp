@@ -190,16 +190,6 @@ class StateDict {
 
 namespace detail {
 
-/// Whether a source is state of version 1, which has no count for any of the target's parameters.
-inline bool is_version_1(const StateDict& target, FunctionRef<bool(const std::string&)> source_has) {
-  bool lacks_all = true;
-  for (const auto& [name, entry] : target) {
-    const Counter* counter = data_of(entry).counter.get();
-    lacks_all &= counter == nullptr || counter->in_version_1 != Counter::InVersion1::takes_step || !source_has(name);
-  }
-  return lacks_all;
-}
-
 /// Adds a problem unless a counter can take these numbers.
 inline void check_counter(const Counter& counter, std::string_view label, std::span<const double> numbers,
                           Problems& problems) {

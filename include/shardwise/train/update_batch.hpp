@@ -147,7 +147,7 @@ class UpdateBatch {
   /// For `run_batches`. A `DataParallel` updates its parameters on the host itself, part by part as it sends them.
   [[nodiscard]] bool has_work() const {
     if (settings.skips) return settings.zeroes_gradients;
-    return !key.traits.has_custom_update && !(on_host() && key.traits.is_updated_as_sent);
+    return !key.traits.has_custom_update && !(on_host() && key.traits.is_data_parallel);
   }
 
   /// Returns the parameter's place in the batch, or -1 if it is empty.

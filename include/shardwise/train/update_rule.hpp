@@ -170,21 +170,16 @@ void check_options(Problems& problems, const Rule& rule, int group) {
 template <class Rule>
 concept HasRoundingSeed = requires(Rule rule) { rule.rounding_seed; };
 
-/// `step` counts from 1. `update` is the object that the kernel calls.
-template <class Rule, class Step>
-SHARDWISE_HD UpdateSettings settings_for([[maybe_unused]] const Rule& rule, double step, const Step& update) {
+/// `step` counts from 1.
+template <class Rule>
+SHARDWISE_HD UpdateSettings settings_for(const Rule& rule, double step) {
   UpdateSettings settings;
-  settings.set_rule(update);
+  settings.set_rule(rule_at_step(rule, step));
   std::uint64_t seed = 0;
   if constexpr (HasRoundingSeed<Rule>) seed = rule.rounding_seed;
   if constexpr (requires { rule.stochastic_rounding; }) settings.rounds_stochastically = rule.stochastic_rounding;
   settings.rounding_key = static_cast<std::uint32_t>(hash_of(seed, bits_of(step)));
   return settings;
-}
-
-template <class Rule>
-SHARDWISE_HD UpdateSettings settings_for(const Rule& rule, double step) {
-  return settings_for(rule, step, rule_at_step(rule, step));
 }
 
 /// The largest gradient, after the clip, that the state has room for in floats. By default its square must fit.

@@ -81,9 +81,8 @@ struct BatchTraits {
   bool clears_gradients = false;  // whatever the step's options say
   /// Their gradients are sums that the next round overwrites, and their 16-bit copies are the trainer's weights.
   bool is_data_parallel = false;
-  bool is_updated_as_sent = false;  // on the host, by a `DataParallel`
-  bool has_custom_update = false;   // so the batch itself only zeroes the gradients of a skipped step
-  bool is_idle = false;             // they are frozen or sit out, so at most their gradients are zeroed
+  bool has_custom_update = false;  // so the batch itself only zeroes the gradients of a skipped step
+  bool is_idle = false;            // they are frozen or sit out, so at most their gradients are zeroed
 
   SHARDWISE_HD void complete(UpdateSettings& settings, bool zero_grads, bool skipped) const {
     settings.zeroes_gradients = (zero_grads || clears_gradients) && !is_data_parallel;

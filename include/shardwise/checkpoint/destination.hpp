@@ -4,7 +4,6 @@
 #include <sys/file.h>
 
 #include <cstdio>
-#include <deque>
 #include <optional>
 #include <random>
 #include <set>
@@ -47,7 +46,7 @@ struct Destination {
   }
 };
 
-/// The first rank's hold on a destination. Unless it commits, it leaves the folder as it was.
+/// The first rank locks and changes the folder through this. Unless it commits, it leaves the folder as it was.
 class Transaction {
  public:
   /// It makes the folder, and locks it against other saves.

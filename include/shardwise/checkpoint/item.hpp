@@ -68,7 +68,7 @@ struct Item {
   std::string same_as{};
   /// An earlier item of this rank has the same memory.
   bool is_repeat = false;
-  /// For a counter: the names that only its optimizer has, without the counter's suffix.
+  /// For a counter: the parameters under whose names it is stored, if other optimizers have another value for it.
   std::vector<std::string> parameters{};
   /// For a parameter's count: the names of its state.
   std::vector<std::string> state{};

@@ -82,7 +82,8 @@ class ItemList {
     apply_ties(partners_of(lists, grid.stage));
   }
 
-  /// Gives each counter the names of its own that are wanted, in place of the name that other optimizers have too.
+  /// Replaces a counter's shared name, such as "step", by one for each parameter, such as "w.adamw.optimizer.step". It
+  /// uses only the names that `is_wanted` accepts, and leaves the counter as it is if there are none.
   void expand_counters(FunctionRef<bool(const Item&, const std::string& own_name)> is_wanted) {
     const std::size_t count = items.size();
     for (std::size_t i = 0; i < count; ++i) {

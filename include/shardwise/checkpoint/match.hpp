@@ -68,7 +68,7 @@ class Matcher {
     return both;
   }
 
-  /// A counter takes the names that only its optimizer has, if the checkpoint has any of them.
+  /// A counter is loaded from under its parameters' names if the checkpoint has any of those, and else from its own.
   void name_counters(ItemList& list) const {
     const auto is_stored = [&](const std::string& name) { return checkpoint_.find(name) != nullptr; };
     list.expand_counters([&](const Item& /*item*/, const std::string& name) { return is_stored(name); });

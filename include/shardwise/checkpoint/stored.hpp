@@ -81,11 +81,16 @@ class StoredCheckpoint {
   }
 
  private:
+  /// Returns whether the folder has a checkpoint.
   bool open_folder(const Path& folder) {
-    if (is_in_folder(folder / single_file_name)) return open_file(folder / single_file_name), true;
-    if (is_in_folder(folder / index_name)) return open_index(folder / index_name), true;
-    for (const std::string& name : names_in(folder)) {
-      if (is_pytorch_shard(name)) open_file(folder / name);
+    if (is_in_folder(folder / single_file_name)) {
+      open_file(folder / single_file_name);
+    } else if (is_in_folder(folder / index_name)) {
+      open_index(folder / index_name);
+    } else {
+      for (const std::string& name : names_in(folder)) {
+        if (is_pytorch_shard(name)) open_file(folder / name);
+      }
     }
     return !files.empty();
   }

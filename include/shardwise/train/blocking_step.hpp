@@ -51,8 +51,8 @@ class BlockingStep {
     return result;
   }
 
-  /// The leader's loss scale serves them all, and the stages compare its count. So the arguments' order does not pick
-  /// it.
+  /// Picks the optimizer whose loss scale serves all, and whose count of steps the ranks compare. It prefers one that
+  /// has a loss scale, and then the most steps, so that the order of the arguments does not matter.
   void choose_leader() {
     leader_ = members_[0].core;
     for (const auto& [core, wrapped] : members_.subspan(1)) {

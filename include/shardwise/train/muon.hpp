@@ -77,8 +77,8 @@ class MuonUpdate final : public CustomUpdate {
       refuse({"is on the GPU, so Muon needs sw::Nccl in the mesh"});
   }
 
-  /// The ranks that list a matrix. A tied one has one owner for all its stages, or their BLAS threads could part its
-  /// copies.
+  /// The ranks that list a matrix. A tied one has one owner for all its stages, since stages with different numbers
+  /// of BLAS threads could compute different updates.
   static RankGroup sharers_of(const ViewData& weights, const OptimizerCore& core) {
     const MeshState& mesh = *core.mesh;
     if (weights.is_tied() && !mesh.is_within_one_stage)
@@ -153,7 +153,7 @@ struct UpdateMethod<MuonOptions> {
                             .device = &operations_of<Device>,
                             .transfer = Local<Device>::template transfer_as<Real>,
                             .orthogonalise = NewtonSchulz<Device, Real>::run};
-    if (views[UpdateOperands::copy] != nullptr) parameter.copy.push_back(*views[UpdateOperands::copy]);
+    if (views[UpdateOperands::copy] != nullptr) parameter.copy = *views[UpdateOperands::copy];
     static_cast<MuonUpdate&>(*core.custom_update).parameters.push_back(std::move(parameter));
   }
 };

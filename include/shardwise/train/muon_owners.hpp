@@ -6,6 +6,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <optional>
 #include <tuple>
 #include <vector>
 
@@ -18,9 +19,8 @@ struct MuonParameter {
   TrainedParameter* trained;
   ParamOptions options;
   std::uint64_t rounding_key;
-  /// `copy` is empty if there is no 16-bit copy.
   ViewData weights, gradient, momentum;
-  std::vector<ViewData> copy;
+  std::optional<ViewData> copy;  // the 16-bit one
   UpdateKernels descent;
   DType real;  // what it is computed in
   const DeviceOperations* device;

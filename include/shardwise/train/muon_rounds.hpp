@@ -220,12 +220,11 @@ class MuonRounds {
       const ViewData weights = part_of(parameter.weights, matrix, box);
       const ViewData gradient = part_of(parameter.gradient, matrix, box);
       const ViewData momentum = part_of(parameter.momentum, matrix, box);
-      const ViewData copy = parameter.copy.empty() ? weights : part_of(parameter.copy[0], matrix, box);
+      const ViewData copy = parameter.copy ? part_of(*parameter.copy, matrix, box) : weights;
       ViewData scratch = momentum;
       scratch.memory = {.data = data + i * box.count() * size_of(parameter.real), .type = parameter.real};
       const ViewData* of_momentum[UpdateOperands::count] = {&scratch, &gradient, nullptr, &momentum};
-      const ViewData* of_descent[UpdateOperands::count] = {&weights, &scratch,
-                                                           parameter.copy.empty() ? nullptr : &copy};
+      const ViewData* of_descent[UpdateOperands::count] = {&weights, &scratch, parameter.copy ? &copy : nullptr};
       add_piece(slice.momentum, parameter, parameter.trained->key.kernels, of_momentum);
       add_piece(slice.descent, parameter, parameter.descent, of_descent);
     }

@@ -53,7 +53,7 @@ struct MuonOptions {
     bool nesterov;
   };
 
-  /// Its "weight" is scratch, which gets what is to be orthogonalised.
+  /// The first pass updates the momentum, and writes the matrix to be orthogonalised to scratch memory.
   struct Momentum : Constants {
     SHARDWISE_RULE void update(auto& direction, const auto& gradient, auto& buffer) const {
       buffer = kept * buffer + added * gradient;
@@ -61,7 +61,7 @@ struct MuonOptions {
     }
   };
 
-  /// Its "gradient" is that scratch, once it has been orthogonalised. It takes the same settings.
+  /// The second pass moves the weights along the orthogonalised matrix. It has the same constants as the first.
   struct Descent : Constants {
     SHARDWISE_RULE void update(auto& weight, const auto& direction) const {
       weight = weight_kept * weight - rate * direction;

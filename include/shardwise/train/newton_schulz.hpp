@@ -153,8 +153,14 @@ class NewtonSchulz {
       copy(z, gram, square_stride_ * batch_.count);
       lower_product(z, square(gram), square(gram), side_, c, b);
       mirror(z, a);
-      if (i > 0) symmetric_product(spare, z, total), std::swap(total, spare);
-      if (i + 1 < steps) symmetric_product(spare, z, gram), symmetric_product(gram, spare, z);
+      if (i > 0) {
+        symmetric_product(spare, z, total);
+        std::swap(total, spare);
+      }
+      if (i + 1 < steps) {
+        symmetric_product(spare, z, gram);
+        symmetric_product(gram, spare, z);
+      }
     }
     if (normalises) mirror(total, 0, factors, 1);
     return total;

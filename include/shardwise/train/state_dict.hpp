@@ -42,7 +42,7 @@ struct Counter {
   std::string suffix;
   /// State of version 1 has only the optimizer's own count. This entry then takes that count, or keeps its value.
   enum class InVersion1 : std::uint8_t { present, takes_step, missing } in_version_1;
-  /// For a parameter's count: the state that it is the age of. One makes no sense without the other.
+  /// For a parameter's count of steps: the names of that parameter's state. A load takes the count only with them all.
   std::vector<std::string> state{};
 };
 

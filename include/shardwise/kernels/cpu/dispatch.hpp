@@ -50,7 +50,15 @@ inline bool processor_has(Isa isa) {
 
 SHARDWISE_COLD inline Isa choose_isa() {
   const char* variable = std::getenv("SHARDWISE_ISA");
-  const std::string_view forced = variable != nullptr ? variable : "";
+  std::string_view forced = variable != nullptr ? variable : "";
+#if defined(SHARDWISE_ONLY_ISA)
+  const std::string_view built = isa_names[static_cast<int>(Isa::SHARDWISE_ONLY_ISA)];
+  if (!processor_has(Isa::SHARDWISE_ONLY_ISA))
+    fail({"this program was built for ", built, " alone, which this processor lacks; undefine SHARDWISE_ONLY_ISA"});
+  if (!forced.empty() && forced != built)
+    fail({"SHARDWISE_ISA is \"", forced, "\", but this program was built for ", built, " alone"});
+  forced = built;
+#endif
   for (const Isa isa : {Isa::avx512, Isa::avx2, Isa::neon, Isa::baseline}) {
     if ((forced.empty() || forced == isa_names[static_cast<int>(isa)]) && processor_has(isa)) return isa;
   }
@@ -72,7 +80,10 @@ inline std::string_view instruction_set() { return detail::isa_names[static_cast
 }  // namespace shardwise
 
 /// The active instruction set's version of a name from the kernel source.
-#if defined(__x86_64__)
+#if defined(SHARDWISE_ONLY_ISA)
+#define SHARDWISE_DISPATCH(...) \
+  (static_cast<void>(::shardwise::detail::active_isa()), ::shardwise::detail::SHARDWISE_ONLY_ISA::__VA_ARGS__)
+#elif defined(__x86_64__)
 #define SHARDWISE_DISPATCH(...)                                                                                     \
   (::shardwise::detail::active_isa() == ::shardwise::detail::Isa::avx512 ? ::shardwise::detail::avx512::__VA_ARGS__ \
    : ::shardwise::detail::active_isa() == ::shardwise::detail::Isa::avx2 ? ::shardwise::detail::avx2::__VA_ARGS__   \

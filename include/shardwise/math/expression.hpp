@@ -154,7 +154,9 @@ constexpr bool is_linear(const LayoutSpec& first, const LayoutSpec& second, int 
   if (!first.pends_linearly() || !second.pends_linearly()) return false;
   if (std::is_same_v<Op, op::Add> || std::is_same_v<Op, op::Subtract>) return first.pends_like(second);
   if (std::is_same_v<Op, op::Divide>) return second.partial_axes() == 0;
-  return std::is_same_v<Op, op::Negate> || (std::is_same_v<Op, op::Multiply> && partial_operands == 1);
+  // A product is linear in each factor, so they may be pending along different axes.
+  const bool apart = (first.partial_axes() & second.partial_axes()) == 0 && first.pending_op() == second.pending_op();
+  return std::is_same_v<Op, op::Negate> || (std::is_same_v<Op, op::Multiply> && (partial_operands == 1 || apart));
 }
 
 template <class Op, class... E>

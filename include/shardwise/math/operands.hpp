@@ -84,9 +84,14 @@ struct ResultShape {
   [[nodiscard]] ExecContext context() const { return {grid().cores, leader().memory.stream}; }
 
   /// This rank's block of the result, with no memory yet.
+  [[nodiscard]] ViewData frame_on(const Grid& on, std::span<const PlacementInfo> placements, int dims,
+                                  DType type) const {
+    return {on, placements, {shape.data(), shape.data() + dims}, type, no_options};
+  }
+
   template <class L>
   [[nodiscard]] ViewData frame(int dims, DType type) const {
-    return {grid(), L::placements, {shape.data(), shape.data() + dims}, type, no_options};
+    return frame_on(grid(), L::placements, dims, type);
   }
 };
 

@@ -126,8 +126,7 @@ Total reduce_whole(const M& mesh, const char* operation, X&& x, const TotalOptio
         call.add(*bound.operands[i], static_cast<int>(i));
       }
       const Grid& grid = result_shape.on_mesh != nullptr ? result_shape.grid() : call.grid;
-      ViewData frame(grid, L::placements, {result_shape.shape.data(), result_shape.shape.data() + E::dims}, DType::f32,
-                     no_options);
+      ViewData frame = result_shape.frame_on(grid, L::placements, E::dims, DType::f32);
       const std::int64_t count = std::exchange(frame.count, 0);  // it has no memory to check
       call.add_copy(frame, static_cast<int>(bound.operands.size()));
       call.check();

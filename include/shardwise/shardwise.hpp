@@ -4,6 +4,7 @@
 #include "backends/any_host.hpp"
 #include "backends/threads.hpp"
 #include "collectives/barrier.hpp"
+#include "collectives/gather_extents.hpp"
 #include "collectives/gather_scatter.hpp"
 #include "collectives/local_block.hpp"
 #include "collectives/over_ranks.hpp"

@@ -159,7 +159,7 @@ TEST_CASE("local operations name what does not fit, and write nothing") {
     check_error([&] { square += Floats{1, 2}; }, {"should have extent 3"});
     check_error([&] { sw::slice<0>(square, 0, 1) += sw::eval(square); }, {"larger than the target"});
     check_error([&] { rows += sw::zeros<float, Rows>(mesh, sw::shape(1, 2)); }, {"cannot be broadcast"});
-    check_error([&] { std::ignore = sw::eval(sw::flatten(rows)); }, {"sharded unevenly"});
+    check_error([&] { std::ignore = sw::eval(sw::unflatten<0>(sw::flatten(rows), 2)); }, {"middle of a part"});
     check_error([&] { std::ignore = sw::eval(sw::flatten(sw::transpose(square))); }, {"strides"});
     check_error([&] { std::ignore = sw::eval(sw::slice<1>(rows, 1, 3)); }, {"out of range"});
     check_error([&] { std::ignore = sw::matmul(rows, square); }, {"columns of f32[3, 2]"});

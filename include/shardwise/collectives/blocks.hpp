@@ -61,20 +61,25 @@ struct Peer {
   }
 };
 
-inline Box held_by(const ViewData& view, const Holders& holders, const Coords& at, int rank) {
-  Box box = view.block_at(at);
+/// The part of a block that the rank `at` takes, if the ranks along `split_axes` share the work on it.
+inline Box part_of_block(const ViewData& view, Box box, AxisMask split_axes, const Coords& at) {
   if (box.dims == 0) box = {.dims = 1, .extent = {1}};
-  if (holders.root >= 0 && rank != holders.root) box.extent[0] = 0;
-  if (holders.split_axes == 0) return box;
+  if (split_axes == 0) return box;
   // The outermost dimension that gives each rank a few rows keeps the parts dense and near equal. All blocks are cut
-  // along the same one, so that the first rank's part is the largest.
-  const int parts = ranks_along(view.grid, holders.split_axes);
-  const Box first = view.block_at({});
+  // along the same one, so that the first part of the largest block is the largest part.
+  const int parts = ranks_along(view.grid, split_axes);
+  const Box largest = view.largest_block();
   int dim = 0;
-  for (int next = 1; next < first.dims && first.extent[dim] < std::int64_t{4} * parts; ++next) {
-    if (first.extent[next] > first.extent[dim]) dim = next;
+  for (int next = 1; next < largest.dims && largest.extent[dim] < std::int64_t{4} * parts; ++next) {
+    if (largest.extent[next] > largest.extent[dim]) dim = next;
   }
-  box.split(dim, index_along(view.grid, holders.split_axes, at), parts);
+  box.split(dim, index_along(view.grid, split_axes, at), parts);
+  return box;
+}
+
+inline Box held_by(const ViewData& view, const Holders& holders, const Coords& at, int rank) {
+  Box box = part_of_block(view, view.block_at(at), holders.split_axes, at);
+  if (holders.root >= 0 && rank != holders.root) box.extent[0] = 0;
   return box;
 }
 
@@ -92,10 +97,10 @@ inline Box block_between(const Move& move, const Phase& phase, const Peer& sende
   return box;
 }
 
-/// A bound on the length of those blocks that all ranks arrive at. The first rank along each axis has the largest.
+/// A bound on the length of those blocks that all ranks arrive at.
 inline std::int64_t longest_block(const Move& move, const Phase& phase) {
-  const Box from = held_by(*move.from, {.split_axes = phase.from.split_axes}, {}, 0);
-  const Box to = held_by(*move.to, {.split_axes = phase.to.split_axes}, {}, 0);
+  const Box from = part_of_block(*move.from, move.from->largest_block(), phase.from.split_axes, {});
+  const Box to = part_of_block(*move.to, move.to->largest_block(), phase.to.split_axes, {});
   std::int64_t count = 1;
   for (int dim = 0; dim < from.dims; ++dim) count *= smaller(from.extent[dim], to.extent[dim]);
   return count;

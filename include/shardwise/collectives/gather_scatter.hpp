@@ -28,7 +28,7 @@ inline int checked_root(const CollectiveCall& call, int root) {
 }
 
 /// `list_wholes` appends the root's buffers.
-[[gnu::noinline]] inline void scatter_views(const MoveContext& context, int root, ViewSource targets,
+[[gnu::noinline]] inline void scatter_views(MoveContext context, int root, ViewSource targets,
                                             FunctionRef<void(Array<Memory>&)> list_wholes) {
   collectively(context.state, context.grid, "scatter", [&](CollectiveCall& call) {
     const Grid& grid = call.grid;

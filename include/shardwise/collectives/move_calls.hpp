@@ -70,8 +70,27 @@ inline void require_present(const ViewData& view, const Grid& grid) {
   if (!(view.grid == grid)) fail({label_of(view), " is on a mesh with other extents than the one that was passed"});
 }
 
+/// The source's given extents, where their outermost axis shards the same dimension under `placements`.
+SHARDWISE_COLD inline Divisions divisions_kept(const ViewData& source, std::span<const PlacementInfo> placements) {
+  Divisions kept;
+  bool all = true;
+  for (const Division& division : source.divisions)
+    all &= dim_sharded_by(placements, division.axes[0]) == source.dim_of(division);
+  if (all) return source.divisions;
+  for (const Division& division : source.divisions) {
+    if (dim_sharded_by(placements, division.axes[0]) == source.dim_of(division))
+      kept = kept.with(division, source.grid);
+  }
+  return kept;
+}
+
 inline ViewData frame_like(const ViewData& source, std::span<const PlacementInfo> placements) {
-  ViewData frame(source.grid, placements, source.global_shape(), source.memory.type, ties_of(source, placements));
+  ViewData frame(source.grid, placements, source.global_shape(), source.memory.type, ties_of(source, placements),
+                 source.divisions.empty() ? Divisions{} : divisions_kept(source, placements));
+  for (const Division& division : source.divisions) {
+    if (division.is_interleaved() && !frame.is_interleaved(source.dim_of(division)))
+      frame.refuse({has_interleaved_rows});
+  }
   if (frame.ragged != 0) frame.slice = source.slice;
   return frame;
 }
@@ -137,8 +156,31 @@ inline void require_apart(MoveLists& lists, const Route& route) {
   }
 }
 
-/// Pairs the listed sources and targets into moves, and checks them on this rank.
-[[gnu::noinline]] inline void check_moves(CollectiveCall& call, MoveLists& lists, const Route& route) {
+/// The axes that shard both tensors but cut them in other places. Their types do not show that blocks must cross these.
+SHARDWISE_COLD inline AxisMask axes_cut_differently(const Move& move, AxisMask outer_axes) {
+  const auto [from, to] = move;
+  AxisMask axes = 0;
+  for (int dim = 0; dim < from->local.dims; ++dim) {
+    const Division before = from->division_of(dim);
+    const Division after = to->division_of(dim);
+    if ((before.is_interleaved() || after.is_interleaved()) && !before.has_blocks_of(after))
+      fail({label_of(before.is_interleaved() ? *from : *to), " ", has_interleaved_rows});
+    for (std::size_t i = 0; i < smaller(before.axes.size(), after.axes.size()) && before.axes[i] == after.axes[i];
+         ++i) {
+      const auto outermost = std::span(before.axes).first(i + 1);
+      if (before.bounds_under(from->grid, outermost) != after.bounds_under(from->grid, outermost))
+        axes |= 1U << before.axes[i];
+    }
+  }
+  if ((axes & outer_axes) != 0)
+    fail(
+        {label_of(*from), " and its target differ along an axis that this submesh does not span; pass the whole mesh"});
+  return axes;
+}
+
+/// Pairs the listed sources and targets into moves, and checks them on this rank. It adds to the route what their
+/// given extents need.
+[[gnu::noinline]] inline void check_moves(CollectiveCall& call, MoveLists& lists, Route& route) {
   if (lists.sources.size() != lists.targets.size())
     fail({"there are ", lists.targets.size(), " targets for ", lists.sources.size(), " sources"});
   for (int i = 0; i < lists.sources.size(); ++i) {
@@ -153,6 +195,8 @@ inline void require_apart(MoveLists& lists, const Route& route) {
     require_present(*from, call.grid);
     require_present(*to, call.grid);
     if (from->shape != to->shape) fail({"the target ", label_of(*to), " should have the shape of ", label_of(*from)});
+    if (!from->divisions.empty() || !to->divisions.empty())
+      route.crossing |= axes_cut_differently({from, to}, call.state.outer_axes);
   }
   require_apart(lists, route);
 }
@@ -167,6 +211,8 @@ inline void require_apart(MoveLists& lists, const Route& route) {
     any.first_only |= one.route.first_only;
   }
   check_moves(call, lists, any);
+  for (int i = 0; any.crossing != 0 && i < lists.moves.size(); ++i)
+    lists.groups[i].route.crossing |= axes_cut_differently(lists.moves[i], call.state.outer_axes);
   // These are all that the mover takes from the first move of a list.
   const auto alike = [&](int i, int j) {
     const Move &a = lists.moves[i], &b = lists.moves[j];

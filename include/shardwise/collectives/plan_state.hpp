@@ -78,7 +78,7 @@ struct PlanCall {
 class PlanState final : WorkQueue::Work {
  public:
   /// Collective.
-  SHARDWISE_COLD PlanState(std::shared_ptr<MeshState> mesh, const MoveContext& context, Reductions reductions,
+  SHARDWISE_COLD PlanState(std::shared_ptr<MeshState> mesh, MoveContext context, Reductions reductions,
                            ViewSource targets, ViewSource sources)
       : PlanState(std::move(mesh), context.grid, *context.kernels.device,
                   {.reductions = reductions, .agreed = {"native sums", reductions == Reductions::native}},

@@ -35,6 +35,7 @@ inline bool stays_partial(const Route& route, Reduction op) {
             const ViewData& from = *lists.sources[i];
             if (!is_elsewhere(from)) require_present(from, call.grid);
             lists.targets.push_back(lists.made.keep(local_view_under(from, context.target)));
+            if (!is_elsewhere(from)) require_sound(*lists.targets[i]);
             if (!is_elsewhere(from) && !call.repeats(i)) lists.moves.push_back({&from, lists.targets[i]});
           }
         });

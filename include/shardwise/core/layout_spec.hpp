@@ -53,6 +53,13 @@ struct LayoutSpec {
     return mask;
   }
 
+  [[nodiscard]] constexpr unsigned axes_sharding(int dim) const {
+    unsigned mask = 0;
+    for (const PlacementInfo& item : *this)
+      mask |= item.kind == PlacementKind::shard && item.dim == dim ? 1U << item.axis : 0;
+    return mask;
+  }
+
   [[nodiscard]] constexpr unsigned partial_axes() const { return axes_with(PlacementKind::partial); }
 
   [[nodiscard]] constexpr Reduction pending_op() const {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "device.hpp"
+#include "division.hpp"
 #include "element.hpp"
 #include "error.hpp"
 #include "lifetime.hpp"
@@ -32,6 +33,10 @@ struct ViewOptions {
   /// `total`, as a slice of a flat ZeRO buffer does. Checkpoints then hold that whole tensor.
   std::optional<std::int64_t> offset{};
   std::optional<std::int64_t> total{};
+  /// For `Shard`: the extent of each rank's block along the first sharded dimension, in place of pieces of ceil(n / k).
+  /// All ranks pass the same list. If several axes shard that dimension, it has an entry for each block of the
+  /// outermost ones, and the remaining axes cut those blocks evenly.
+  std::vector<std::int64_t> extents{};
 };
 
 namespace detail {
@@ -85,6 +90,13 @@ struct RaggedSlice {
   std::int64_t total = -1;  // if the view does not say
 };
 
+inline constexpr const char* has_interleaved_rows =
+    "was flattened over a sharded inner dimension, so its ranks' rows interleave, and this call needs their order; "
+    "first undo that with sw::unflatten<dim, axis>";
+
+inline constexpr const char* has_given_extents =
+    "has blocks with given extents, which parameters and their state cannot have; move it to even shards first";
+
 struct ViewData {
   Memory memory;
   std::int64_t count = 0;       // local elements
@@ -106,6 +118,7 @@ struct ViewData {
   std::array<std::int64_t, max_dims> offset{};  // of the local block in the whole tensor
   Strides local;
   RaggedSlice slice;
+  Divisions divisions;
   std::string name;
   OwnerWatch owner;
   /// Not null for master weights whose 16-bit copy a `ShardedParams` gathers. It lives as long as their memory.
@@ -113,9 +126,10 @@ struct ViewData {
   /// In that copy, the same flag.
   const bool* is_stale = nullptr;
 
-  /// Works out this rank's block. `bind` then gives it memory.
+  /// Works out this rank's block, under those `inherited` divisions whose axes still shard. `bind` then gives it
+  /// memory.
   ViewData(const Grid& on, std::span<const PlacementInfo> layout, std::span<const std::int64_t> extents, DType type,
-           const ViewOptions& options)
+           const ViewOptions& options, const Divisions& inherited = {})
       : grid(on), placements(layout), name(options.name) {
     memory.type = type;
     local.dims = static_cast<int>(extents.size());
@@ -125,7 +139,10 @@ struct ViewData {
     for (const PlacementInfo& placement : placements) note(placement);
     signature += hash_of(type);
     if (options.offset || options.total) set_slice(options);
+    if (!inherited.empty()) inherit(inherited);
+    if (!options.extents.empty()) set_extents(options.extents);
     if (!problem.empty()) return;
+    for (const Division& division : divisions) signature += division.hash();
     const Box block = block_at(grid.coord);
     offset = block.offset;
     for (int dim = 0; dim < local.dims; ++dim) local.extent[dim] = absent ? 0 : block.extent[dim];
@@ -153,7 +170,40 @@ struct ViewData {
     for (const PlacementInfo& p : placements) {
       if (p.kind == PlacementKind::shard) box.split(p.dim, at[p.axis], grid.extent[p.axis]);
     }
+    for (const Division& division : divisions) {
+      const std::size_t block = division.block_at(grid, at);
+      box.offset[dim_of(division)] = division.bounds[block];
+      box.extent[dim_of(division)] = division.extent_of(block);
+    }
     return box;
+  }
+
+  /// Extents that no rank's block exceeds.
+  [[nodiscard]] Box largest_block() const {
+    Box box = block_at({});
+    for (const Division& division : divisions) box.extent[dim_of(division)] = division.longest();
+    return box;
+  }
+
+  [[nodiscard]] int dim_of(const Division& division) const { return dim_sharded_by(placements, division.axes[0]); }
+
+  /// Null unless the dimension has given extents.
+  [[nodiscard]] const Division* given_division(int dim) const {
+    for (const Division& division : divisions) {
+      if (dim_of(division) == dim) return &division;
+    }
+    return nullptr;
+  }
+
+  /// How any dimension is divided. One that is whole has no axes and one block.
+  [[nodiscard]] SHARDWISE_COLD Division division_of(int dim) const {
+    const Division* given = given_division(dim);
+    return given != nullptr ? *given : Division::even(grid, axes_sharding(placements, dim), shape[dim]);
+  }
+
+  [[nodiscard]] bool is_interleaved(int dim) const {
+    const Division* given = given_division(dim);
+    return given != nullptr && given->is_interleaved();
   }
 
   /// For new memory: the same block, row-major.
@@ -205,7 +255,13 @@ struct ViewData {
 
   /// For example "f32[4096, 1024] {Shard<0, dp>}".
   [[nodiscard]] SHARDWISE_COLD std::string description() const {
-    return text({name_of(memory.type), global_shape(), " ", describe(placements)});
+    std::string out = text({name_of(memory.type), global_shape(), " ", describe(placements)});
+    for (const Division& division : divisions) {
+      std::vector<std::int64_t> extents(division.bounds.size() - 1);
+      for (std::size_t block = 0; block < extents.size(); ++block) extents[block] = division.extent_of(block);
+      append(out, {" in blocks of ", std::span<const std::int64_t>(extents)});
+    }
+    return out;
   }
 
   SHARDWISE_COLD void refuse(std::initializer_list<MessagePart> parts) {
@@ -256,6 +312,50 @@ struct ViewData {
     std::int64_t most = max_elements;
     for (int dim = 1; dim < local.dims; ++dim) most /= larger<std::int64_t>(shape[dim], 1);
     if (slice.total > most) refuse({"is part of a tensor with more than 2^59 elements"});
+  }
+
+  SHARDWISE_COLD void inherit(const Divisions& inherited) {
+    // In the usual case nothing changes, and the list is shared without allocating.
+    bool unchanged = true;
+    for (const Division& division : inherited) {
+      const int dim = dim_of(division);
+      std::size_t count = 0;
+      for (const PlacementInfo& p : placements) {
+        if (p.kind != PlacementKind::shard || p.dim != dim) continue;
+        unchanged &= count < division.axes.size() && division.axes[count] == p.axis;
+        ++count;
+      }
+      unchanged &= count == division.axes.size() && division.bounds.back() == shape[dim];
+    }
+    if (unchanged) return static_cast<void>(divisions = inherited);
+    for (const Division& division : inherited) {
+      const int dim = dim_of(division);
+      if (dim < 0) continue;
+      std::vector<int> axes = axes_sharding(placements, dim);
+      if (division.bounds.back() != shape[dim])
+        return refuse({"has the extent ", shape[dim], " where its blocks add up to ", division.bounds.back()});
+      if (axes != division.axes && division.is_interleaved()) return refuse({has_interleaved_rows});
+      divisions =
+          divisions.with(axes == division.axes ? division : Division{axes, division.bounds_under(grid, axes)}, grid);
+    }
+  }
+
+  SHARDWISE_COLD void set_extents(std::span<const std::int64_t> extents) {
+    if (sharded == 0) return refuse({"has extents, which need a Shard"});
+    const int dim = placements[0].dim;  // shards come first
+    const std::vector<int> axes = axes_sharding(placements, dim);
+    Division given{{}, {0}};
+    std::size_t blocks = 1;
+    for (std::size_t i = 0; i < axes.size() && (i == 0 || blocks < extents.size()); ++i)
+      blocks *= grid.extent[given.axes.emplace_back(axes[i])];
+    if (blocks != extents.size()) return refuse({"has the extents ", extents, " for ", blocks, " blocks"});
+    for (const std::int64_t extent : extents) {
+      if (extent < 0 || extent > shape[dim] - given.bounds.back()) break;
+      given.bounds.push_back(given.bounds.back() + extent);
+    }
+    if (given.bounds.size() != blocks + 1 || given.bounds.back() != shape[dim])
+      return refuse({"has the extents ", extents, ", which must be 0 or more and add up to ", shape[dim]});
+    divisions = divisions.with({axes, given.bounds_under(grid, axes)}, grid);
   }
 
   void note(const PlacementInfo& placement) {

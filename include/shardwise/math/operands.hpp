@@ -38,6 +38,25 @@ inline void require_sound(const ViewData& view) {
   if (view.absent) fail({"the tensor ", label_of(view), " is tied between other stages than this one"});
 }
 
+/// For calls that use an element's index in the whole tensor along a dimension.
+inline void require_in_order(const ViewData& view, int dim) {
+  if (view.is_interleaved(dim)) fail({label_of(view), " ", has_interleaved_rows});
+}
+
+/// Throws unless the ranks hold the same indices of two dimensions, as far as the shorter list of axes cuts them.
+SHARDWISE_COLD inline void require_divided_alike(const ViewData& finer, int finer_dim, const ViewData& other, int dim) {
+  const Division a = finer.division_of(finer_dim);
+  const Division b = other.division_of(dim);
+  if (a.interleaving != b.interleaving || (a.is_interleaved() && a.axes != b.axes))
+    fail({label_of(a.is_interleaved() ? finer : other), " ", has_interleaved_rows});
+  if (a.routing != 0 && b.routing != 0 && a.routing != b.routing)
+    fail({label_of(finer), " and ", label_of(other), " were sent to their experts by different routings"});
+  if (a.bounds_under(finer.grid, b.axes) != b.bounds) {
+    fail({"the ranks hold other parts of ", label_of(finer), " than of ", label_of(other),
+          "; give both the same extents, or move one with sw::redistribute_into"});
+  }
+}
+
 inline const ViewOptions no_options{};
 
 /// The options that give a new layout the source's stages, if that layout is tied.
@@ -59,6 +78,7 @@ struct ResultShape {
   std::array<std::int64_t, max_dims> shape{1, 1, 1, 1, 1, 1, 1, 1};
   const ViewData* first = nullptr;
   const ViewData* on_mesh = nullptr;
+  Divisions divisions{};
 
   [[gnu::noinline]] void include(const ViewData& view, const DimMap& map) {
     require_sound(view);
@@ -74,6 +94,14 @@ struct ResultShape {
       }
       if (view.shape[dim] != 1) extent = view.shape[dim];
     }
+    for (std::size_t i = 0, end = 0; i < view.placements.size(); i = end) {
+      const PlacementInfo& outermost = view.placements[i];
+      if (outermost.kind != PlacementKind::shard) break;  // shards come first
+      for (end = i; end < view.placements.size() && view.placements[end].kind == PlacementKind::shard &&
+                    view.placements[end].dim == outermost.dim;)
+        ++end;
+      include_shard({&view, outermost.dim, end - i}, finest_[outermost.axis]);
+    }
   }
 
   [[nodiscard]] const ViewData& leader() const {
@@ -86,13 +114,39 @@ struct ResultShape {
   /// This rank's block of the result, with no memory yet.
   [[nodiscard]] ViewData frame_on(const Grid& on, std::span<const PlacementInfo> placements, int dims,
                                   DType type) const {
-    return {on, placements, {shape.data(), shape.data() + dims}, type, no_options};
+    return {on, placements, {shape.data(), shape.data() + dims}, type, no_options, divisions};
   }
 
   template <class L>
   [[nodiscard]] ViewData frame(int dims, DType type) const {
     return frame_on(grid(), L::placements, dims, type);
   }
+
+ private:
+  struct ShardedDim {
+    const ViewData* view;
+    int dim;
+    std::size_t axes;
+  };
+
+  /// The result is divided as the operand with the most axes on that dimension is, and the others must agree with it.
+  void include_shard(const ShardedDim& next, ShardedDim& finest) {
+    const ShardedDim known = finest;
+    if (next.axes > known.axes) finest = next;
+    const ShardedDim& other = next.axes > known.axes ? known : next;
+    if (next.view->divisions.empty() && divisions.empty()) return;
+    if (known.view == nullptr && divisions.empty()) return static_cast<void>(divisions = next.view->divisions);
+    const Division* given = next.view->given_division(next.dim);
+    const Division* so_far = known.view != nullptr ? known.view->given_division(known.dim) : nullptr;
+    if (given == so_far) return;
+    // A sharded extent of 1 would have to be broadcast, which `align` refuses.
+    if (known.view != nullptr && known.view->shape[known.dim] != next.view->shape[next.dim]) return;
+    if (known.view != nullptr) require_divided_alike(*finest.view, finest.dim, *other.view, other.dim);
+    if (next.axes == known.axes && given != nullptr && given->routing != 0) finest = next;
+    if (finest.view == next.view) divisions = divisions.with(next.view->division_of(next.dim), next.view->grid);
+  }
+
+  ShardedDim finest_[max_axes] = {};  // by outermost axis
 };
 
 /// The part of an operand that meets this rank's block of a result.
@@ -102,6 +156,9 @@ struct ResultShape {
     if (placement.kind == PlacementKind::shard && view.shape[placement.dim] != frame.shape[map[placement.dim]]) {
       fail({label_of(view), " is sharded along dimension ", placement.dim, ", so it cannot be broadcast along it"});
     }
+  }
+  for (int dim = 0; !frame.divisions.empty() && dim < view.local.dims; ++dim) {
+    if (view.shape[dim] != 1 && !view.is_interleaved(dim)) require_in_order(frame, map[dim]);
   }
   if (view.count == 0 || frame.local.count() == 0) return operand;
   std::int64_t offset = 0;

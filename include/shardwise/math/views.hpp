@@ -37,17 +37,18 @@ constexpr bool require_whole() {
 
 template <class L, class Map>
 struct Remapped {
-  static constexpr LayoutSpec spec = LayoutSpec::of<L>(true).remapped(Map::map());
+  static constexpr LayoutSpec spec = Map::applied_to(LayoutSpec::of<L>(true));
 };
 
-/// A view's shape, strides and start, to be edited.
+/// A view's shape, strides, start and given extents, to be edited.
 struct Geometry {
   std::array<std::int64_t, max_dims + 1> shape{};
   std::array<std::int64_t, max_dims + 1> stride{};
   std::int64_t start = 0;
   const char* problem = nullptr;
+  Divisions divisions;
 
-  explicit Geometry(const ViewData& view) {
+  explicit Geometry(const ViewData& view) : divisions(view.divisions) {
     for (int dim = 0; dim < view.local.dims; ++dim) {
       shape[dim] = view.shape[dim];
       stride[dim] = view.local.stride[dim];
@@ -74,10 +75,10 @@ struct Geometry {
 [[gnu::noinline]] inline ViewData derive(const ViewData& from, std::span<const PlacementInfo> placements, int dims,
                                          const Geometry& geometry) {
   ViewData view(from.grid, placements, {geometry.shape.data(), geometry.shape.data() + dims}, from.memory.type,
-                ties_of(from, placements));
+                ties_of(from, placements), geometry.problem == nullptr ? geometry.divisions : Divisions{});
   view.name = from.name;
   if (!from.problem.empty()) view.refuse({"comes from ", label_of(from), ", which ", from.problem});
-  if (geometry.problem != nullptr) view.refuse({"cannot be made from ", label_of(from), ": ", geometry.problem});
+  if (geometry.problem != nullptr) view.refuse({"cannot be made from ", label_of(from), ": it ", geometry.problem});
   const std::int64_t offset = view.count > 0 ? geometry.start * size_of(from.memory.type) : 0;
   view.adopt(from, static_cast<std::byte*>(from.memory.data) + offset, geometry.stride.data());
   return view;
@@ -85,6 +86,7 @@ struct Geometry {
 
 /// Whether sharding `outer` rows of `inner` elements by rows cuts in the same places as sharding the elements.
 inline bool cuts_alike(const ViewData& view, int dim, std::int64_t outer, std::int64_t inner) {
+  if (view.given_division(dim) != nullptr) return false;
   for (const PlacementInfo& placement : view.placements) {
     if (placement.kind != PlacementKind::shard || placement.dim != dim || inner <= 1) continue;
     const int parts = view.grid.extent[placement.axis];
@@ -92,6 +94,50 @@ inline bool cuts_alike(const ViewData& view, int dim, std::int64_t outer, std::i
     outer /= parts;
   }
   return true;
+}
+
+/// Gives the dimension that `dim` and the next one become the extents of the ranks' blocks of both.
+SHARDWISE_COLD inline void join_divisions(Geometry& to, const ViewData& from, int dim) {
+  if (from.is_interleaved(dim) || from.is_interleaved(dim + 1))
+    return static_cast<void>(to.problem = has_interleaved_rows);
+  const Division outer = from.division_of(dim);
+  const Division inner = from.division_of(dim + 1);
+  Division joined{outer.axes, {0}};
+  joined.axes.insert(joined.axes.end(), inner.axes.begin(), inner.axes.end());
+  for (std::size_t i = 0; i + 1 < outer.bounds.size(); ++i) {
+    for (std::size_t j = 0; j + 1 < inner.bounds.size(); ++j)
+      joined.bounds.push_back(joined.bounds.back() + outer.extent_of(i) * inner.extent_of(j));
+  }
+  if (!inner.axes.empty()) {
+    joined.interleaving = {outer.axes.size(), outer.bounds, inner.bounds};
+    to.divisions = to.divisions.with(Division::even(from.grid, inner.axes, 0), from.grid);  // drops the inner one
+  }
+  to.divisions = to.divisions.with(std::move(joined), from.grid);
+}
+
+/// Gives the two dimensions that `dim` becomes their extents. `inner_axes` are to shard the second.
+SHARDWISE_COLD inline void split_division(Geometry& to, const ViewData& from, int dim, std::int64_t outer,
+                                          std::int64_t inner, AxisMask inner_axes) {
+  Division whole = from.division_of(dim);
+  if (inner_axes == 0) {
+    if (whole.is_interleaved()) to.problem = has_interleaved_rows;
+    for (std::int64_t& bound : whole.bounds) {
+      if (inner == 0 || bound % inner != 0) return static_cast<void>(to.problem = "is sharded in the middle of a part");
+      bound /= inner;
+    }
+    to.divisions = to.divisions.with(std::move(whole), from.grid);
+    return;
+  }
+  const auto middle = whole.axes.begin() + static_cast<std::ptrdiff_t>(whole.interleaving.outer_axes);
+  const Division parts[] = {{{whole.axes.begin(), middle}, whole.interleaving.outer},
+                            {{middle, whole.axes.end()}, whole.interleaving.inner}};
+  AxisMask flattened = 0;
+  for (const int axis : parts[1].axes) flattened |= 1U << axis;
+  if (!whole.is_interleaved() || flattened != inner_axes || parts[0].bounds.back() != outer)
+    return static_cast<void>(to.problem = "was not flattened from dimensions with these extents and axes");
+  for (const Division& part : parts) {
+    if (!part.axes.empty()) to.divisions = to.divisions.with(part, from.grid);
+  }
 }
 
 /// `edit(Geometry&, const ViewData&)` describes the new view, and `Map` says where the dimensions went.
@@ -111,20 +157,22 @@ auto make_view(X&& x, Edit edit) {
 
 template <int A, int B>
 struct Swapping {
-  static constexpr DimMap map() {
+  static constexpr LayoutSpec applied_to(const LayoutSpec& spec) {
     DimMap map = shifted(0);
     std::swap(map[A], map[B]);
-    return map;
+    return spec.remapped(map);
   }
 };
 
-/// Dimensions from `First` on move by `Shift`.
-template <int First, int Shift>
+/// Dimensions from `First` on move by `Shift`, and so do the shards along `AlsoAxes`.
+template <int First, int Shift, AxisMask AlsoAxes = 0>
 struct Shifting {
-  static constexpr DimMap map() {
-    DimMap map = shifted(0);
-    for (int dim = First; dim < max_dims; ++dim) map[dim] += Shift;
-    return map;
+  static constexpr LayoutSpec applied_to(LayoutSpec spec) {
+    for (PlacementInfo& item : spec.items) {
+      if (item.kind == PlacementKind::shard && (item.dim >= First || ((AlsoAxes >> item.axis) & 1) != 0))
+        item.dim += Shift;
+    }
+    return spec;
   }
 };
 
@@ -167,30 +215,31 @@ template <int Dim, AnyTensor X>
     return detail::make_view<detail::dims_of<X>, detail::Shifting<0, 0>>(
         std::forward<X>(x), [=](detail::Geometry& to, const auto& /*from*/) {
           if (begin < 0 || begin > end || end > to.shape[Dim])
-            return static_cast<void>(to.problem = "the slice is out of range");
+            return static_cast<void>(to.problem = "does not reach that far, so the slice is out of range");
           to.shape[Dim] = end - begin;
           to.start = begin * to.stride[Dim];
         });
   }
 }
 
-/// Returns a view of `x` with the dimensions `First` to `Last` merged into one. It accepts a shard only on the first of
-/// them, and only if that divides evenly.
+/// Returns a view of `x` with the dimensions `First` to `Last` merged into one, which all their shards pass to. If any
+/// but the first is sharded, as in a batch of sharded sequences, the ranks' rows interleave. A call that needs their
+/// order, such as a gather, then throws until `unflatten` has restored the dimensions.
 template <int First, int Last, AnyTensor X>
 [[nodiscard]] auto flatten(X&& x) {
   if constexpr (!detail::require_dim<HasDim<X, First> && HasDim<X, Last> && First <= Last>()) {
     return;
   } else if constexpr (First == Last) {
     return transpose<First, First>(std::forward<X>(x));
-  } else if constexpr (detail::require_whole<WholeAlong<X, Last>>()) {
+  } else {
     const auto join_last_two = [](detail::Geometry& to, const detail::ViewData& from) {
-      const std::int64_t inner = to.shape[Last];
-      if (inner > 1 && from.local.extent[Last - 1] > 1 && to.stride[Last - 1] != inner * to.stride[Last]) {
-        to.problem = "its strides do not allow that; make a dense copy with sw::eval";
-      }
-      if (!detail::cuts_alike(from, Last - 1, to.shape[Last - 1], inner))
-        to.problem = "the first dimension is sharded unevenly";
-      to.shape[Last - 1] *= inner;
+      const std::int64_t inner = from.local.extent[Last];
+      if (from.problem.empty() &&
+          (!WholeAlong<X, Last> || !detail::cuts_alike(from, Last - 1, to.shape[Last - 1], inner)))
+        detail::join_divisions(to, from, Last - 1);
+      if (inner > 1 && from.local.extent[Last - 1] > 1 && to.stride[Last - 1] != inner * to.stride[Last])
+        to.problem = "has strides that do not allow that; make a dense copy with sw::eval";
+      to.shape[Last - 1] *= to.shape[Last];
       if (inner != 1) to.stride[Last - 1] = to.stride[Last];
       to.erase(Last);
     };
@@ -206,19 +255,29 @@ template <AnyTensor X>
 }
 
 /// Returns a view of `x` in which dimension `Dim`, of extent n, becomes two, of extents `outer` and n / outer. Its
-/// shards pass to the first of the two, which they must divide evenly.
-template <int Dim, AnyTensor X>
+/// shards pass to the first of the two, and must cut between its indices. To undo a `flatten` whose second dimension
+/// was sharded, name the axes that sharded it as `InnerAxes`.
+template <int Dim, class... InnerAxes, AnyTensor X>
 [[nodiscard]] auto unflatten(X&& x, std::int64_t outer) {
-  if constexpr (detail::require_dim<HasDim<X, Dim>>()) {
+  using L = typename std::remove_cvref_t<X>::layout;
+  if constexpr (detail::require_dim<HasDim<X, Dim>>() && detail::require_axes_of<typename L::axes, InnerAxes...>()) {
+    constexpr detail::AxisMask inner_axes = (0U | ... | (1U << L::axes::template index_of<InnerAxes>));
+    static_assert((inner_axes & ~detail::LayoutSpec::of<L>().axes_sharding(Dim)) == 0,
+                  "shardwise: this axis does not shard the dimension that is unflattened; leave it out.");
     const auto split = [outer](detail::Geometry& to, const detail::ViewData& from) {
       const bool divides = outer > 0 && to.shape[Dim] % outer == 0;
       const std::int64_t inner = divides ? to.shape[Dim] / outer : 0;
-      if (!divides || !detail::cuts_alike(from, Dim, outer, inner))
-        to.problem = "the parts do not divide the dimension and its shards evenly";
+      if (!divides) to.problem = "has an extent that the parts do not divide";
+      if (divides && from.problem.empty() && (inner_axes != 0 || !detail::cuts_alike(from, Dim, outer, inner)))
+        detail::split_division(to, from, Dim, outer, inner, inner_axes);
+      std::int64_t inner_here = inner;
+      if (inner_axes != 0 && to.problem == nullptr && from.problem.empty())
+        inner_here = from.given_division(Dim)->inner_extent_at(from.grid);
       to.shape[Dim] = inner;
-      to.insert(Dim, divides ? outer : 0, inner * to.stride[Dim]);
+      to.insert(Dim, divides ? outer : 0, inner_here * to.stride[Dim]);
     };
-    return detail::make_view<detail::dims_of<X> + 1, detail::Shifting<Dim + 1, 1>>(std::forward<X>(x), split);
+    return detail::make_view<detail::dims_of<X> + 1, detail::Shifting<Dim + 1, 1, inner_axes>>(std::forward<X>(x),
+                                                                                               split);
   }
 }
 

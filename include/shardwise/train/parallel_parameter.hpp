@@ -132,6 +132,7 @@ class ParallelParameter {
   static ViewData on_mesh(ViewData view, std::string name, const Grid& grid) {
     view.name = std::move(name);
     if (const char* defect = view.defect()) fail({label_of(view), " ", defect});
+    if (!view.divisions.empty()) fail({label_of(view), " ", has_given_extents});
     if (view.grid.axes > 0 && !(view.grid == grid))
       fail({label_of(view), " is on a mesh with other extents than the optimizer's"});
     ViewData placed = frame_of(view, grid, view.placements, view.memory.type);

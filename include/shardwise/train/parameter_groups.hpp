@@ -289,8 +289,12 @@ void add_parameter(const std::shared_ptr<CoreWithOptions<Options>>& core, NewPar
   static_assert(((Copy::dims == P::dims) && ...),
                 "shardwise: a copy has its master's dimensions; make both views with one shape.");
   const auto erased = []<class X>(const X& x) { return view_of_elements<NumberOf<X>, typename X::device>(data_of(x)); };
-  note_problem_of(*core, added.name,
-                  [&] { add_checked_parameter(core, added, erased(parameter), erased(gradient), erased(copy)...); });
+  note_problem_of(*core, added.name, [&] {
+    for (const ViewData* view : {&data_of(parameter), &data_of(gradient), &data_of(copy)...}) {
+      if (!view->divisions.empty()) fail({label_of(*view), " ", has_given_extents});
+    }
+    add_checked_parameter(core, added, erased(parameter), erased(gradient), erased(copy)...);
+  });
 }
 
 }  // namespace detail

@@ -56,6 +56,7 @@ struct StateData {
         allocate_on_host(Local<typename X::device>::allocate_pinned),
         writable(!std::is_const_v<typename X::element_type>) {
     view.name = name;
+    if (!view.divisions.empty()) view.refuse({has_given_extents});
     if (view.is_tied()) tie = view.stages;
   }
 

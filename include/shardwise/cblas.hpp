@@ -15,14 +15,14 @@ namespace shardwise {
 /// strided operands are copied to. The CBLAS library chooses its own threads.
 struct Cblas : detail::BlasScratch<Cpu> {
  private:
-  template <class, class>
+  template <class, class, class>
   friend class detail::Multiplication;
   friend detail::MatrixProducts;
 
   template <class T>
   static constexpr bool takes = std::is_floating_point_v<T>;
 
-  template <class T>
+  template <class T, class Out = T>
   static void gemm(const detail::Gemm& args, CudaStream /*stream*/) {
     const auto way = [](const detail::Matrix& matrix) { return matrix.transposed ? CblasTrans : CblasNoTrans; };
     for (std::int64_t i = 0; i < args.batch; ++i) {
@@ -46,9 +46,9 @@ struct detail::DefaultBlas<Cpu, Any> {
 };
 
 /// Returns `matmul(Cblas{}, a, b)`. Any scratch is allocated anew each time.
-template <AnyTensor A, AnyTensor B>
+template <class Out = void, AnyTensor A, AnyTensor B>
 [[nodiscard]] auto matmul(const A& a, const B& b) {
-  return matmul(Cblas{}, a, b);
+  return matmul<Out>(Cblas{}, a, b);
 }
 
 }  // namespace shardwise

@@ -24,17 +24,18 @@ class Cublas : public detail::BlasScratch<Cuda> {
   [[nodiscard]] cublasHandle_t handle() const { return handle_; }
 
  private:
-  template <class, class>
+  template <class, class, class>
   friend class detail::Multiplication;
   friend detail::MatrixProducts;
 
   template <class T>
   static constexpr bool takes = true;
 
-  template <class T>
+  template <class T, class Out = T>
   void gemm(const detail::Gemm& args, CudaStream stream) {
     constexpr cudaDataType types[] = {CUDA_R_32F, CUDA_R_16BF, CUDA_R_16F, CUDA_R_64F};
     constexpr cudaDataType type = types[static_cast<int>(dtype_of<T>)];
+    constexpr cudaDataType out_type = types[static_cast<int>(dtype_of<Out>)];
     const auto times = static_cast<detail::ComputeType<T>>(args.times);
     const auto kept = static_cast<detail::ComputeType<T>>(args.accumulate ? args.kept : 0);
     const auto way = [](const detail::Matrix& matrix) { return matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
@@ -48,9 +49,9 @@ class Cublas : public detail::BlasScratch<Cuda> {
     // cuBLAS is column-major, so it is asked for the transposed product.
     const cublasStatus_t status = cublasGemmStridedBatchedEx(
         handle, way(args.b), way(args.a), args.n, args.m, args.k, &times, args.b.data, type, args.b.lead,
-        args.b.batch_stride, args.a.data, type, args.a.lead, args.a.batch_stride, &kept, args.c.data, type, args.c.lead,
-        args.c.batch_stride, args.batch, std::is_same_v<T, double> ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,
-        CUBLAS_GEMM_DEFAULT);
+        args.b.batch_stride, args.a.data, type, args.a.lead, args.a.batch_stride, &kept, args.c.data, out_type,
+        args.c.lead, args.c.batch_stride, args.batch,
+        std::is_same_v<T, double> ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
     trainers.apply(handle);
     check(status);
   }

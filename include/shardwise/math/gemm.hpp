@@ -79,8 +79,8 @@ struct BlasScratch {
   std::size_t bytes_ = 0;
 };
 
-/// Operands c, a and b over [batch..., m, n, k].
-template <class Blas, class T>
+/// Operands c, a and b over [batch..., m, n, k]. `T` is the type of a and b, and `Out` that of c.
+template <class Blas, class T, class Out = T>
 class Multiplication {
  public:
   Multiplication(Blas& blas, const Space<3>& space, bool accumulate, const ExecContext& context)
@@ -101,6 +101,10 @@ class Multiplication {
       if (space_.extent[dim] > 1 && (space_.operand[2].stride[dim] != 0 || !continues(0) || !continues(1))) break;
       space_.extent[m_] *= std::exchange(space_.extent[dim], 1);
     }
+    if (matrix_of(0).transposed) {  // then take the transposed product
+      std::swap(space_.operand[1], space_.operand[2]);
+      space_.move_dim(m_, n_);
+    }
     Space<3> batches = space_;
     batches.dims = m_;
     if (batches.count() * space_.extent[m_] * space_.extent[n_] == 0) return;
@@ -109,28 +113,23 @@ class Multiplication {
     const std::int64_t most = takes_directly() ? smaller<std::int64_t>(batches.extent[inner], INT_MAX) : 1;
     for (std::int64_t first = 0, count = 0; first < batches.count(); first += count) {
       count = smaller(most, batches.extent[inner] - first % batches.extent[inner]);
-      T* at[3];
+      std::byte* at[3];
       for (int i = 0; i < 3; ++i) {
         Strides strides{.dims = batches.dims};
         for (int dim = 0; dim <= inner; ++dim) {
           strides.extent[dim] = batches.extent[dim];
           strides.stride[dim] = batches.operand[i].stride[dim];
         }
-        at[i] = static_cast<T*>(space_.operand[i].data) + strides.offset_of(first);
+        at[i] = static_cast<std::byte*>(space_.operand[i].data) + strides.offset_of(first) * space_.operand[i].size;
       }
       if (!takes_directly()) {
         multiply_in_tiles(at);
         continue;
       }
       const auto matrix = [&](int i) { return matrix_of(i, at[i], batches.operand[i].stride[inner]); };
-      Gemm gemm{matrix(1),  matrix(2), matrix(0), length(m_), length(n_), length(k_), static_cast<int>(count),
-                accumulate_};
-      if (gemm.c.transposed) {  // then take the transposed product
-        std::swap(gemm.a, gemm.b);
-        std::swap(gemm.m, gemm.n);
-        for (Matrix* each : {&gemm.a, &gemm.b, &gemm.c}) each->transposed = !each->transposed;
-      }
-      blas_.template gemm<T>(gemm, context_.stream);
+      blas_.template gemm<T, Out>(
+          {matrix(1), matrix(2), matrix(0), length(m_), length(n_), length(k_), static_cast<int>(count), accumulate_},
+          context_.stream);
     }
   }
 
@@ -157,61 +156,68 @@ class Multiplication {
     return {};
   }
 
+  [[nodiscard]] bool takes_target() const { return matrix_of(0).lead > 0 && !matrix_of(0).transposed; }
+
   [[nodiscard]] bool takes_directly() const {
-    return Blas::template takes<T> && space_.extent[k_] > 0 && matrix_of(0).lead > 0 && matrix_of(1).lead > 0 &&
+    return Blas::template takes<T> && space_.extent[k_] > 0 && takes_target() && matrix_of(1).lead > 0 &&
            matrix_of(2).lead > 0;
   }
 
-  /// Copies a tile of an operand to or from scratch, keeping its order in memory.
-  template <Direction Way>
-  Matrix copy_tile(int operand, T* base, const std::int64_t* first, const std::int64_t* extent, C* tile) const {
+  [[nodiscard]] std::byte* corner_of(int operand, std::byte* base, const std::int64_t* first) const {
+    const Operand& of = space_.operand[operand];
+    const int rows = rows_of(operand);
+    const int columns = columns_of(operand);
+    return base + (first[rows] * of.stride[rows] + first[columns] * of.stride[columns]) * of.size;
+  }
+
+  /// Copies a tile of an operand, whose elements are `E`, to or from scratch, keeping its order in memory.
+  template <Direction Way, class E>
+  Matrix copy_tile(int operand, std::byte* base, const std::int64_t* first, const std::int64_t* extent, C* tile) const {
     const std::int64_t* stride = space_.operand[operand].stride;
     int outer = rows_of(operand);
     int inner = columns_of(operand);
     const bool transposed = operand != 0 && stride[outer] == 1 && stride[inner] > 1;
     if (transposed) std::swap(outer, inner);
-    const Operand spread{base + first[outer] * stride[outer] + first[inner] * stride[inner],
-                         0,
-                         sizeof(T),
-                         {stride[outer], stride[inner]}};
+    const Operand spread{corner_of(operand, base, first), 0, sizeof(E), {stride[outer], stride[inner]}};
     const Operand dense{tile, 0, sizeof(C), {extent[inner], 1}};
     Space<2> space{2,
                    {extent[outer], extent[inner]},
                    {Way == Direction::pack ? dense : spread, Way == Direction::pack ? spread : dense}};
-    if constexpr (Way == Direction::pack) Local<Device>::template map<C, C>(Input<T>{}, space, context_);
-    if constexpr (Way == Direction::unpack) Local<Device>::template map<C, T>(Input<C>{}, space, context_);
+    if constexpr (Way == Direction::pack) Local<Device>::template map<C, C>(Input<E>{}, space, context_);
+    if constexpr (Way == Direction::unpack) Local<Device>::template map<C, E>(Input<C>{}, space, context_);
     return {tile, static_cast<int>(extent[inner]), transposed, 0};
   }
 
-  void multiply_in_tiles(T* const* at) {
+  void multiply_in_tiles(std::byte* const* at) {
     std::int64_t side = 2048;
     while (side > 1 && 3 * side * side * sizeof(C) > blas_.scratch_limit) side /= 2;
     std::int64_t first[max_dims] = {};
     std::int64_t extent[max_dims] = {};
     const auto most = [&](int dim) { return smaller(side, space_.extent[dim]); };
     const auto visit = [&](int dim) { return (extent[dim] = smaller(side, space_.extent[dim] - first[dim])) > 0; };
+    // A target that has the type of the sums takes them where it lies.
+    const bool in_target = std::is_same_v<Out, C> && takes_target() && space_.extent[k_] > 0;
+    const std::int64_t c_size = in_target ? 0 : most(m_) * most(n_);
     Storage temporary;
-    auto* c = static_cast<C*>(blas_.scratch((most(m_) * most(n_) + most(k_) * (most(m_) + most(n_))) * sizeof(C),
-                                            context_.stream, temporary));
-    C* a = c + most(m_) * most(n_);
+    auto* c = static_cast<C*>(
+        blas_.scratch((c_size + most(k_) * (most(m_) + most(n_))) * sizeof(C), context_.stream, temporary));
+    C* a = c + c_size;
     C* b = a + most(m_) * most(k_);
     for (first[m_] = 0; visit(m_); first[m_] += side) {
       for (first[n_] = 0; visit(n_); first[n_] += side) {
-        if (accumulate_) copy_tile<Direction::pack>(0, at[0], first, extent, c);
+        const Matrix sums =
+            in_target ? matrix_of(0, corner_of(0, at[0], first)) : Matrix{c, static_cast<int>(extent[n_]), false, 0};
+        if (accumulate_ && !in_target) copy_tile<Direction::pack, Out>(0, at[0], first, extent, c);
         if (!accumulate_ && space_.extent[k_] == 0)
           Local<Device>::zero(c, extent[m_] * extent[n_] * sizeof(C), context_.stream);
         for (first[k_] = 0; visit(k_); first[k_] += side) {
-          blas_.template gemm<C>({copy_tile<Direction::pack>(1, at[1], first, extent, a),
-                                  copy_tile<Direction::pack>(2, at[2], first, extent, b),
-                                  {c, static_cast<int>(extent[n_]), false, 0},
-                                  static_cast<int>(extent[m_]),
-                                  static_cast<int>(extent[n_]),
-                                  static_cast<int>(extent[k_]),
-                                  1,
-                                  accumulate_ || first[k_] > 0},
-                                 context_.stream);
+          blas_.template gemm<C>(
+              {copy_tile<Direction::pack, T>(1, at[1], first, extent, a),
+               copy_tile<Direction::pack, T>(2, at[2], first, extent, b), sums, static_cast<int>(extent[m_]),
+               static_cast<int>(extent[n_]), static_cast<int>(extent[k_]), 1, accumulate_ || first[k_] > 0},
+              context_.stream);
         }
-        copy_tile<Direction::unpack>(0, at[0], first, extent, c);
+        if (!in_target) copy_tile<Direction::unpack, Out>(0, at[0], first, extent, c);
       }
     }
   }

@@ -7,6 +7,8 @@
 #include <type_traits>
 
 #include "math/matmul.hpp"
+#include "nn/grouped_matmul.hpp"
+#include "nn/linear_cross_entropy.hpp"
 #include "shardwise.hpp"
 
 namespace shardwise {

@@ -8,6 +8,8 @@
 
 #include "cuda.cuh"
 #include "math/matmul.hpp"
+#include "nn/grouped_matmul.hpp"
+#include "nn/linear_cross_entropy.hpp"
 
 namespace shardwise {
 

@@ -22,6 +22,8 @@
 #include "math/views.hpp"
 #include "nn/cross_entropy.hpp"
 #include "nn/embedding.hpp"
+#include "nn/experts.hpp"
+#include "nn/normalization.hpp"
 #include "nn/softmax.hpp"
 #include "norm/check_replicas.hpp"
 #include "norm/clip.hpp"

@@ -7,3 +7,5 @@
 static sw::Cblas blas_of(const Rig& /*rig*/) { return {}; }
 
 #include "layer_laws.hpp"
+#include "model_laws.hpp"
+#include "uneven_laws.hpp"

@@ -118,10 +118,10 @@ inline void compare_with(const sw::detail::ViewData& view, const Whole& expected
 }
 
 template <class T, int Dims, class... P, class Rig>
-auto place(const Rig& rig, const Whole& whole) {
+auto place(const Rig& rig, const Whole& whole, const sw::ViewOptions& options = {}) {
   sw::Shape<Dims> shape{};
   std::copy(whole.shape.begin(), whole.shape.end(), shape.begin());
-  auto tensor = sw::zeros<T, P...>(rig.mesh, shape);
+  auto tensor = sw::zeros<T, P...>(rig.mesh, shape, options);
   fill_from(data_of(tensor), whole);
   return rig.to_device(std::move(tensor));
 }

@@ -105,6 +105,19 @@ struct LayoutSpec {
     return result;
   }
 
+  [[nodiscard]] constexpr LayoutSpec without(int axis) const {
+    LayoutSpec result;
+    for (const PlacementInfo& item : *this) {
+      if (item.axis != axis) result.add(item);
+    }
+    return result;
+  }
+
+  [[nodiscard]] constexpr bool has_placements_of(const LayoutSpec& other) const {
+    const LayoutSpec merged = merged_with(other);
+    return count == other.count && merged.count == count && !merged.conflict && pends_like(other);
+  }
+
   /// The finer of two layouts, where each rank can slice both operands to it from what it holds.
   [[nodiscard]] constexpr LayoutSpec merged_with(const LayoutSpec& other) const {
     LayoutSpec result = *this;

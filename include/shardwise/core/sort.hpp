@@ -13,7 +13,7 @@ struct KeyedIndex {
   int index;
 };
 
-/// `spare` is as long as `items`, and is overwritten.
+/// Items with equal keys keep their order. `spare` is as long as `items`, and is overwritten.
 [[gnu::noinline]] inline void sort_by_key(std::span<KeyedIndex> items, KeyedIndex* spare) {
   const std::size_t count = items.size();
   if (count <= 32) {

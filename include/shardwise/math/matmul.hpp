@@ -74,14 +74,6 @@ constexpr bool require_product_type() {
   return fits;
 }
 
-/// A target has exactly the placements in `product`.
-template <class Target>
-constexpr bool has_placements(const LayoutSpec& product) {
-  const LayoutSpec target = LayoutSpec::of<typename Target::layout>();
-  return target.count == product.count && target.merged_with(product).count == target.count &&
-         !target.merged_with(product).conflict && target.pends_like(product);
-}
-
 template <bool Fits>
 constexpr bool require_product_target() {
   static_assert(Fits,
@@ -174,7 +166,8 @@ auto matmul_into(Blas&& blas, Target&& target, const A& a, const B& b, MatmulOpt
   if constexpr (detail::require_product<std::remove_cvref_t<Blas>, A, B>() && detail::require_writable<Target>() &&
                 detail::require_together<Target&, const A&, const B&>()) {
     using P = detail::Product<A, B>;
-    detail::require_product_target<To::dims == P::dims && detail::has_placements<To>(P::spec)>();
+    detail::require_product_target<To::dims == P::dims &&
+                                   P::spec.has_placements_of(detail::LayoutSpec::of<typename To::layout>())>();
     detail::require_product_type<typename To::element_type, typename A::element_type>();
     detail::ResultShape result_shape = detail::product_shape<P>(data_of(a), data_of(b));
     detail::include_target(result_shape, data_of(target));

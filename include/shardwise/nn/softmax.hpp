@@ -1,52 +1,12 @@
 // Softmax along a dimension that may be sharded, and its gradient. Only two numbers for each row cross between ranks.
 #pragma once
 
-#include <initializer_list>
 #include <type_traits>
 
-#include "../collectives/move_rules.hpp"
-#include "../core/function_ref.hpp"
-#include "../reductions/along.hpp"
+#include "layer_call.hpp"
 
 namespace shardwise {
 namespace detail {
-
-/// Collective. Returns if all ranks pass the same `values` and sound `operands`, and otherwise throws on all of them.
-/// `prepare` runs before the ranks compare, so that what it throws reaches them all too.
-inline void agree_on_operands(CollectiveCall& call, std::initializer_list<NamedValue> values,
-                              std::initializer_list<const ViewData*> operands, FunctionRef<void()> prepare = {}) {
-  call.allows_outer_splits = true;
-  call.agree(values, [&] {
-    int argument = 0;
-    for (const ViewData* operand : operands) {
-      require_present(*operand, call.grid);
-      call.add(*operand, argument++);
-    }
-    call.check();
-    if (prepare) prepare();
-  });
-}
-
-/// All-reduces a tensor in place if it is `Partial`, and returns a view of it that is not. The ranks must have agreed
-/// on the call already. `mesh` is a null pointer in a call that does not communicate.
-template <class M, class T>
-auto all_reduced(const M& mesh, T& tensor) {
-  using Result = ViewUnder<T, ReducedLayout<T>>;
-  auto view = Factory::make<Result>(local_view_under(data_of(tensor), ReducedLayout<T>::placements));
-  if constexpr (AnyMesh<M> && !Reduced<T&>) {
-    require_on_mesh<M, T>();
-    Move move{&data_of(tensor), &data_of(view)};
-    run_moves(move_context<T, typename Result::layout>(mesh), {&move, 1});
-  }
-  return view;
-}
-
-inline void require_same_shape(const ViewData& a, const ViewData& b) {
-  if (a.shape != b.shape) fail({label_of(b), " should have the shape of ", label_of(a)});
-}
-
-template <class X>
-using RealOf = ComputeType<std::remove_const_t<typename X::element_type>>;
 
 /// This rank's term of each row's sum of exp(x - peak), where `peaks` holds each row's largest element.
 template <int Dim, class X, class Peaks>
@@ -56,6 +16,7 @@ auto sum_exponentials(const X& x, const Peaks& peaks) {
 
 template <int Dim, class M, class X>
 auto softmax_rows(const M& mesh, const X& x) {
+  require_floating<X>();
   auto local_peaks = reduce_along<Dim, op::Maximum, RealOf<X>>(x);
   const auto peaks = all_reduced(mesh, local_peaks);
   auto local_sums = sum_exponentials<Dim>(x, peaks);
@@ -66,6 +27,7 @@ auto softmax_rows(const M& mesh, const X& x) {
 
 template <int Dim, class M, class Y, class D>
 auto softmax_rows_backward(const M& mesh, const Y& y, const D& d_y) {
+  require_floating<Y, D>();
   auto local_dots = reduce_along<Dim, op::Add, RealOf<Y>, RealOf<Y>>(y * d_y);
   const auto dots = all_reduced(mesh, local_dots);
   return cast<std::remove_const_t<typename D::element_type>>(y * (d_y - unsqueeze<Dim>(dots)));

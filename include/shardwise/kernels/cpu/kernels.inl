@@ -13,6 +13,7 @@
 #include "../arithmetic/update.inl"
 #include "training.inl"
 #include "messages.inl"
+#include "rows.inl"
 // clang-format on
 
 template <class T>

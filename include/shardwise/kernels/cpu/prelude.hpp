@@ -13,6 +13,7 @@
 #include "../../core/element.hpp"
 #include "../arguments/formula.hpp"
 #include "../arguments/message.hpp"
+#include "../arguments/rows.hpp"
 #include "../arguments/update.hpp"
 #include "../measure/measurement.hpp"
 #include "block_kernels.hpp"

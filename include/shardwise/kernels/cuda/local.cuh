@@ -9,6 +9,7 @@
 #include "map.cuh"
 #include "move.cuh"
 #include "reduce.cuh"
+#include "rows.cuh"
 #include "update.cuh"
 
 namespace shardwise::detail {

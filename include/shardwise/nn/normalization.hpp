@@ -1,0 +1,242 @@
+// RMSNorm and LayerNorm over the rows of a matrix, and their gradients.
+//
+// Each call has two forms. With the mesh, the columns may be sharded: it is collective over the ranks of one stage, one
+// or two numbers for each row cross between them, and bad input throws `Error` on all of them. Without the mesh, the
+// columns must be whole, and it throws on this rank only.
+#pragma once
+
+#include <initializer_list>
+#include <type_traits>
+#include <utility>
+
+#include "layer_call.hpp"
+
+namespace shardwise {
+
+struct NormalizationOptions {
+  /// It is added to each row's mean square, or variance, before the root is taken.
+  double eps = 1e-5;
+};
+
+/// What `rms_norm` returns. The members after `out` are for the backward call.
+template <class Out, class Rows>
+struct RmsNorm {
+  Out out;
+  Rows inverse_spread;
+  detail::InputSample input;
+};
+
+/// What `layer_norm` returns. The members after `out` are for the backward call.
+template <class Out, class Rows>
+struct LayerNorm {
+  Out out;
+  Rows inverse_spread;
+  Rows mean;
+  detail::InputSample input;
+};
+
+/// The gradients of the gain and the bias are float (double for f64), and `Partial` along the axes that shard the rows.
+template <class Matrix, class Vector>
+struct RmsNormGradients {
+  Matrix d_x;
+  Vector d_gain;
+};
+
+template <class Matrix, class Vector>
+struct LayerNormGradients {
+  Matrix d_x;
+  Vector d_gain;
+  Vector d_bias;
+};
+
+namespace detail {
+
+template <class M, class X, class... Vectors>
+constexpr bool require_normalizable() {
+  static_assert(((ExpressionOf<const Vectors&>::dims == 1) && ...),
+                "shardwise: a gain or a bias has one dimension; join theirs with sw::flatten.");
+  if constexpr (require_matrices<X>() && require_floating<ExpressionOf<const Vectors&>...>() &&
+                require_together<const X&, const Vectors&...>()) {
+    return require_linear<Reduced<const X&>>() && require_aligned<(AssignableFrom<X, const Vectors&> && ...)>() &&
+           require_whole<AnyMesh<M> || WholeAlong<X, 1>>();
+  }
+  return false;
+}
+
+/// Runs `body` once the operands have passed their checks, on all ranks if there is a mesh. `other` is a second matrix
+/// or a second vector, or null.
+template <class M, class Body>
+auto checked_normalization(const M& mesh, const char* operation, const double& eps, const ViewData& x,
+                           const ViewData& gain, const ViewData* other, FunctionRef<void()> check_more, Body body) {
+  const auto check = [&] {
+    if (!is_finite(eps) || is_negative(eps)) fail({"eps must be finite and 0 or more, but is ", eps});
+    ResultShape result_shape;
+    result_shape.include(x, shifted(0));
+    for (const ViewData* operand : {&gain, other}) {
+      if (operand == nullptr) continue;
+      require_sound(*operand);
+      if (operand->local.dims == 2) require_same_shape(x, *operand);
+      if (operand->local.dims == 1 && operand->shape[0] != x.shape[1])
+        fail({label_of(*operand), " should have an element for each column of ", label_of(x)});
+      result_shape.include(*operand, shifted(2 - operand->local.dims));
+      align(*operand, shifted(2 - operand->local.dims), x);
+    }
+    if (check_more) check_more();
+  };
+  if constexpr (AnyMesh<M>) {
+    return collectively(mesh, operation, [&](CollectiveCall& call) {
+      agree_on_operands(call, {{"eps", eps}}, {&x, &gain, other}, check);
+      return body();
+    });
+  } else {
+    check();
+    return body();
+  }
+}
+
+/// Returns the mean of each row of an expression over `X`, whole on each rank that holds part of that row.
+template <class X, class M, class E>
+RowValues<X> row_means(const M& mesh, const E& values) {
+  auto terms = reduce_along<1, op::Add, RealOf<X>, RealOf<X>>(values, 0);
+  if constexpr (Reduced<decltype(terms)&>) {
+    return terms;
+  } else {
+    return eval(all_reduced(mesh, terms));
+  }
+}
+
+template <class X, class E>
+auto column_sums(const E& values) {
+  return reduce_along<0, op::Add, RealOf<X>>(values);
+}
+
+template <class X, class E>
+auto cast_like(const E& values) {
+  return cast<std::remove_const_t<typename X::element_type>>(values);
+}
+
+template <class X, class Forward>
+void require_input_of(const Forward& forward, const X& x) {
+  if (!forward.input.matches(InputSample(x))) fail({"this forward result is not that of ", label_of(data_of(x))});
+  ResultShape result_shape;
+  result_shape.include(data_of(x), shifted(0));
+  result_shape.include(data_of(forward.inverse_spread), shifted(0));
+}
+
+template <class M, class X, class G>
+auto normalize_rms(const M& mesh, const X& x, const G& gain, const double& eps) {
+  if constexpr (require_normalizable<M, X, G>()) {
+    const auto gains = as_expression(gain);
+    return checked_normalization(mesh, "rms_norm", eps, data_of(x), *operands_of(gains)[0], nullptr, {}, [&] {
+      auto inverse = row_means<X>(mesh, square(x));
+      assign(inverse, 1 / sqrt(inverse + eps));
+      auto out = cast_like<X>(x * unsqueeze<1>(inverse) * gains);
+      return RmsNorm<decltype(out), RowValues<X>>{std::move(out), std::move(inverse), InputSample(x)};
+    });
+  }
+}
+
+template <class M, class X, class G, class B>
+auto normalize_layer(const M& mesh, const X& x, const G& gain, const B& bias, const double& eps) {
+  if constexpr (require_normalizable<M, X, G, B>()) {
+    const auto gains = as_expression(gain);
+    const auto biases = as_expression(bias);
+    return checked_normalization(mesh, "layer_norm", eps, data_of(x), *operands_of(gains)[0], operands_of(biases)[0],
+                                 {}, [&] {
+                                   // The variance is taken about the mean, in a second pass, so a large mean does not
+                                   // cancel it.
+                                   auto mean = row_means<X>(mesh, x);
+                                   const auto centred = x - unsqueeze<1>(mean);
+                                   auto inverse = row_means<X>(mesh, square(centred));
+                                   assign(inverse, 1 / sqrt(inverse + eps));
+                                   auto out = cast_like<X>(centred * unsqueeze<1>(inverse) * gains + biases);
+                                   return LayerNorm<decltype(out), RowValues<X>>{std::move(out), std::move(inverse),
+                                                                                 std::move(mean), InputSample(x)};
+                                 });
+  }
+}
+
+template <class M, class X, class G, class Forward, class D>
+auto normalization_backward(const M& mesh, const char* operation, const X& x, const G& gain, const Forward& forward,
+                            const D& d_out) {
+  if constexpr (require_normalizable<M, X, G>() && require_normalizable<M, D>() &&
+                require_aligned<LayoutSpec::of<typename X::layout>().has_placements_of(
+                    LayoutSpec::of<typename D::layout>())>()) {
+    const auto gains = as_expression(gain);
+    const auto check_input = [&] { require_input_of(forward, x); };
+    return checked_normalization(
+        mesh, operation, 0, data_of(x), *operands_of(gains)[0], &data_of(d_out), check_input, [&] {
+          const auto inverse = unsqueeze<1>(forward.inverse_spread);
+          const auto d_unit = d_out * gains;
+          if constexpr (requires { forward.mean; }) {
+            const auto unit = (x - unsqueeze<1>(forward.mean)) * inverse;
+            const auto shift = row_means<X>(mesh, d_unit);
+            const auto stretch = row_means<X>(mesh, d_unit * unit);
+            auto d_x = cast_like<D>((d_unit - unsqueeze<1>(shift) - unit * unsqueeze<1>(stretch)) * inverse);
+            auto d_gain = column_sums<X>(d_out * unit);
+            return LayerNormGradients<decltype(d_x), decltype(d_gain)>{std::move(d_x), std::move(d_gain),
+                                                                       column_sums<X>(d_out)};
+          } else {
+            const auto unit = x * inverse;
+            const auto stretch = row_means<X>(mesh, d_unit * unit);
+            auto d_x = cast_like<D>((d_unit - unit * unsqueeze<1>(stretch)) * inverse);
+            auto d_gain = column_sums<X>(d_out * unit);
+            return RmsNormGradients<decltype(d_x), decltype(d_gain)>{std::move(d_x), std::move(d_gain)};
+          }
+        });
+  }
+}
+
+}  // namespace detail
+
+/// Divides each row of `x` by the root of its mean square, and multiplies it by `gain`, which has an element for each
+/// column. The result's `out` has the type and placements of `x`. It communicates and throws as this file's top says.
+template <AnyMesh M, AnyTensor X, TensorOrBuffer G>
+[[nodiscard]] auto rms_norm(const M& mesh, const X& x, const G& gain, const NormalizationOptions& options = {}) {
+  return detail::normalize_rms(mesh, x, gain, options.eps);
+}
+
+template <AnyTensor X, TensorOrBuffer G>
+[[nodiscard]] auto rms_norm(const X& x, const G& gain, const NormalizationOptions& options = {}) {
+  return detail::normalize_rms(nullptr, x, gain, options.eps);
+}
+
+/// Returns the gradients of `x` and `gain`, given what `rms_norm` returned for them and the gradient of its `out`. On
+/// the host it also throws `Error` if a sample of `x` has changed since then.
+template <AnyMesh M, AnyTensor X, TensorOrBuffer G, class Out, class Rows, AnyTensor D>
+[[nodiscard]] auto rms_norm_backward(const M& mesh, const X& x, const G& gain, const RmsNorm<Out, Rows>& forward,
+                                     const D& d_out) {
+  return detail::normalization_backward(mesh, "rms_norm_backward", x, gain, forward, d_out);
+}
+
+template <AnyTensor X, TensorOrBuffer G, class Out, class Rows, AnyTensor D>
+[[nodiscard]] auto rms_norm_backward(const X& x, const G& gain, const RmsNorm<Out, Rows>& forward, const D& d_out) {
+  return detail::normalization_backward(nullptr, "rms_norm_backward", x, gain, forward, d_out);
+}
+
+/// Subtracts each row's mean, divides by its standard deviation, multiplies by `gain` and adds `bias`. It is otherwise
+/// like `rms_norm`.
+template <AnyMesh M, AnyTensor X, TensorOrBuffer G, TensorOrBuffer B>
+[[nodiscard]] auto layer_norm(const M& mesh, const X& x, const G& gain, const B& bias,
+                              const NormalizationOptions& options = {}) {
+  return detail::normalize_layer(mesh, x, gain, bias, options.eps);
+}
+
+template <AnyTensor X, TensorOrBuffer G, TensorOrBuffer B>
+[[nodiscard]] auto layer_norm(const X& x, const G& gain, const B& bias, const NormalizationOptions& options = {}) {
+  return detail::normalize_layer(nullptr, x, gain, bias, options.eps);
+}
+
+/// Returns the gradients of `x`, `gain` and the bias, and is otherwise like `rms_norm_backward`.
+template <AnyMesh M, AnyTensor X, TensorOrBuffer G, class Out, class Rows, AnyTensor D>
+[[nodiscard]] auto layer_norm_backward(const M& mesh, const X& x, const G& gain, const LayerNorm<Out, Rows>& forward,
+                                       const D& d_out) {
+  return detail::normalization_backward(mesh, "layer_norm_backward", x, gain, forward, d_out);
+}
+
+template <AnyTensor X, TensorOrBuffer G, class Out, class Rows, AnyTensor D>
+[[nodiscard]] auto layer_norm_backward(const X& x, const G& gain, const LayerNorm<Out, Rows>& forward, const D& d_out) {
+  return detail::normalization_backward(nullptr, "layer_norm_backward", x, gain, forward, d_out);
+}
+
+}  // namespace shardwise

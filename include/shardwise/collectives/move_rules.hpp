@@ -119,13 +119,17 @@ MoveContext move_context(const M& mesh) {
   require_within<M, typename X::layout, To>();
   constexpr LayoutSpec from = LayoutSpec::of<typename X::layout>();
   constexpr Route route = Route::between(from, LayoutSpec::of<To>(), To::axes::count);
+  using Source = Number<dtype_of<typename X::element_type>>;
+  using Target = Number<dtype_of<Element>>;
+  constexpr bool can_convert =
+      std::is_same_v<Source, Target> || (shardwise::Element<Source> && shardwise::Element<Target>);
+  static_assert(can_convert, "shardwise: a move converts only between floating-point types; call sw::cast first.");
   using Sums = MoveKernels::Sums;
   constexpr Sums sums =
       route.reduced == 0 ? Sums::none : (from.pends_linearly() ? Sums::ordered_or_native : Sums::ordered);
   return {*state_of(mesh), grid_of(mesh),
-          MoveKernels::of<typename X::device, Number<dtype_of<typename X::element_type>>, Number<dtype_of<Element>>,
-                          sums>(),
-          route, To::placements};
+          MoveKernels::of<typename X::device, Source, std::conditional_t<can_convert, Target, Source>, sums>(), route,
+          To::placements};
 }
 
 /// The placements of `L` without its Partial ones, and with `P` innermost.

@@ -9,8 +9,9 @@
 
 namespace shardwise {
 
-/// An element type as a value. Checkpoints may store it, so a new one goes last, with a row in the table below.
-enum class DType : std::uint8_t { f32, bf16, f16, f64 };
+/// An element type as a value. Checkpoints may store it, so a new one goes last of its kind, with a row in the table
+/// below. The floating-point types count from 0, so that they can index arrays.
+enum class DType : std::uint8_t { f32, bf16, f16, f64, i32 = 64, i64, boolean };
 
 namespace detail {
 
@@ -123,7 +124,15 @@ SHARDWISE_ELEMENT(f32, float, FloatFormat)
 SHARDWISE_ELEMENT(bf16, bf16, bf16::format)
 SHARDWISE_ELEMENT(f16, f16, f16::format)
 SHARDWISE_ELEMENT(f64, double, DoubleFormat)
+SHARDWISE_ELEMENT(i32, std::int32_t, void)
+SHARDWISE_ELEMENT(i64, std::int64_t, void)
+SHARDWISE_ELEMENT(boolean, bool, void)
 #undef SHARDWISE_ELEMENT
+
+/// Of `long` and `long long`, this is the one that `std::int64_t` does not name.
+template <>
+struct element_traits<std::conditional_t<std::is_same_v<std::int64_t, long>, long long, long>>
+    : element_traits<std::int64_t> {};
 
 /// The `DType` of a C++ type that has `element_traits`.
 template <class T>
@@ -150,9 +159,10 @@ constexpr int first_without_row() {
   }
 }
 
+/// The number of floating-point types.
 inline constexpr int dtype_count = first_without_row<DType{}>();
 
-/// Returns `function(T{})` for the library's `T` of this type.
+/// Returns `function(T{})` for the library's `T` of this type, which must be a floating-point one.
 #if defined(__NVCC__)
 #pragma nv_exec_check_disable  // host code may pass a function that only the host can call
 #endif
@@ -164,11 +174,23 @@ SHARDWISE_HD constexpr auto with_number(DType type, Function function) {
   return function(Number<static_cast<DType>(Row)>{});
 }
 
+/// The same for any type that a tensor can hold.
+#if defined(__NVCC__)
+#pragma nv_exec_check_disable
+#endif
+template <class Function>
+SHARDWISE_HD constexpr auto with_any_number(DType type, Function function) {
+  if (type < DType::i32) return with_number(type, function);
+  if (type == DType::i32) return function(std::int32_t{});
+  return type == DType::i64 ? function(std::int64_t{}) : function(bool{});
+}
+
 template <int Size>
 struct UnsignedOfSize {
-  static_assert(Size == 2 || Size == 4 || Size == 8, "shardwise: add this element size here and in copy_elements.");
-  using type =
-      std::conditional_t<Size == 8, std::uint64_t, std::conditional_t<Size == 4, std::uint32_t, std::uint16_t>>;
+  static_assert(Size == 1 || Size == 2 || Size == 4 || Size == 8,
+                "shardwise: add this element size here and in copy_elements.");
+  using type = std::conditional_t<(Size > 2), std::conditional_t<Size == 8, std::uint64_t, std::uint32_t>,
+                                  std::conditional_t<Size == 2, std::uint16_t, std::uint8_t>>;
 };
 
 template <class T>
@@ -189,16 +211,25 @@ SHARDWISE_HD constexpr BitsOf<T> narrow_bits(std::uint64_t bits) {
 
 /// Returns the size of one element in bytes.
 SHARDWISE_HD constexpr int size_of(DType type) {
-  return detail::with_number(type, [](auto number) { return static_cast<int>(sizeof number); });
+  return detail::with_any_number(type, [](auto number) { return static_cast<int>(sizeof number); });
 }
 
 /// Returns the enumerator's name, such as "bf16".
 constexpr const char* name_of(DType type) {
-  return detail::with_number(type, [](auto number) { return detail::ElementRow<dtype_of<decltype(number)>>::name; });
+  return detail::with_any_number(type,
+                                 [](auto number) { return detail::ElementRow<dtype_of<decltype(number)>>::name; });
 }
 
 /// A type that tensors can hold: one that has `element_traits`, and the size of the format that they name.
 template <class T>
-concept Element = (size_of(element_traits<std::remove_cv_t<T>>::dtype) == sizeof(T));
+concept AnyElement = (size_of(element_traits<std::remove_cv_t<T>>::dtype) == sizeof(T));
+
+/// A floating-point element type. Gradients, parameters and `Partial` tensors need one.
+template <class T>
+concept Element = AnyElement<T> && (dtype_of<T> < DType::i32);
+
+/// A signed integer of 32 or 64 bits.
+template <class T>
+concept IntegerElement = AnyElement<T> && (dtype_of<T> == DType::i32 || dtype_of<T> == DType::i64);
 
 }  // namespace shardwise

@@ -74,9 +74,17 @@ Memory memory_of(B& buffer) {
 template <bool AllFloating>
 constexpr bool require_elements() {
   static_assert(AllFloating,
-                "shardwise: elements must be floating point, not integers; use float, double, sw::bf16 or sw::f16, "
-                "or specialise sw::element_traits for your 16-bit type.");
+                "shardwise: elements must be floating point, not integers or bools; use float, double, sw::bf16 or "
+                "sw::f16, or specialise sw::element_traits for your 16-bit type.");
   return AllFloating;
+}
+
+template <class T>
+constexpr bool require_any_element() {
+  static_assert(AnyElement<T>,
+                "shardwise: a tensor cannot hold this type; use float, double, sw::bf16, sw::f16, std::int32_t, "
+                "std::int64_t or bool, or specialise sw::element_traits for your 16-bit type.");
+  return AnyElement<T>;
 }
 
 template <bool AllBorrowed>
@@ -90,7 +98,7 @@ constexpr bool require_borrowed() {
 template <class B>
 constexpr bool require_buffer() {
   static_assert(Buffer<B>, "shardwise: a view needs contiguous memory; pass a contiguous range or a sw::cuda_span.");
-  if constexpr (Buffer<B>) return require_elements<Element<ElementOf<B>>>() && require_borrowed<BorrowedBuffer<B>>();
+  if constexpr (Buffer<B>) return require_any_element<ElementOf<B>>() && require_borrowed<BorrowedBuffer<B>>();
   return false;
 }
 
@@ -99,6 +107,10 @@ namespace exposed {
 /// What views and owning tensors have in common.
 template <class T, int Dims, class Device, class L>
 class Distributed {
+  static_assert(
+      Element<T> || !has_kind<L>(PlacementKind::partial),
+      "shardwise: an integer or bool tensor cannot be Partial; keep it as f64, or reduce it before the cast.");
+
  public:
   using element_type = T;
   using device = Device;

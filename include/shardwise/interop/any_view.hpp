@@ -120,6 +120,8 @@ inline ViewData describe_any(const Grid& grid, std::span<const std::string_view>
   if (shape.size() > max_dims) problem = text({"has ", shape.size(), " dimensions, but the most is ", max_dims});
   const bool has_known_type = static_cast<int>(buffer.dtype) < dtype_count;
   if (!has_known_type) problem = "has no known element type";
+  if (buffer.dtype >= DType::i32 && buffer.dtype <= DType::boolean)
+    problem = text({"holds ", name_of(buffer.dtype), ", but must be floating point"});
   const auto placements = std::make_shared<std::vector<PlacementInfo>>();
   if (problem.empty())
     *placements = resolve(layout.placements, axes, grid.stage_axis, static_cast<int>(shape.size()), problem);

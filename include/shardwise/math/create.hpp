@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "pointwise.hpp"
+#include "views.hpp"
 
 namespace shardwise {
 namespace detail {
@@ -13,7 +14,7 @@ namespace detail {
 template <class T, class Device, class... P, class MeshAxes, std::size_t Dims>
 auto make_zeros(const Topology<MeshAxes>& mesh, const Shape<Dims>& global, const ViewOptions& options,
                 CudaStream stream) {
-  if constexpr (require_elements<Element<T>>() && require_kernels<Device>()) {
+  if constexpr (require_any_element<T>() && require_kernels<Device>()) {
     using Result = TensorOn<Topology<MeshAxes>, T, Dims, Device, P...>;
     if (!options.strides.empty()) fail({"an owning tensor is dense, so it takes no strides"});
     auto result = allocate<Result>({grid_of(mesh), Result::layout::placements, global, dtype_of<T>, options}, stream);
@@ -39,6 +40,75 @@ template <class T, class... P, class MeshAxes, std::size_t Dims>
   return detail::make_zeros<T, Cuda, P...>(mesh, global, options, stream);
 }
 
+/// Returns a new dense tensor with the shape, placements, device and stream of `x`, whose elements are not initialised.
+/// They have the type `T`, or by default that of `x`. It does not communicate. Throws `Error` if `x` is not valid.
+template <class T = void, AnyTensor X>
+[[nodiscard]] auto empty_like(const X& x) {
+  using Out = detail::FirstKnown<T, std::remove_const_t<typename X::element_type>>;
+  if constexpr (detail::require_any_element<Out>() && detail::require_kernels<typename X::device>()) {
+    detail::ViewData frame = data_of(x);
+    if (!detail::is_elsewhere(frame)) detail::require_sound(frame);
+    frame.name.clear();
+    frame.make_dense();
+    frame.retype(dtype_of<Out>);
+    return detail::allocate<Tensor<Out, X::dims, typename X::device, typename X::layout>>(std::move(frame),
+                                                                                          data_of(x).memory.stream);
+  }
+}
+
+/// The same, filled with zeros.
+template <class T = void, AnyTensor X>
+[[nodiscard]] auto zeros_like(const X& x) {
+  auto result = empty_like<T>(x);
+  detail::Local<typename X::device>::zero(result.data(), result.local_size() * sizeof *result.data(),
+                                          data_of(result).memory.stream);
+  return result;
+}
+
+namespace detail {
+
+/// The layout of one dimension of a tensor. `Ragged` stays, since the extent may then differ between ranks.
+template <class L, int Dim>
+struct OneDimension {
+  static constexpr LayoutSpec spec = [] {
+    LayoutSpec result;
+    for (const PlacementInfo& item : LayoutSpec::of<L>()) {
+      if (item.kind == PlacementKind::ragged || (item.kind == PlacementKind::shard && item.dim == Dim))
+        result.add(item);
+    }
+    return result.remapped(Swapping<0, Dim>::map());
+  }();
+};
+
+struct WriteIndex {
+  std::int64_t* out;
+  std::int64_t first;
+
+  SHARDWISE_HD void operator()(std::int64_t i) const { out[i] = first + i; }
+};
+
+}  // namespace detail
+
+/// Returns the indices 0, 1, 2, ... of the dimension `Dim` of the whole tensor `x`, as an int64 tensor of one
+/// dimension. It has the device of `x`, and the shards that `x` has on `Dim`. It does not communicate. Throws `Error`
+/// if `x` is not valid.
+template <int Dim, AnyTensor X>
+[[nodiscard]] auto iota(const X& x) {
+  using Device = typename X::device;
+  if constexpr (detail::require_dim<HasDim<X, Dim>>() && detail::require_kernels<Device>()) {
+    using L = detail::LayoutFrom<typename X::layout::axes, detail::OneDimension<typename X::layout, Dim>>;
+    detail::ResultShape result_shape;
+    result_shape.include(data_of(x), detail::Swapping<0, Dim>::map());
+    const detail::ExecContext context = result_shape.context();
+    auto result =
+        detail::allocate<Tensor<std::int64_t, 1, Device, L>>(result_shape.frame<L>(1, DType::i64), context.stream);
+    const std::int64_t first = data_of(x).offset[Dim] + (Dim == 0 ? data_of(x).slice.offset : 0);
+    detail::Local<Device>::for_each(data_of(result).count, sizeof first, detail::WriteIndex{result.data(), first},
+                                    context);
+    return result;
+  }
+}
+
 /// A tensor that is neither `Partial` nor `Ragged`, so that each local element has one place in the whole tensor.
 template <class X>
 concept WhollyDefined = (!detail::has_kind<typename std::remove_cvref_t<X>::layout>(detail::PlacementKind::partial) &&
@@ -61,8 +131,8 @@ template <class X>
 void fill_random(X&& target, std::uint64_t seed, const Random& random) {
   static_assert(WhollyDefined<X>,
                 "shardwise: a Partial or Ragged tensor has no one whole to fill; fill a Shard or a plain one.");
-  if constexpr (require_writable<X>()) {
-    using Bare = std::remove_cvref_t<X>;
+  using Bare = std::remove_cvref_t<X>;
+  if constexpr (require_writable<X>() && require_elements<Element<typename Bare::element_type>>()) {
     const ViewData& data = data_of(target);
     if (is_elsewhere(data)) return;
     require_sound(data);
@@ -98,7 +168,7 @@ struct Seed {
 /// gives the same whole tensor. It does not communicate. Throws `Error` if no value of the type is in the range.
 template <class X>
 void fill_uniform(X&& target, Seed seed, const double& low = 0, const double& high = 1) {
-  using T = detail::NumberOf<std::remove_cvref_t<X>>;
+  using T = detail::TotalType<detail::NumberOf<std::remove_cvref_t<X>>>;  // `fill_random` refuses integers
   const double lowest = detail::nearest_beyond<T>(low, true);
   const double highest = low == high ? lowest : detail::nearest_beyond<T>(high, false);
   const detail::Random random{

@@ -8,6 +8,7 @@
 
 #include "../comm/report.hpp"
 #include "operands.hpp"
+#include "promotion.hpp"
 
 namespace shardwise {
 namespace detail {
@@ -86,14 +87,17 @@ concept PointwiseOperand = TensorLike<X> || detail::Scalar<X> || PlainBuffer<X>;
 
 /// Two operands of a binary operator, at least one of which is a tensor or an expression.
 template <class A, class B>
-concept OperandPair = PointwiseOperand<A> && PointwiseOperand<B> && (TensorLike<A> || TensorLike<B>);
+concept OperandPair = (TensorLike<A> || TensorLike<B>) && PointwiseOperand<A> && PointwiseOperand<B>;
 
 namespace detail {
 
 template <class X>
 auto as_expression(X&& x) {
   using Bare = std::remove_cvref_t<X>;
-  if constexpr (Scalar<X>) {
+  if constexpr (std::is_integral_v<Bare>) {
+    using Exact = ExactConstant<std::conditional_t<std::is_same_v<Bare, bool>, bool, std::int64_t>>;
+    return Expression<Exact, void, 0, void, Layout<Axes<>>>{{static_cast<std::int64_t>(x), static_cast<double>(x)}, {}};
+  } else if constexpr (Scalar<X>) {
     return Expression<Constant, void, 0, void, Layout<Axes<>>>{{static_cast<double>(x)}, {}};
   } else if constexpr (is_expression<Bare> && !std::is_lvalue_reference_v<X>) {
     return Bare(std::forward<X>(x));
@@ -120,18 +124,6 @@ auto as_expression(X&& x) {
 
 template <class X>
 using ExpressionOf = decltype(as_expression(std::declval<X>()));
-
-/// The first of the types that is not void.
-template <class... T>
-using FirstKnown = std::tuple_element_t<1 + first_true({!std::is_void_v<T>...}), std::tuple<void, T...>>;
-
-template <class... T>
-inline constexpr bool known_are_one = first_true({(!std::is_void_v<T> && !std::is_same_v<T, FirstKnown<T...>>)...}) < 0;
-
-/// Mixed types give the narrowest that holds them all.
-template <class... T>
-using Promoted = std::conditional_t<known_are_one<T...>, FirstKnown<T...>,
-                                    std::conditional_t<(std::is_same_v<T, double> || ...), double, float>>;
 
 /// Dimensions line up from the last, as in NumPy.
 template <class... E>
@@ -210,19 +202,29 @@ constexpr bool require_linear() {
   return Linear;
 }
 
+template <class... X>
+constexpr bool require_bools() {
+  constexpr bool all_bools = common_kind<typename ExpressionOf<X>::formula_type...> == ValueKind::boolean;
+  static_assert(all_bools, "shardwise: a condition, and each operand of &, | and !, must hold bools; write x != 0.");
+  return all_bools;
+}
+
 template <class Op, class... E>
 auto join_expressions(Op op, E... parts) {
   using L = LayoutFrom<typename CommonAxes<typename E::layout::axes...>::type, Broadcast<E...>>;
-  const auto formula = applied(op, parts.formula...);
+  constexpr ValueKind kind = common_kind<typename E::formula_type...>;
+  using Real = Number<dtype_of<Promoted<ValueKind::single, typename E::element_type...>>>;
+  using T = Promoted<result_kind<Op>(kind), typename E::element_type...>;
+  const auto formula = applied(op, fitted_argument<Op, kind, Real>(parts.formula)...);
   return [&]<class... Leaves>(std::tuple<Leaves...>&& leaves) {
-    return Expression<std::remove_const_t<decltype(formula)>, Promoted<typename E::element_type...>,
-                      Broadcast<E...>::dims, FirstKnown<typename E::device...>, L, Leaves...>{formula,
-                                                                                              std::move(leaves)};
+    return Expression<std::remove_const_t<decltype(formula)>, T, Broadcast<E...>::dims,
+                      FirstKnown<typename E::device...>, L, Leaves...>{formula, std::move(leaves)};
   }(std::tuple_cat(std::move(parts.leaves)...));
 }
 
 template <class Op, class... X>
 auto combine(Op op, X&&... operands) {
+  if constexpr (is_logical<Op>) require_bools<X...>();
   if constexpr (require_together<X...>() && require_linear<LinearInPartials<Op, X...>>() &&
                 require_aligned<LineUp<X...>>()) {
     return join_expressions(op, as_expression(std::forward<X>(operands))...);
@@ -250,6 +252,11 @@ std::uint64_t hash_of_formula(Input<T> /*input*/) {
 }
 
 inline std::uint64_t hash_of_formula(const Constant& constant) { return bits_of(constant.value); }
+
+template <class T>
+std::uint64_t hash_of_formula(const ExactConstant<T>& constant) {
+  return static_cast<std::uint64_t>(constant.value);
+}
 
 /// Compilers spell the type of a user's function differently, so it is left out.
 template <class Op, std::size_t... I, class... A>

@@ -29,8 +29,9 @@ void write_expression(const ViewData& target, const Binding<E>& bound, bool may_
   }
   target.note_write();
   in_stream_order<Device>(bound.operands, target.memory.stream, [&] {
-    Local<Device>::template map<ComputeType<Out, typename E::element_type>, Number<dtype_of<Out>>>(
-        bound.expression.formula, space, {target.grid.cores, target.memory.stream});
+    using C = std::conditional_t<Element<Out>, ComputeType<Out, typename E::element_type>, std::int64_t>;
+    Local<Device>::template map<C, Number<dtype_of<Out>>>(fitted_to_target<Out>(bound.expression.formula), space,
+                                                          {target.grid.cores, target.memory.stream});
   });
 }
 
@@ -72,7 +73,7 @@ template <class T, TensorLike X>
   const auto expression = detail::as_expression(x);
   using E = std::remove_const_t<decltype(expression)>;
   using L = detail::LayoutFrom<typename E::layout::axes, detail::Broadcast<E>>;
-  if constexpr (detail::require_elements<Element<T>>() && detail::require_kernels<typename E::device>()) {
+  if constexpr (detail::require_any_element<T>() && detail::require_kernels<typename E::device>()) {
     const detail::Binding bound{expression};
     detail::ResultShape result_shape;
     bound.include_in(result_shape);
@@ -134,6 +135,19 @@ template <class Function, PointwiseOperand... X>
   return detail::make_expression(detail::op::User<Function>{function}, std::forward<X>(operands)...);
 }
 
+namespace detail {
+
+template <class Op, class Target, class Value>
+void update_in_place(Op op, Target&& target, Value&& value) {
+  const auto result = combine(op, target, value);
+  using T = typename std::remove_cvref_t<Target>::element_type;
+  static_assert(Element<T> || kind_of<decltype(result.formula)> <= kind_of_element<T>,
+                "shardwise: the target's type cannot hold this result; to convert it, call sw::assign.");
+  assign(std::forward<Target>(target), result);
+}
+
+}  // namespace detail
+
 #define SHARDWISE_BINARY(name, Op)                                                            \
   template <class A, class B>                                                                 \
     requires OperandPair<A, B>                                                                \
@@ -141,10 +155,10 @@ template <class Function, PointwiseOperand... X>
     return detail::make_expression(detail::op::Op{}, std::forward<A>(a), std::forward<B>(b)); \
   }
 
-#define SHARDWISE_IN_PLACE(name, Op)                                                        \
-  template <AnyTensor Target, PointwiseOperand Value>                                       \
-  void name(Target&& target, Value&& value) {                                               \
-    assign(std::forward<Target>(target), detail::combine(detail::op::Op{}, target, value)); \
+#define SHARDWISE_IN_PLACE(name, Op)                                                \
+  template <AnyTensor Target, PointwiseOperand Value>                               \
+  void name(Target&& target, Value&& value) {                                       \
+    detail::update_in_place(detail::op::Op{}, std::forward<Target>(target), value); \
   }
 
 #define SHARDWISE_UNARY(name, Op)                                         \
@@ -161,6 +175,19 @@ SHARDWISE_BINARY(operator/, Divide)
 /// These two give NaN if either operand is NaN.
 SHARDWISE_BINARY(maximum, Maximum)
 SHARDWISE_BINARY(minimum, Minimum)
+
+/// Each gives bools. A number is first rounded to the type of a floating-point tensor that it is compared with.
+SHARDWISE_BINARY(operator<, Less)
+SHARDWISE_BINARY(operator<=, LessEqual)
+SHARDWISE_BINARY(operator>, Greater)
+SHARDWISE_BINARY(operator>=, GreaterEqual)
+SHARDWISE_BINARY(operator==, Equal)
+SHARDWISE_BINARY(operator!=, NotEqual)
+
+/// These three take and give bools.
+SHARDWISE_BINARY(operator&, And)
+SHARDWISE_BINARY(operator|, Or)
+SHARDWISE_UNARY(operator!, Not)
 
 /// `x += y` is `assign(x, x + y)`, and so on.
 SHARDWISE_IN_PLACE(operator+=, Add)
@@ -184,6 +211,16 @@ SHARDWISE_UNARY(gelu, Gelu)
 #undef SHARDWISE_BINARY
 #undef SHARDWISE_IN_PLACE
 #undef SHARDWISE_UNARY
+
+/// Returns an expression that is `a` where `condition`, a tensor or an expression of bools, is true, and `b` elsewhere.
+/// All three broadcast. The value that is not chosen has no effect, even if it is NaN.
+template <TensorLike Condition, PointwiseOperand A, PointwiseOperand B>
+[[nodiscard]] auto where(Condition&& condition, A&& a, B&& b) {
+  if constexpr (detail::require_bools<Condition>()) {
+    return detail::make_expression(detail::op::Where{}, std::forward<Condition>(condition), std::forward<A>(a),
+                                   std::forward<B>(b));
+  }
+}
 
 /// Returns the expression `maximum(x, 0)`.
 template <TensorLike X>

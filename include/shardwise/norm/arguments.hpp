@@ -88,6 +88,7 @@ constexpr unsigned traits_of() {
     using L = typename Bare::layout;
     return (std::is_same_v<typename Bare::device, Cuda> ? on_cuda : on_host) | split_axes_of<L> << split_axes_shift |
            trait_if(std::is_const_v<std::remove_pointer_t<decltype(std::declval<G&>().data())>>, read_only) |
+           trait_if(!Element<typename Bare::element_type>, not_floating) |
            trait_if(is_owning<Bare> && !std::is_lvalue_reference_v<G>, temporary) |
            trait_if(!L::placements.empty() || L::axes::stage_axis >= 0, needs_mesh) |
            trait_if(has_kind<L>(PlacementKind::partial),
@@ -189,6 +190,7 @@ constexpr bool require_result_type() {
 /// Gives a list the kernels for one kind of gradient.
 template <class T, class Device, bool Pending>
 void enable(GradList& list) {
+  require_elements<Element<T>>();
   static_assert(KernelsIncluded<Device>,
                 "shardwise: CUDA gradients need the kernels; include <shardwise/cuda.cuh> in a .cu file, "
                 "and make the call there or add them to a GradSet there.");

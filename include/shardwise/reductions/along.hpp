@@ -1,6 +1,6 @@
 // Reductions along one dimension. Each returns a new tensor without the dimension `Dim`, on the operand's device.
 // None communicates: over a sharded dimension the result is `Partial`. Each throws `Error` on this rank if a view is
-// invalid, or if an expression's shapes do not broadcast.
+// invalid, or if an expression's shapes do not broadcast. Integers and bools give an f64 result.
 #pragma once
 
 #include <cstdint>
@@ -49,7 +49,7 @@ auto reduce_along(X&& x, int correction = -1, double root = 1) {
   using Device = typename E::device;
   if constexpr (require_dim<HasDim<E, Dim>>() && require_linear<reduces_along<Op, typename E::layout, Dim>()>() &&
                 require_kernels<Device>()) {
-    using T = FirstKnown<Out, typename E::element_type>;
+    using T = TotalType<FirstKnown<Out, typename E::element_type>>;
     using Whole = LayoutFrom<typename E::layout::axes, Broadcast<E>>;
     using L = LayoutFrom<typename E::layout::axes, ReducedAlong<Whole, Dim, reduction_for<Op>>>;
     const Binding bound{expression};
@@ -146,8 +146,9 @@ template <int Dim, TensorLike X>
 /// Returns the p-norms along `Dim`, which must not be sharded. It also throws `Error` unless p > 0. p may be `inf`.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto norm(X&& x, const double& p = 2) {
-  if constexpr (detail::require_dim<HasDim<X, Dim>>() && detail::require_whole<WholeAlong<X, Dim>>()) {
-    using T = typename detail::ExpressionOf<X&>::element_type;
+  using T = typename detail::ExpressionOf<X&>::element_type;
+  if constexpr (detail::require_dim<HasDim<X, Dim>>() && detail::require_whole<WholeAlong<X, Dim>>() &&
+                detail::require_elements<Element<T>>()) {
     if (detail::is_nan(p) || detail::is_negative(p) || detail::is_zero(p))
       detail::fail({"norm: p must be above 0, but is ", p});
     if (!detail::is_finite(p)) return eval(relu(max<Dim>(abs(x))));

@@ -9,8 +9,9 @@ namespace shardwise {
 template <class X>
 concept Readable = (detail::LayoutSpec::of<typename X::layout>().count == 0);
 
-/// Returns the only element of `x` as a float, or as a double for f64. It does not communicate, but on CUDA it waits
-/// for the tensor's stream. Throws `Error` unless `x` is a valid view with exactly one element.
+/// Returns the only element of `x` as a float, as a double for f64, or as the integer or bool that it is. It does not
+/// communicate, but on CUDA it waits for the tensor's stream. Throws `Error` unless `x` is a valid view with exactly
+/// one element.
 template <AnyTensor X>
 [[nodiscard]] auto item(const X& x) {
   static_assert(Readable<X>,
@@ -22,7 +23,7 @@ template <AnyTensor X>
   if (data.count != 1) detail::fail({"item: ", detail::label_of(data), " should have one element"});
   T value;
   detail::Local<typename X::device>::copy_with_host(&value, data.memory.data, sizeof value, data.memory.stream);
-  return static_cast<detail::ComputeType<T>>(value);
+  return static_cast<std::conditional_t<Element<T>, detail::ComputeType<T>, T>>(value);
 }
 
 }  // namespace shardwise

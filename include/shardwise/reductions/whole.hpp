@@ -1,9 +1,9 @@
 // Reductions of a whole tensor to a number.
 //
 // Each is collective over the ranks of one stage of `mesh`, counts each element once, and gives all of them the same
-// result. That is a float, or a double for f64, unless the template argument `Real` names a type. Sums are taken in
-// double, and an expression is computed in the same pass. Each throws `Error` on all ranks if an operand is invalid, if
-// the ranks' calls differ, or if replicas do, and `MeshFailure` if a peer is lost.
+// result. That is a float, or a double for f64, integers and bools, unless the template argument `Real` names a type.
+// Sums are taken in double, and an expression is computed in the same pass. Each throws `Error` on all ranks if an
+// operand is invalid, if the ranks' calls differ, or if replicas do, and `MeshFailure` if a peer is lost.
 #pragma once
 
 #include <cstdint>
@@ -30,11 +30,13 @@ constexpr bool commutes_with_pending() {
 
 /// Sums are taken in double. Maxima and minima are exact in the type that the expression is computed in.
 template <class Op, class E>
-using AccumulatorOf = std::conditional_t<std::is_same_v<Op, op::Add>, double, ComputeType<typename E::element_type>>;
+using AccumulatorOf =
+    std::conditional_t<std::is_same_v<Op, op::Add>, double, ComputeType<TotalType<typename E::element_type>>>;
 
 /// `Real`, or if that is void, the type that the tensor is computed in.
 template <class Real, class X>
-using NumberFor = std::conditional_t<std::is_void_v<Real>, ComputeType<typename ExpressionOf<X>::element_type>, Real>;
+using NumberFor =
+    std::conditional_t<std::is_void_v<Real>, ComputeType<TotalType<typename ExpressionOf<X>::element_type>>, Real>;
 
 struct Total {
   double value;
@@ -156,13 +158,13 @@ auto extreme(const M& mesh, const char* operation, X&& x) {
 
 // An expression of 16-bit elements is computed in float, but its value is what `eval` would round that to.
 
-template <class X, class T = Number<dtype_of<typename ExpressionOf<X&>::element_type>>>
+template <class X, class T = Number<dtype_of<TotalType<typename ExpressionOf<X&>::element_type>>>>
 auto mark_zeros(X& x) {
   constexpr double limit = std::is_same_v<T, ComputeType<T>> ? 0 : FormatOf<T>::underflow;
   return combine(op::IsZero{limit}, x);
 }
 
-template <class X, class T = Number<dtype_of<typename ExpressionOf<X&>::element_type>>>
+template <class X, class T = Number<dtype_of<TotalType<typename ExpressionOf<X&>::element_type>>>>
 auto mark_non_finite(X& x) {
   constexpr double limit = std::is_same_v<T, ComputeType<T>> ? inf : FormatOf<T>::overflow;
   return combine(op::IsNonFinite{limit}, x);
@@ -243,6 +245,7 @@ template <class Real = void, AnyMesh M, class X>
   requires(AnyTensor<X> || PlainBuffer<X>)
 [[nodiscard]] auto norm(const M& mesh, X&& x, const double& p = 2) {
   using Result = detail::NumberFor<Real, X&>;
+  detail::require_elements<Element<typename detail::ExpressionOf<X&>::element_type>>();
   detail::require_reachable<M, X&>();
   detail::NormCall call = detail::norm_call<Result>({.p = p});
   call.operation = "norm";

@@ -49,6 +49,7 @@ class ShardedParams {
   /// Throws `Error` if `name` is taken.
   template <class T, class... P, std::size_t Dims>
   Handle<T, Dims, P...> add(std::string_view name, const Shape<Dims>& shape, const ParamOptions& options = {}) {
+    detail::require_elements<Element<T>>();
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());
     using Result = Handle<T, Dims, P...>;
     if (owned_.contains(name)) detail::fail({"the set already has a parameter named \"", name, "\""});
@@ -219,7 +220,8 @@ class ShardedParams {
     static_assert(X::dims == Stored::dims,
                   "shardwise: a gradient has its parameter's dimensions; make its view with that shape.");
     using Sum = View<typename Stored::element_type, Stored::dims, compute_device, typename Stored::layout>;
-    if constexpr (detail::require_move<M, const Sum&, const X&>())
+    if constexpr (detail::require_elements<Element<typename X::element_type>>() &&
+                  detail::require_move<M, const Sum&, const X&>())
       list<X, Sum>(parameter, data_of(gradient), data_of(parameter.grad));
   }
 

@@ -129,7 +129,8 @@ class StateDict {
       add_value(*this, name, std::move(value));
     } else if constexpr (std::is_same_v<std::remove_cvref_t<X>, StateDict>) {
       static_assert(sizeof(X) == 0, "shardwise: to add a whole dict, call add_all(prefix, dict).");
-    } else if constexpr (detail::require_reduced<X>()) {
+    } else if constexpr (detail::require_elements<!detail::any_is<X>(detail::not_floating)>() &&
+                         detail::require_reduced<X>()) {
       detail::StateData entry(name, detail::as_view(std::forward<X>(tensor)));
       entry.after_load = std::move(after_load);
       add(detail::Factory::make<StateEntry>(std::move(entry)));

@@ -95,6 +95,8 @@ struct StateTypeOf {
 template <class Rule, class P>
   requires requires { typename Rule::State; }
 struct StateTypeOf<Rule, P> {
+  static_assert(Element<typename Rule::State>,
+                "shardwise: a rule's state must be floating point; use float or sw::bf16.");
   using type = Number<dtype_of<typename Rule::State>>;
 };
 

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "../../core/axes.hpp"
 #include "../../core/device.hpp"
 #include "../../core/element.hpp"
 #include "../../core/strides.hpp"
@@ -37,6 +38,29 @@ struct Tanh {};
 struct Sigmoid {};
 struct Silu {};
 struct Gelu {};
+struct Sin {};
+struct Cos {};
+struct Rsqrt {};
+struct Pow {};
+struct Erf {};
+
+struct Comparison {};
+struct Less : Comparison {};
+struct LessEqual : Comparison {};
+struct Greater : Comparison {};
+struct GreaterEqual : Comparison {};
+struct Equal : Comparison {};
+struct NotEqual : Comparison {};
+
+struct Logical {};
+struct And : Logical {};
+struct Or : Logical {};
+struct Not : Logical {};
+
+struct Where {};
+/// Rounds towards zero, to the nearest value that `Integer` holds. NaN gives 0.
+template <class Integer>
+struct Truncate {};
 
 template <class Function>
 struct User {
@@ -48,6 +72,10 @@ struct User {
 /// The type in which elements of these types are computed together.
 template <class... T>
 using ComputeType = std::conditional_t<(std::is_same_v<T, double> || ...), double, float>;
+
+/// The type of a reduction's result. Integers and bools give doubles.
+template <class T>
+using TotalType = std::conditional_t<Element<T>, T, double>;
 
 // Coefficients of series.
 struct Reciprocal {
@@ -67,6 +95,14 @@ struct Input {
 struct Constant {
   static constexpr int inputs = 0;
   double value;
+};
+
+/// `T` is `std::int64_t` or `bool`. Beside a floating-point operand, a `Constant` of `real` takes its place.
+template <class T>
+struct ExactConstant {
+  static constexpr int inputs = 0;
+  std::int64_t value;
+  double real;
 };
 
 /// Random values, times `spread` plus `offset`. The input holds no memory, but gives a counter for each element.
@@ -96,7 +132,7 @@ struct Applied<Op, std::index_sequence<I...>, A...> : Argument<I, A>... {
 
 }  // namespace exposed
 
-using exposed::Applied, exposed::Argument, exposed::Constant, exposed::Input, exposed::Random;
+using exposed::Applied, exposed::Argument, exposed::Constant, exposed::ExactConstant, exposed::Input, exposed::Random;
 
 template <class Op, class... A>
 Applied<Op, std::index_sequence_for<A...>, A...> applied(Op op, A... arguments) {

@@ -10,6 +10,7 @@
 #include "../arguments/formula.hpp"
 #include "../arguments/move.hpp"
 #include "../arguments/update.hpp"
+#include "../arguments/value_kind.hpp"
 #include "ieee_float.hpp"
 
 namespace shardwise::detail::scalar {
@@ -93,10 +94,14 @@ SHARDWISE_HD BitsOf<T> from_double(double value) {
 #endif
 }
 
-/// The element with these bits, as an `IeeeFloat`, a float or a double.
+/// The element with these bits, as an `IeeeFloat`, a float or a double, or an integer element as an integer.
 template <class V, class T>
 SHARDWISE_HD V value_of(BitsOf<T> bits) {
-  if constexpr (sizeof(V) == 4) {
+  if constexpr (std::is_same_v<T, bool>) {
+    return bits != 0 ? 1 : 0;
+  } else if constexpr (IntegerElement<T>) {
+    return static_cast<T>(bits);
+  } else if constexpr (sizeof(V) == 4) {
     return V{to_float<T>(bits)};
   } else {
     return to_double<T>(bits);
@@ -106,7 +111,9 @@ SHARDWISE_HD V value_of(BitsOf<T> bits) {
 /// The bits of the element that is nearest to such a value.
 template <class T, class V>
 SHARDWISE_HD BitsOf<T> rounded_bits(V value) {
-  if constexpr (sizeof(V) == 4 && sizeof(T) <= 4) {
+  if constexpr (std::is_integral_v<V>) {
+    return static_cast<BitsOf<T>>(value);
+  } else if constexpr (sizeof(V) == 4 && sizeof(T) <= 4) {
     return from_float<T>(bit_cast<float>(value));
   } else {
     return from_double<T>(static_cast<double>(value));
@@ -123,6 +130,7 @@ SHARDWISE_HD BitsOf<T> without_sign(BitsOf<T> bits) {
 using Floats = IeeeFloat;
 using Doubles = double;
 using Uints = std::uint32_t;
+using Longs = std::int64_t;
 using Ulongs = std::uint64_t;
 template <class V>
 using LaneOf = std::conditional_t<std::is_same_v<V, IeeeFloat>, float, V>;
@@ -150,6 +158,17 @@ template <class V>
 SHARDWISE_HD V narrowed(double first, double /*second*/) {
   return splat_variable<V>(first);
 }
+
+// One lane has no halves, so these only convert.
+
+inline constexpr int second_half = 0;
+SHARDWISE_HD inline std::int32_t packed(Longs first, Longs /*second*/) { return static_cast<std::int32_t>(first); }
+SHARDWISE_HD inline Longs half_of(std::int32_t value, std::int64_t /*first_lane*/) { return value; }
+SHARDWISE_HD inline Doubles half_of(Floats value, std::int64_t /*first_lane*/) { return static_cast<double>(value); }
+SHARDWISE_HD inline Doubles to_doubles(Longs value) { return static_cast<double>(value); }
+SHARDWISE_HD inline Floats to_floats(Longs first, Longs /*second*/) { return {static_cast<float>(first)}; }
+SHARDWISE_HD inline Longs to_longs(Doubles value) { return static_cast<Longs>(value); }
+SHARDWISE_HD inline bool any_lane(Longs mask) { return mask != 0; }
 
 SHARDWISE_HD inline double multiply_add(double a, double b, double c) { return a * b + c; }
 
@@ -206,6 +225,11 @@ SHARDWISE_HD V load_as(const T* from) {
   return value_of<V, T>(load<BitsOf<T>>(from));
 }
 
+template <class V, class T>
+SHARDWISE_HD V load_integers(const T* from) {
+  return load_as<V>(from);
+}
+
 template <class T, class V>
 SHARDWISE_HD void store_as(T* to, V value) {
   const BitsOf<T> bits = rounded_bits<T>(value);
@@ -229,6 +253,7 @@ SHARDWISE_HD void prefetch_ahead(const void* /*at*/, int /*bytes*/) {}
 #include "powers.inl"
 #include "copy_hash.inl"
 #include "functions.inl"
+#include "integers.inl"
 #include "evaluate.inl"
 #include "rule_values.inl"
 #include "update.inl"

@@ -21,7 +21,11 @@ SHARDWISE_KERNEL void map_run(const void* erased, void* const* operands, std::in
   auto* out = static_cast<Out*>(operands[0]);
   for (std::int64_t i = 0; i < count; i += float_lanes) {
     prefetch_ahead<1>(out + i, 1024);
-    if constexpr (sizeof(C) == 4) {
+    if constexpr (std::is_same_v<Out, bool>) {
+      store_mask(out + i, node_value<Ints, 0>(formula, in.at, i));
+    } else if constexpr (std::is_integral_v<C>) {
+      store_longs(out + i, evaluate<Longs, 0>(formula, in.at, i), evaluate<Longs, 0>(formula, in.at, i + double_lanes));
+    } else if constexpr (sizeof(C) == 4) {
       store_floats(out + i, evaluate<Floats, 0>(formula, in.at, i));
     } else {
       store_doubles(out + i, evaluate<Doubles, 0>(formula, in.at, i),

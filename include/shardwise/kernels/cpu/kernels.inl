@@ -2,11 +2,13 @@
 
 // clang-format off: each part uses those above it
 #include "elements.inl"
+#include "integer_elements.inl"
 #include "../arithmetic/powers.inl"
 #include "../arithmetic/copy_hash.inl"
 #include "read.inl"
 #include "write.inl"
 #include "../arithmetic/functions.inl"
+#include "../arithmetic/integers.inl"
 #include "../arithmetic/evaluate.inl"
 #include "formulas.inl"
 #include "../arithmetic/rule_values.inl"

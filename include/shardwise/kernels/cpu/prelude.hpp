@@ -14,6 +14,7 @@
 #include "../arguments/formula.hpp"
 #include "../arguments/message.hpp"
 #include "../arguments/update.hpp"
+#include "../arguments/value_kind.hpp"
 #include "../measure/measurement.hpp"
 #include "block_kernels.hpp"
 

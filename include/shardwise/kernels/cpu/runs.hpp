@@ -75,6 +75,8 @@ inline void copy_elements(std::byte* to, std::int64_t to_step, const std::byte* 
     copy_elements(to, 1, from, 0, 16, size);
     for (std::int64_t done = 16; done < count; done *= 2)
       std::memcpy(to + done * size, to, smaller(done, count - done) * size);
+  } else if (size == 1) {
+    copy_words<std::uint8_t>(to, to_step, from, from_step, count);
   } else if (size == 2) {
     copy_words<std::uint16_t>(to, to_step, from, from_step, count);
   } else if (size == 4) {

@@ -111,18 +111,15 @@ struct DenseCursor {
   }
 };
 
-/// A formula's inputs in registers. The first of them is operand `First` of the space.
+/// A formula's inputs in registers. The first of them is operand `First` of the space. A constant has none.
 template <class Formula, int Length, int First = 1>
-struct LoadedInputs;
-
-template <int Length, int First>
-struct LoadedInputs<Constant, Length, First> {
+struct LoadedInputs {
   template <class Source>
   __device__ void load(const Source& /*source*/) {}
 
   template <class V>
-  [[nodiscard]] __device__ V value(const Constant& constant, int /*slot*/) const {
-    return scalar::evaluate<V, 0>(constant, nullptr, 0);
+  [[nodiscard]] __device__ V value(const Formula& constant, int slot) const {
+    return scalar::evaluate<V, 0>(constant, *this, slot);
   }
 };
 
@@ -136,8 +133,13 @@ struct LoadedInputs<Input<T>, Length, First> {
   }
 
   template <class V>
-  [[nodiscard]] __device__ V value(Input<T> /*input*/, int slot) const {
-    return chunk.template value<V>(slot);
+  [[nodiscard]] __device__ V value(Input<T> formula, int slot) const {
+    return scalar::evaluate<V, 0>(formula, *this, slot);
+  }
+
+  template <int Index>
+  [[nodiscard]] __device__ const LoadedInputs& input() const {
+    return *this;
   }
 };
 
@@ -168,7 +170,14 @@ struct LoadedInputs<Applied<Op, std::index_sequence<I...>, A...>, Length, First>
 
   template <class V>
   [[nodiscard]] __device__ V value(const Applied<Op, std::index_sequence<I...>, A...>& node, int slot) const {
-    return scalar::compute(node.op, argument<I>(*this).template value<V>(argument<I>(node), slot)...);
+    return scalar::evaluate<V, 0>(node, *this, slot);
+  }
+
+  /// The input with this index, counted from this node's first.
+  template <int Index>
+  [[nodiscard]] __device__ const auto& input() const {
+    constexpr std::size_t holder = (0 + ... + (inputs_before<I, A...> + A::inputs <= Index ? 1 : 0));
+    return argument<holder>(*this).template input<Index - inputs_before<holder, A...>>();
   }
 
  private:

@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include "kernels/cuda/local.cuh"
+#include "kernels/cuda/top_k.cuh"
 #include "norm/clip_async.cuh"
 #include "shardwise.hpp"
 

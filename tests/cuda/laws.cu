@@ -1,6 +1,8 @@
 // The laws of the tensor math and the training step on CUDA, and loading state across devices.
 #include "rig.cuh"
 // After the rig.
+#include "../math/function_laws.hpp"
+#include "../math/integer_laws.hpp"
 #include "../math/layer_laws.hpp"
 #include "../math/local_laws.hpp"
 #include "../math/moving_laws.hpp"

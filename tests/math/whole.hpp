@@ -62,6 +62,7 @@ inline double total_of(const std::vector<double>& values) { return std::accumula
 
 /// What this rank holds of each element: the value, or under `Partial` a term that differs from the other ranks'.
 inline double local_term(const sw::detail::ViewData& view, double value, std::int64_t position) {
+  if (view.partial == 0) return value;  // adding a balance of 0 would lose the sign of a zero
   const int terms = sw::detail::ranks_along(view.grid, view.partial);
   const int mine =
       static_cast<int>((sw::detail::index_along(view.grid, view.partial, view.grid.coord) + position) % terms);
@@ -84,6 +85,9 @@ inline void for_each_local(const sw::detail::ViewData& view,
 
 template <class Function>
 auto with_element(sw::DType type, Function function) {
+  if (type == sw::DType::boolean) return function(false);
+  if (type == sw::DType::i32) return function(std::int32_t{});
+  if (type == sw::DType::i64) return function(std::int64_t{});
   if (type == sw::DType::f32) return function(0.0F);
   if (type == sw::DType::bf16) return function(sw::bf16{});
   return type == sw::DType::f16 ? function(sw::f16{}) : function(0.0);
@@ -110,7 +114,8 @@ inline void compare_with(const sw::detail::ViewData& view, const Whole& expected
       return static_cast<double>(number);
     });
     const double right = expected(at);
-    const double allowed = roundings * precision[static_cast<int>(view.memory.type)] * (1 + std::fabs(right));
+    const double unit = view.memory.type < sw::DType::i32 ? precision[static_cast<int>(view.memory.type)] : 0;
+    const double allowed = roundings * unit * (1 + std::fabs(right));
     const bool close =
         found == right || std::fabs(found - right) <= allowed || (std::isnan(found) && std::isnan(right));
     if (!close && wrong++ == 0) FAIL_CHECK(view.description(), ": ", found, " should be ", right);

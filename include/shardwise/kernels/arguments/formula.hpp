@@ -85,6 +85,39 @@ struct InverseFactorial {
   SHARDWISE_HD static constexpr double at(int n) { return n < 2 ? 1 : at(n - 1) / n; }
 };
 
+// These two are Chebyshev fits from mpmath's `chebyfit`, for doubles if `Wide` and otherwise for floats.
+
+/// erf(x) / x - 1 as a polynomial in x^2, for x up to 1.
+template <bool Wide>
+struct ErfNearZero {
+  SHARDWISE_HD static constexpr double at(int n) {
+    constexpr double narrow[] = {0.12837916584835093,   -0.37612626666720334, 0.11283594715160218,
+                                 -0.026854212010626412, 0.005189087423433974, -0.000801686428716587,
+                                 7.875875062685488e-05};
+    constexpr double wide[] = {0.12837916709551256,     -0.37612638903183543,   0.11283791670945006,
+                               -0.02686617064323777,    0.0052239776071164225,  -0.0008548325975389692,
+                               0.00012055294904839707,  -1.492473690741966e-05, 1.6447424703317362e-06,
+                               -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10};
+    return Wide ? wide[n] : narrow[n];
+  }
+};
+
+/// erfc(x) exp(x^2) as a polynomial in (x - 2) / (x + 2), for x from 1 to 6, or to 4 for floats.
+template <bool Wide>
+struct ErfTail {
+  SHARDWISE_HD static constexpr double at(int n) {
+    constexpr double narrow[] = {0.25539567631050575,   -0.4271859897684867,   0.2416582015255602,
+                                 -0.07896830612793473,  0.0037323717589395444, 0.006811140131085635,
+                                 -0.0008379754387023134};
+    constexpr double wide[] = {0.25539567631050575,     -0.4271858474139579,    0.24165819424246987,
+                               -0.07897858101585253,    0.00373289240349224,    0.006997461747753573,
+                               -0.0008471431980760424,  -0.0009819773208131022, 4.3554202452705896e-05,
+                               0.00017436697232946864,  2.754312818566672e-05,  -2.7647305443610053e-05,
+                               -1.4067532694582058e-05, 1.820143195975009e-06,  3.917059299925389e-06};
+    return Wide ? wide[n] : narrow[n];
+  }
+};
+
 namespace exposed {
 
 template <class T>

@@ -10,6 +10,11 @@ SHARDWISE_KERNEL V infinite() {
   return as<V>(IntsLike<V>{} + FloatTraits<V>::infinity);
 }
 
+template <class Mask, class V>
+SHARDWISE_KERNEL V nan_where(Mask condition, V otherwise) {
+  return as<V>(opaque(condition ? IntsLike<V>{} + FloatTraits<V>::no_sign : as<IntsLike<V>>(otherwise)));
+}
+
 template <class V>
 SHARDWISE_KERNEL V compute(op::Add /*op*/, V a, V b) {
   return a + b;
@@ -41,6 +46,10 @@ SHARDWISE_KERNEL V compute(op::Square /*op*/, V x) {
 template <class V>
 SHARDWISE_KERNEL V compute(op::Sqrt /*op*/, V x) {
   return square_root(x);
+}
+template <class V>
+SHARDWISE_KERNEL V compute(op::Rsqrt /*op*/, V x) {
+  return rounded_quotient(opaque(splat<V>(1)), opaque(square_root(x)));
 }
 
 // NaN is recognised by its bits, which fast-math cannot assume away.
@@ -127,6 +136,19 @@ template <class V>
 [[gnu::always_inline]] SHARDWISE_KERNEL V compute(op::Gelu /*op*/, V x) {
   return x *
          compute(op::Sigmoid{}, x * (splat<V>(1.5957691216057308) + x * x * splat<V>(1.5957691216057308 * 0.044715)));
+}
+
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL V compute(op::Erf /*op*/, V x) {
+  using A = FloatTraits<V>;
+  const V highest = splat<V>(A::wide ? 6 : 4);  // from here on it rounds to 1
+  const V size = abs_bits(x) > abs_bits(highest) ? highest : magnitude(x);
+  const V square = size * size;
+  const V near = size + opaque(size * series<ErfNearZero<A::wide>, 0, 1, A::wide ? 12 : 7>(square));
+  const V ratio = (size - splat<V>(2)) / (size + splat<V>(2));
+  const V tail = compute(op::Exp{}, -square) * series<ErfTail<A::wide>, 0, 1, A::wide ? 15 : 7>(ratio);
+  const V result = size < splat<V>(1) ? near : splat<V>(1) - opaque(tail);
+  return nan_where(abs_bits(x) > A::infinity, as<V>(abs_bits(result) | (as<IntsLike<V>>(x) & ~A::no_sign)));
 }
 
 template <class Function, class V, class... Others>

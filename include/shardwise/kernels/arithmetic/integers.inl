@@ -53,6 +53,14 @@ template <class Op, class V>
   return result;
 }
 
+/// Integers that sort as the lanes do, with the two zeros equal, and with every NaN equal and last.
+template <class V>
+SHARDWISE_KERNEL IntsLike<V> sort_keys(V x) {
+  const IntsLike<V> size = abs_bits(x);
+  const IntsLike<V> with_sign = opaque(as<IntsLike<V>>(x)) < 0 ? -size : size;
+  return size > FloatTraits<V>::infinity ? IntsLike<V>{} + FloatTraits<V>::no_sign : with_sign;
+}
+
 template <class Mask>
 SHARDWISE_KERNEL Mask compute(op::And /*op*/, Mask a, Mask b) {
   return a & b;

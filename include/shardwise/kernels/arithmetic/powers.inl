@@ -37,9 +37,16 @@ struct Log2 {
   V fraction;
 };
 
-/// x must be finite and positive, and may be subnormal.
+/// A number as 2^exponent times a mantissa in [sqrt(1/2), sqrt(2)).
 template <class V>
-[[gnu::always_inline]] SHARDWISE_KERNEL Log2<V> split_log2(V x) {
+struct Factored {
+  V exponent;
+  V mantissa;
+};
+
+/// For both of these, x must be finite and positive, and may be subnormal.
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL Factored<V> factored(V x) {
   using A = FloatTraits<V>;
   constexpr auto sqrt_half = bit_cast<typename A::Int>(static_cast<LaneOf<V>>(0.7071067811865476));
   constexpr auto whole_bits = bit_cast<typename A::Int>(static_cast<LaneOf<V>>(A::whole));
@@ -47,11 +54,16 @@ template <class V>
   const auto bits = as<IntsLike<V>>(tiny ? x * splat<V>(0x1p64) : x) + ((A::bias << A::fraction) - sqrt_half);
   const V biased = as<V>((bits >> A::fraction) | whole_bits);
   const V whole = opaque(biased - (tiny ? splat<V>(A::whole + A::bias + 64) : splat<V>(A::whole + A::bias)));
-  const V mantissa = as<V>((bits & ((typename A::Int{1} << A::fraction) - 1)) + sqrt_half);
+  return {whole, as<V>((bits & ((typename A::Int{1} << A::fraction) - 1)) + sqrt_half)};
+}
+
+template <class V>
+[[gnu::always_inline]] SHARDWISE_KERNEL Log2<V> split_log2(V x) {
+  const auto [whole, mantissa] = factored(x);
   // ln m = 2 atanh z, and |z| < 0.172 for m in [sqrt(1/2), sqrt(2)). Two short chains overlap better than one.
   const V z = opaque(opaque(mantissa - splat<V>(1)) / (mantissa + splat<V>(1)));
   const V w = z * z;
-  constexpr int terms = A::wide ? 5 : 2;
+  constexpr int terms = FloatTraits<V>::wide ? 5 : 2;
   const V rest = series<Reciprocal, 3, 4, terms>(w * w) + w * series<Reciprocal, 5, 4, terms>(w * w);
   return {whole, opaque((z + z * w * rest) * splat<V>(2.8853900817779268))};
 }

@@ -253,6 +253,8 @@ SHARDWISE_HD void prefetch_ahead(const void* /*at*/, int /*bytes*/) {}
 #include "powers.inl"
 #include "copy_hash.inl"
 #include "functions.inl"
+#include "sine.inl"
+#include "pow.inl"
 #include "integers.inl"
 #include "evaluate.inl"
 #include "rule_values.inl"

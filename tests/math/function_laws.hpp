@@ -10,14 +10,16 @@ namespace {
 
 /// `roundings` is the error allowed, in units of the type's epsilon. Zeros must have the right sign.
 template <class T>
-void check_accuracy(const char* name, const T* found, const Whole& right, double roundings) {
+void check_accuracy(const std::string& name, const T* found, const Whole& right, double roundings) {
   using Limits = std::numeric_limits<T>;
+  CAPTURE(name);
   for (std::size_t i = 0; i < right.values.size(); ++i) {
-    const auto rounded = static_cast<T>(right.values[i]);
-    const double allowed = roundings * Limits::epsilon() * std::fabs(right.values[i]) + Limits::denorm_min();
-    const bool close = std::isinf(rounded) ? found[i] == rounded : std::fabs(found[i] - right.values[i]) <= allowed;
+    const double exact = right.values[i];
+    const auto rounded = static_cast<T>(exact);
+    const double allowed = roundings * Limits::epsilon() * std::fabs(exact) + Limits::denorm_min();
+    const bool close = std::isinf(rounded) ? found[i] == rounded : std::fabs(found[i] - exact) <= allowed;
     if (std::isnan(rounded) ? !std::isnan(found[i]) : !close || std::signbit(found[i]) != std::signbit(rounded))
-      FAIL_CHECK(std::string(name), " at index ", i, ": ", found[i], " should be ", right.values[i]);
+      FAIL_CHECK("at index ", i, ": ", found[i], " should be ", exact);
   }
 }
 
@@ -38,8 +40,9 @@ void check_unary_functions(const Rig& rig) {
     const Whole right(a.shape, [&](const Index& at) { return function(a(at)); });
     check_accuracy(name, sw::to_host(sw::eval(expression)).data(), right, 2);
   };
-  close("sin", sw::sin(x), [](double v) { return std::sin(v); });
-  close("cos", sw::cos(x), [](double v) { return std::cos(v); });
+  // In double, glibc's own cosine is 8 roundings off at the last special value.
+  close("sin", sw::sin(x), [](double v) { return static_cast<double>(sinl(v)); });
+  close("cos", sw::cos(x), [](double v) { return static_cast<double>(cosl(v)); });
   close("erf", sw::erf(x), [](double v) { return std::erf(v); });
   close("rsqrt", sw::rsqrt(x), [](double v) { return 1 / std::sqrt(v); });
 }

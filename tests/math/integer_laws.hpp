@@ -151,8 +151,8 @@ TEST_CASE("masks select, count and move under any layout") {
     const Whole kept(shape, [&](const Index& at) { return causal(at) != 0 && counts(at) < 1; });
     CHECK(sw::sum(rig.mesh, mask) == total_of(kept.values));
     expect(rig, sw::sum<0>(mask), kept.along(0, total_of));
-    expect(rig, sw::eval(mask * 0.5 + (n - 1)),
-           {shape, [&](const Index& at) { return kept(at) / 2 + 3 * counts(at) - 1; }});
+    expect(rig, sw::eval(mask * 0.5 + (n - 1) + n),
+           {shape, [&](const Index& at) { return kept(at) / 2 + 6 * counts(at) - 1; }});
     const Whole turned({shape[1], shape[0]}, [&](const Index& at) { return kept({at[1], at[0]}); });
     expect(rig, sw::redistribute<sw::Shard<0, dp>, sw::Replicate<tp>>(rig.mesh, sw::transpose(mask)), turned);
     expect(rig, sw::transpose(mask), turned);

@@ -101,6 +101,8 @@ template <class V, int First, class Formula, class Source>
     return compute(op::Where{}, node_value<IntsLike<V>, First>(formula, inputs, i), splat<V>(1), V{});
   } else if constexpr (kind_of<Formula> == ValueKind::integer && std::is_same_v<V, Doubles>) {
     return to_doubles(node_value<Longs, First>(formula, inputs, i));
+  } else if constexpr (std::is_same_v<Formula, Input<std::int32_t>> && std::is_same_v<V, Floats>) {
+    return to_floats(node_value<IntsLike<V>, First>(formula, inputs, i));
   } else if constexpr (kind_of<Formula> == ValueKind::integer && std::is_same_v<V, Floats>) {
     return to_floats(node_value<Longs, First>(formula, inputs, i),
                      node_value<Longs, First>(formula, inputs, i + second_half));

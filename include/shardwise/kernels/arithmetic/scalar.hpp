@@ -167,7 +167,11 @@ SHARDWISE_HD inline Longs half_of(std::int32_t value, std::int64_t /*first_lane*
 SHARDWISE_HD inline Doubles half_of(Floats value, std::int64_t /*first_lane*/) { return static_cast<double>(value); }
 SHARDWISE_HD inline Doubles to_doubles(Longs value) { return static_cast<double>(value); }
 SHARDWISE_HD inline Floats to_floats(Longs first, Longs /*second*/) { return {static_cast<float>(first)}; }
-SHARDWISE_HD inline Longs to_longs(Doubles value) { return static_cast<Longs>(value); }
+SHARDWISE_HD inline Floats to_floats(std::int32_t value) { return {static_cast<float>(value)}; }
+template <class Integer>
+SHARDWISE_HD Longs to_longs(Doubles value) {
+  return static_cast<Integer>(value);
+}
 SHARDWISE_HD inline bool any_lane(Longs mask) { return mask != 0; }
 
 SHARDWISE_HD inline double multiply_add(double a, double b, double c) { return a * b + c; }

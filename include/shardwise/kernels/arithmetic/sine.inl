@@ -9,20 +9,27 @@ struct ReducedAngle {
 
 /// 64 bits of 2 / pi. `first` counts from the bit that is 64 places before the binary point.
 SHARDWISE_KERNEL std::uint64_t bits_of_two_over_pi(int first) {
-  constexpr std::uint64_t words[] = {0xa2f9836e4e441529, 0xfc2757d1f534ddc0, 0xdb6295993c439041, 0xfe5163abdebbc561,
-                                     0xb7246e3a424dd2e0, 0x06492eea09d1921c, 0xfe1deb1cb129a73e, 0xe88235f52ebb4484,
-                                     0xe99c7026b45f7e41, 0x3991d639835339f4, 0x9c845f8bbdf9283b, 0x1ff897ffde05980f,
-                                     0xef2f118b5a0a6d1f, 0x6d367ecf27cb09b7, 0x4f463f669e5fea2d, 0x7527bac7ebe5f17b,
-                                     0x3d0739f78a5292ea, 0x6bfb5fb11f8d5d08, 0x56033046fc7b6bab};
-  std::uint64_t high = 0;
-  std::uint64_t low = 0;
-  // On a GPU, indexing the table would put it on each thread's stack.
-  SHARDWISE_DEVICE_UNROLL
-  for (int i = 0; i < static_cast<int>(sizeof words / 8); ++i) {
-    high = i + 1 == first / 64 ? words[i] : high;
-    low = i == first / 64 ? words[i] : low;
-  }
-  return (high << (first % 64)) | (low >> 1 >> (63 - first % 64));
+  static constexpr std::uint64_t words[] = {0,
+                                            0xa2f9836e4e441529,
+                                            0xfc2757d1f534ddc0,
+                                            0xdb6295993c439041,
+                                            0xfe5163abdebbc561,
+                                            0xb7246e3a424dd2e0,
+                                            0x06492eea09d1921c,
+                                            0xfe1deb1cb129a73e,
+                                            0xe88235f52ebb4484,
+                                            0xe99c7026b45f7e41,
+                                            0x3991d639835339f4,
+                                            0x9c845f8bbdf9283b,
+                                            0x1ff897ffde05980f,
+                                            0xef2f118b5a0a6d1f,
+                                            0x6d367ecf27cb09b7,
+                                            0x4f463f669e5fea2d,
+                                            0x7527bac7ebe5f17b,
+                                            0x3d0739f78a5292ea,
+                                            0x6bfb5fb11f8d5d08,
+                                            0x56033046fc7b6bab};
+  return (words[first / 64] << (first % 64)) | (words[first / 64 + 1] >> 1 >> (63 - first % 64));
 }
 
 struct ReducedLane {

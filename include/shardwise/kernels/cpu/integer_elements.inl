@@ -83,8 +83,18 @@ SHARDWISE_KERNEL Floats to_floats(Longs first, Longs second) {
   return narrowed<Floats>(to_doubles(fitted_to_double(first)), to_doubles(fitted_to_double(second)));
 }
 
-/// Each lane must be in range.
-SHARDWISE_KERNEL Longs to_longs(Doubles values) { return __builtin_convertvector(values, Longs); }
+SHARDWISE_KERNEL Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+
+/// Each lane must be in the range of `Integer`.
+template <class Integer>
+SHARDWISE_KERNEL Longs to_longs(Doubles values) {
+  if constexpr (sizeof(Integer) == 8) {
+    return __builtin_convertvector(values, Longs);
+  } else {
+    const HalfInts narrow = __builtin_convertvector(values, HalfInts);
+    return load_extended<Longs>(reinterpret_cast<const std::int32_t*>(&narrow));
+  }
+}
 
 struct LaneOr {
   template <class V>

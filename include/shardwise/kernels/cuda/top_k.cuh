@@ -78,7 +78,7 @@ struct RowPart {
   [[nodiscard]] __device__ Best best_after(const Best& last, int first, int distance) const {
     const std::int64_t stride = job.input.step / static_cast<int>(sizeof(T));
     Best best;
-#pragma unroll 2
+#pragma unroll 1
     for (int start = first * slots - padding; start < length; start += distance * slots) {
       const SlotRange valid = SlotRange::of(start, length, slots);
       const auto chunk = Chunk<T>::load(data + start * job.input.step, stride, valid);

@@ -135,11 +135,13 @@ TEST_CASE("masks select, count and move under any layout") {
     const Whole noise = Whole::random(shape, seed);
     const Whole a(shape, [&](const Index& at) { return causal(at) != 0 ? noise(at) : std::nan(""); });
     const auto x = place<sw::bf16, 2, Rows, Columns>(rig, a);
-    const auto rows = sw::iota<0>(x);
+    // [mask]
+    const auto rows = sw::iota<0>(x);  // 0, 1, 2, ... with the shards that x has on dimension 0
     const auto columns = sw::iota<1>(x);
+    const auto scores = sw::eval(sw::where(sw::unsqueeze<1>(rows) >= columns, x, -sw::inf));  // a causal mask
+    // [/mask]
     static_assert(
         std::same_as<typename decltype(columns)::layout, sw::LayoutOn<decltype(rig.mesh), 1, sw::Shard<0, tp>>>);
-    const auto scores = sw::eval(sw::where(sw::unsqueeze<1>(rows) >= columns, x, -sw::inf));
     static_assert(std::same_as<decltype(scores), decltype(x)>);
     expect(rig, scores, {shape, [&](const Index& at) { return causal(at) != 0 ? a(at) : -sw::inf; }});
 
@@ -147,7 +149,7 @@ TEST_CASE("masks select, count and move under any layout") {
     n *= 3;
     auto mask = sw::zeros_like<bool>(x);
     CHECK(sw::sum(rig.mesh, mask) == 0);
-    sw::assign(mask, !((x != x) | (n > 3.5)) & (n != 3));
+    sw::assign(mask, !((x != scores) | (n > 3.5)) & (n != 3));
     const Whole kept(shape, [&](const Index& at) { return causal(at) != 0 && counts(at) < 1; });
     CHECK(sw::sum(rig.mesh, mask) == total_of(kept.values));
     expect(rig, sw::sum<0>(mask), kept.along(0, total_of));

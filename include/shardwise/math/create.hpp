@@ -1,4 +1,4 @@
-// New tensors, and seeded random values. None of this communicates.
+// New tensors, indices, and seeded random values. None of this communicates.
 #pragma once
 
 #include <cstddef>

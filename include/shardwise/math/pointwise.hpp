@@ -66,8 +66,9 @@ constexpr bool require_writable() {
 
 }  // namespace detail
 
-/// Returns a new dense tensor with the values of `x`, as elements of type `T`, and with its placements. It does not
-/// communicate. Throws `Error` if the shapes in an expression do not broadcast.
+/// Returns a new dense tensor with the values of `x`, as elements of type `T`, and with its placements. A float becomes
+/// an integer by rounding towards zero, held within the type's range; NaN gives 0. It does not communicate. Throws
+/// `Error` if the shapes in an expression do not broadcast.
 template <class T, TensorLike X>
 [[nodiscard]] auto cast(X&& x) {
   const auto expression = detail::as_expression(x);

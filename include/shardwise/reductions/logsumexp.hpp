@@ -25,9 +25,9 @@ auto logsumexp_rows(const M& mesh, const X& x) {
   using T = TotalType<typename ExpressionOf<const X&>::element_type>;
   auto local_peaks = reduce_along<Dim, op::Maximum, ComputeType<T>>(x);
   const auto peaks = without_partials(mesh, local_peaks);
-  // Subtracting an infinite peak would give NaN. Without it, such a row's sum is 0 or infinite, as it should be.
-  assign(peaks, where(mark_non_finite(peaks) > 0, 0, peaks));
-  auto local_sums = reduce_along<Dim, op::Add, double, ComputeType<T>>(exp(x - unsqueeze<Dim>(peaks)));
+  // Subtracting an infinite peak would give NaN. Such a row's result is its peak, which is added at the end.
+  const auto shifts = eval(where(mark_non_finite(peaks) > 0, 0, peaks));
+  auto local_sums = reduce_along<Dim, op::Add, double, ComputeType<T>>(exp(x - unsqueeze<Dim>(shifts)));
   return cast<T>(log(without_partials(mesh, local_sums)) + peaks);
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "../../core/element.hpp"
 #include "../../core/strides.hpp"
 
 namespace shardwise::detail {
@@ -18,6 +19,9 @@ struct Candidate {
 /// The signed integer whose order is that of the elements of type `T`.
 template <class T>
 using SortKey = std::conditional_t<sizeof(T) == 8, std::int64_t, std::int32_t>;
+
+template <class Key>
+inline constexpr Key greatest_key = static_cast<Key>(~BitsOf<Key>{} >> 1);
 
 /// The host searches a row in blocks of at most this many elements.
 inline constexpr int most_block_keys = 4096;

@@ -48,7 +48,7 @@ class RowSearch {
  private:
   using Keys = SortKeys<T>;
   static constexpr int lanes = sizeof(Keys) / sizeof(Key);
-  static constexpr Key least = sizeof(Key) == 8 ? INT64_MIN : INT32_MIN;
+  static constexpr Key least = ~greatest_key<Key>;
 
   SHARDWISE_KERNEL static Keys lane_numbers() {
     Keys numbers{};

@@ -25,7 +25,7 @@ struct TopKArguments {
 /// An element's place in the order of the results. The default comes after every element.
 template <class Key>
 struct Ranking {
-  Key key = sizeof(Key) == 8 ? INT64_MIN : INT32_MIN;
+  Key key = ~greatest_key<Key>;
   int position = INT32_MAX;
 
   [[nodiscard]] __device__ bool exists() const { return position != INT32_MAX; }
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(block_threads, 4) top_k_kernel(const __grid_co
   std::byte* values = job.values.data != nullptr ? job.values.row(row) : nullptr;
   std::byte* indices = job.indices.row(row);
 
-  Best own = part.best_after({sizeof(T) == 8 ? INT64_MAX : INT32_MAX, -1}, member, group);
+  Best own = part.best_after({greatest_key<SortKey<T>>, -1}, member, group);
 #pragma unroll 1
   for (std::int64_t round = 0; round < job.k; ++round) {
     const Best best = best_in_group(own, group);

@@ -149,7 +149,7 @@ TEST_CASE("masks select, count and move under any layout") {
     n *= 3;
     auto mask = sw::zeros_like<bool>(x);
     CHECK(sw::sum(rig.mesh, mask) == 0);
-    sw::assign(mask, !((x != scores) | (n > 3.5)) & (n != 3));
+    sw::assign(mask, (n != 3) & !((x != scores) | (n > 3.5)));
     const Whole kept(shape, [&](const Index& at) { return causal(at) != 0 && counts(at) < 1; });
     CHECK(sw::sum(rig.mesh, mask) == total_of(kept.values));
     expect(rig, sw::sum<0>(mask), kept.along(0, total_of));

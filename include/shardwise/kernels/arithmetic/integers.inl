@@ -23,7 +23,8 @@ SHARDWISE_KERNEL Longs compute(op::Truncate<Integer> /*op*/, Doubles x) {
   const auto fits = size < bit_cast<std::int64_t>(sizeof(Integer) == 4 ? 0x1p31 : 0x1p63);
   const Longs limit = as<Longs>(x) < 0 ? Longs{} + (-most - 1) : Longs{} + most;
   const Longs beyond = size > FloatTraits<Doubles>::infinity ? Longs{} : limit;
-  return fits ? to_longs<Integer>(opaque(fits ? x : Doubles{})) : beyond;
+  const Longs whole = to_longs<Integer>(opaque(fits ? x : Doubles{}));
+  return fits ? whole : beyond;
 }
 
 /// Whether neither is NaN. Under fast-math, a comparison with NaN may give either answer.

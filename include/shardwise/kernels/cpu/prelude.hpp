@@ -14,7 +14,9 @@
 #include "../arguments/formula.hpp"
 #include "../arguments/message.hpp"
 #include "../arguments/rows.hpp"
+#include "../arguments/top_k.hpp"
 #include "../arguments/update.hpp"
+#include "../arguments/value_kind.hpp"
 #include "../measure/measurement.hpp"
 #include "block_kernels.hpp"
 

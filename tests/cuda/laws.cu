@@ -5,6 +5,7 @@
 #include "../math/integer_laws.hpp"
 #include "../math/layer_laws.hpp"
 #include "../math/local_laws.hpp"
+#include "../math/model_laws.hpp"
 #include "../math/moving_laws.hpp"
 #include "../train/step_laws.hpp"
 

@@ -99,6 +99,7 @@ template <int Dim, AnyTensor X>
     using L = detail::LayoutFrom<typename X::layout::axes, detail::OneDimension<typename X::layout, Dim>>;
     detail::ResultShape result_shape;
     result_shape.include(data_of(x), detail::Swapping<0, Dim>::map());
+    detail::require_in_order(data_of(x), Dim);
     const detail::ExecContext context = result_shape.context();
     auto result =
         detail::allocate<Tensor<std::int64_t, 1, Device, L>>(result_shape.frame<L>(1, DType::i64), context.stream);
@@ -136,6 +137,7 @@ void fill_random(X&& target, std::uint64_t seed, const Random& random) {
     const ViewData& data = data_of(target);
     if (is_elsewhere(data)) return;
     require_sound(data);
+    for (int dim = 0; dim < Bare::dims; ++dim) require_in_order(data, dim);
     data.note_write();
     Space<2> space{.dims = Bare::dims,
                    .operand = {align(data, shifted(0), data), {.size = sizeof(std::uint64_t), .key = hash_of(seed)}}};

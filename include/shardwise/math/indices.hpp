@@ -20,8 +20,7 @@ concept TokenRange = std::ranges::sized_range<R> && std::integral<std::ranges::r
 
 /// A view or a tensor of integers, on either device.
 template <class X>
-concept IndexTensor = AnyTensor<X> && std::integral<typename X::element_type> &&
-                      !std::same_as<std::remove_const_t<typename X::element_type>, bool>;
+concept IndexTensor = AnyTensor<X> && IntegerElement<typename X::element_type>;
 
 /// A range of this rank's indices, or a tensor of indices, which has placements.
 template <class R>

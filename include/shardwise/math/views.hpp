@@ -37,7 +37,14 @@ constexpr bool require_whole() {
 
 template <class L, class Map>
 struct Remapped {
-  static constexpr LayoutSpec spec = Map::applied_to(LayoutSpec::of<L>(true));
+  static constexpr LayoutSpec spec = [] {
+    LayoutSpec result = LayoutSpec::of<L>(true).remapped(Map::map());
+    if constexpr (requires { Map::inner_axes; }) {
+      for (PlacementInfo& item : result.items)
+        item.dim += item.kind == PlacementKind::shard ? static_cast<int>((Map::inner_axes >> item.axis) & 1) : 0;
+    }
+    return result;
+  }();
 };
 
 /// A view's shape, strides, start and given extents, to be edited.
@@ -157,22 +164,22 @@ auto make_view(X&& x, Edit edit) {
 
 template <int A, int B>
 struct Swapping {
-  static constexpr LayoutSpec applied_to(const LayoutSpec& spec) {
+  static constexpr DimMap map() {
     DimMap map = shifted(0);
     std::swap(map[A], map[B]);
-    return spec.remapped(map);
+    return map;
   }
 };
 
-/// Dimensions from `First` on move by `Shift`, and so do the shards along `AlsoAxes`.
-template <int First, int Shift, AxisMask AlsoAxes = 0>
+/// Dimensions from `First` on move by `Shift`. The shards along `InnerAxes` go to the next dimension.
+template <int First, int Shift, AxisMask InnerAxes = 0>
 struct Shifting {
-  static constexpr LayoutSpec applied_to(LayoutSpec spec) {
-    for (PlacementInfo& item : spec.items) {
-      if (item.kind == PlacementKind::shard && (item.dim >= First || ((AlsoAxes >> item.axis) & 1) != 0))
-        item.dim += Shift;
-    }
-    return spec;
+  static constexpr AxisMask inner_axes = InnerAxes;
+
+  static constexpr DimMap map() {
+    DimMap map = shifted(0);
+    for (int dim = First; dim < max_dims; ++dim) map[dim] += Shift;
+    return map;
   }
 };
 

@@ -161,13 +161,6 @@ auto pick_targets(const X& logits, const std::int64_t* targets, const RealOf<X>*
   return picked;
 }
 
-struct KeptOrZero {
-  template <class Real>
-  SHARDWISE_HD Real operator()(Real value, Real weight) const {
-    return static_cast<BitsOf<Real>>(bit_cast<BitsOf<Real>>(weight) << 1) != 0 ? value : 0;
-  }
-};
-
 /// Each row's largest logit, and its sum of exp(logit - largest).
 template <class Rows>
 struct RowTotals {
@@ -189,7 +182,7 @@ auto write_row_losses(const M& mesh, const X& logits, const std::int64_t* target
     const auto means = reduce_along<1, op::Add, Real, Real>(logits - unsqueeze<1>(peaks), 0);
     assign(picked, picked * (1 - smoothing) + means * smoothing);
   }
-  assign(loss, map(KeptOrZero{}, (log(sums) - all_reduced(mesh, picked)) * weights, weights));
+  assign(loss, where(weights != 0, (log(sums) - all_reduced(mesh, picked)) * weights, 0));
   return RowTotals<RowValues<X>>{eval(peaks), eval(sums)};
 }
 
@@ -205,9 +198,9 @@ struct MarkTargets {
   SHARDWISE_HD void operator()(std::int64_t row) const {
     using V = scalar::VectorOf<Real>;
     T* element = gradient.of(row);
-    if (element == nullptr) return;
+    if (element == nullptr || scalar::abs_bits(V{factors[row]}) == 0) return;
     const V value = (scalar::compute(op::Exp{}, V{picked[row]}) / V{sums[row]} - V{share}) * V{factors[row]};
-    scalar::store_as(element, V{KeptOrZero{}(bit_cast<Real>(value), factors[row])});
+    scalar::store_as(element, value);
   }
 };
 
@@ -223,7 +216,7 @@ void write_logit_gradients(Gradient& gradient, const X& logits, const std::int64
   const auto inverses = eval(1 / sum);
   const auto factor = unsqueeze<1>(factors);
   assign(gradient,
-         map(KeptOrZero{}, (exp(logits - unsqueeze<1>(peak)) * unsqueeze<1>(inverses) - spread) * factor, factor));
+         where(factor != 0, (exp(logits - unsqueeze<1>(peak)) * unsqueeze<1>(inverses) - spread) * factor, 0));
   const MarkTargets<NumberOf<Gradient>, Real> mark{{data_of(gradient), targets},
                                                    picked.data(),
                                                    sum.data(),

@@ -124,12 +124,14 @@ void search_shards(const M& mesh, const X& x, const TopKJob& job) {
 
 inline void require_k(const ViewData& view, int dim, std::int64_t k) {
   require_sound(view);
+  require_in_order(view, dim);
   if (k < 0 || k > view.shape[dim])
     fail({"top_k: k must be from 0 to the extent of dimension ", dim, " of ", label_of(view), ", but is ", k});
 }
 
 inline void require_some(const ViewData& view, int dim) {
   require_sound(view);
+  require_in_order(view, dim);
   if (view.shape[dim] == 0) fail({"argmax: dimension ", dim, " of ", label_of(view), " has no elements"});
 }
 

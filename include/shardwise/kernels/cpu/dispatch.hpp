@@ -81,8 +81,10 @@ inline std::string_view instruction_set() { return detail::isa_names[static_cast
 
 /// The active instruction set's version of a name from the kernel source.
 #if defined(SHARDWISE_ONLY_ISA)
-#define SHARDWISE_DISPATCH(...) \
-  (static_cast<void>(::shardwise::detail::active_isa()), ::shardwise::detail::SHARDWISE_ONLY_ISA::__VA_ARGS__)
+#define SHARDWISE_DISPATCH(...)                                                      \
+  (::shardwise::detail::active_isa() == ::shardwise::detail::Isa::SHARDWISE_ONLY_ISA \
+       ? ::shardwise::detail::SHARDWISE_ONLY_ISA::__VA_ARGS__                        \
+       : ::shardwise::detail::SHARDWISE_ONLY_ISA::__VA_ARGS__)
 #elif defined(__x86_64__)
 #define SHARDWISE_DISPATCH(...)                                                                                     \
   (::shardwise::detail::active_isa() == ::shardwise::detail::Isa::avx512 ? ::shardwise::detail::avx512::__VA_ARGS__ \

@@ -204,5 +204,13 @@ void misuse(Flat& mesh, [[maybe_unused]] GpuOnly& gpu_only, [[maybe_unused]] OnG
   [](sw::ViewOn<Flat, std::int64_t, 1, sw::Cpu> counts) { counts /= 2; };
 #elif CASE == 106  // needs the whole of a dimension that is sharded
   std::ignore = sw::argmax<0>(rows);
+#elif CASE == 107  // index_add's target needs the source's placements
+  sw::index_add<0>(whole, sw::iota<0>(rows), rows);
+#elif CASE == 108  // needs the whole of a dimension that is sharded
+  std::ignore = sw::rms_norm(columns, values);
+#elif CASE == 109  // the experts' axis must shard the tokens
+  std::ignore = sw::route_to_experts<dp>(mesh, sw::zeros_like<std::int32_t>(whole), 2);
+#elif CASE == 110  // these placements conflict
+  std::ignore = sw::cross_entropy(mesh, whole, sw::iota<0>(rows));
 #endif
 }

@@ -1,33 +1,14 @@
-// What the layers share: agreeing on their operands, and reducing a few numbers for each row between ranks.
+// What the layers share: the checks on their operands, and tensors with one number for each row.
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 #include <type_traits>
 
-#include "../collectives/move_rules.hpp"
-#include "../core/function_ref.hpp"
+#include "../math/create.hpp"
+#include "../reductions/across_shards.hpp"
 #include "../reductions/along.hpp"
 
 namespace shardwise::detail {
-
-/// Collective. Returns if all ranks pass the same `values` and sound `operands`, and otherwise throws on all of them.
-/// `prepare` runs before the ranks compare, so that what it throws reaches them all too. Operands after the first may
-/// be plain buffers, and null ones are left out.
-inline void agree_on_operands(CollectiveCall& call, std::initializer_list<NamedValue> values,
-                              std::initializer_list<const ViewData*> operands, FunctionRef<void()> prepare = {}) {
-  call.allows_outer_splits = true;
-  call.agree(values, [&] {
-    int argument = 0;
-    for (const ViewData* operand : operands) {
-      if (operand == nullptr) continue;
-      argument > 0 && operand->grid.axes == 0 ? require_sound(*operand) : require_present(*operand, call.grid);
-      call.add(*operand, argument++);
-    }
-    call.check();
-    if (prepare && call.sound()) prepare();
-  });
-}
 
 /// Call it before reading from a GPU. The tensor's stream may wait for NCCL, and only this wait has a time-out.
 template <class X>
@@ -35,20 +16,6 @@ void await_mesh_before_reading(CollectiveCall& call) {
   if constexpr (AnyTensor<X>) {
     if (std::is_same_v<typename X::device, Cuda> && call.state.cuda) call.state.cuda->wait();
   }
-}
-
-/// All-reduces a tensor in place if it is `Partial`, and returns a view of it that is not. The ranks must have agreed
-/// on the call already. `mesh` is a null pointer in a call that does not communicate.
-template <class M, class T>
-auto all_reduced(const M& mesh, T& tensor) {
-  using Result = ViewUnder<T, ReducedLayout<T>>;
-  auto view = Factory::make<Result>(local_view_under(data_of(tensor), ReducedLayout<T>::placements));
-  if constexpr (AnyMesh<M> && !Reduced<T&>) {
-    require_on_mesh<M, T>();
-    Move move{&data_of(tensor), &data_of(view)};
-    run_moves(move_context<T, typename Result::layout>(mesh), {&move, 1});
-  }
-  return view;
 }
 
 /// Throws unless the ranks hold the same parts of two tensors of one shape.
@@ -77,19 +44,8 @@ constexpr bool require_matrices() {
 }
 
 /// The placements of a matrix's rows alone.
-template <class L>
-struct RowPlacements {
-  static constexpr LayoutSpec spec = [] {
-    LayoutSpec rows;
-    for (const PlacementInfo& item : LayoutSpec::of<L>()) {
-      if (item.kind == PlacementKind::ragged || (item.kind == PlacementKind::shard && item.dim == 0)) rows.add(item);
-    }
-    return rows;
-  }();
-};
-
 template <class X>
-using RowLayout = LayoutFrom<typename X::layout::axes, RowPlacements<typename X::layout>>;
+using RowLayout = LayoutFrom<typename X::layout::axes, OneDimension<typename X::layout, 0>>;
 
 /// One number for each row of a matrix.
 template <class X>

@@ -159,8 +159,10 @@ class RoutingPlanner {
 [[gnu::noinline]] inline void require_rows_of(const RoutingPlan& plan, const ViewData& tensor, bool routed) {
   require_present(tensor, plan.grid);
   const Division rows = tensor.division_of(0);
-  if (routed && rows.routing != 0 && rows.routing != plan.id)
-    fail({label_of(tensor), " was sent to its experts by another routing"});
+  if (routed && rows.routing == 0)
+    fail({label_of(tensor), " did not come from dispatch_rows; make a buffer for routed rows with sw::empty_like"});
+  if (routed && rows.routing != plan.id) fail({label_of(tensor), " was sent to its experts by another routing"});
+  if (!routed && rows.routing == plan.id) fail({label_of(tensor), " has already been dispatched by this routing"});
   if (!rows.has_blocks_of(routed ? plan.rows : plan.tokens)) {
     fail({label_of(tensor), " should have a row for each ",
           routed ? "row that this routing dispatches" : "token of this routing", ", on the same ranks"});

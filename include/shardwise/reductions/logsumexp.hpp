@@ -10,25 +10,16 @@
 namespace shardwise {
 namespace detail {
 
-/// Returns a view of the tensor with no `Partial`, after reducing it in place if it has one.
-template <class M, class T>
-auto without_partials(const M& mesh, T& tensor) {
-  using Result = ViewUnder<T, ReducedLayout<T>>;
-  auto view = Factory::make<Result>(local_view_under(data_of(tensor), Result::layout::placements));
-  if constexpr (!Reduced<T&>) move_agreed(mesh, view, tensor);
-  return view;
-}
-
 /// `mesh` is a null pointer if the dimension is whole.
 template <int Dim, class M, class X>
 auto logsumexp_rows(const M& mesh, const X& x) {
   using T = TotalType<typename ExpressionOf<const X&>::element_type>;
   auto local_peaks = reduce_along<Dim, op::Maximum, ComputeType<T>>(x);
-  const auto peaks = without_partials(mesh, local_peaks);
+  const auto peaks = all_reduced(mesh, local_peaks);
   // Subtracting an infinite peak would give NaN. Such a row's result is its peak, which is added at the end.
   const auto shifts = eval(where(mark_non_finite(peaks) > 0, 0, peaks));
   auto local_sums = reduce_along<Dim, op::Add, double, ComputeType<T>>(exp(x - unsqueeze<Dim>(shifts)));
-  return cast<T>(log(without_partials(mesh, local_sums)) + peaks);
+  return cast<T>(log(all_reduced(mesh, local_sums)) + peaks);
 }
 
 }  // namespace detail
@@ -48,7 +39,7 @@ template <int Dim, AnyMesh M, AnyTensor X>
 [[nodiscard]] auto logsumexp(const M& mesh, const X& x) {
   if constexpr (detail::require_rows<Dim, X>() && detail::require_on_mesh<M, X>()) {
     return detail::collectively(mesh, "logsumexp", [&](detail::CollectiveCall& call) {
-      detail::agree_on_operand(call, {{"dimension", Dim}}, data_of(x));
+      detail::agree_on_operands(call, {{"dimension", Dim}}, {&data_of(x)});
       return detail::logsumexp_rows<Dim>(mesh, x);
     });
   }

@@ -180,8 +180,8 @@ template <int Dim, AnyMesh M, AnyTensor X>
 [[nodiscard]] auto top_k(const M& mesh, const X& x, std::int64_t k) {
   if constexpr (detail::require_rows<Dim, X>() && detail::require_on_mesh<M, X>()) {
     return detail::collectively(mesh, "top_k", [&](detail::CollectiveCall& call) {
-      detail::agree_on_operand(call, {{"dimension", Dim}, {"k", k}}, data_of(x),
-                               [&] { detail::require_k(data_of(x), Dim, k); });
+      detail::agree_on_operands(call, {{"dimension", Dim}, {"k", k}}, {&data_of(x)},
+                                [&] { detail::require_k(data_of(x), Dim, k); });
       return detail::top_k_rows<Dim>(mesh, x, k);
     });
   }
@@ -204,7 +204,8 @@ template <int Dim, AnyMesh M, AnyTensor X>
 [[nodiscard]] auto argmax(const M& mesh, const X& x) {
   if constexpr (detail::require_rows<Dim, X>() && detail::require_on_mesh<M, X>()) {
     return detail::collectively(mesh, "argmax", [&](detail::CollectiveCall& call) {
-      detail::agree_on_operand(call, {{"dimension", Dim}}, data_of(x), [&] { detail::require_some(data_of(x), Dim); });
+      detail::agree_on_operands(call, {{"dimension", Dim}}, {&data_of(x)},
+                                [&] { detail::require_some(data_of(x), Dim); });
       return detail::argmax_rows<Dim>(mesh, x);
     });
   }

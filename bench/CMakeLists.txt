@@ -21,7 +21,7 @@ if(SHARDWISE_HAS_NVCC AND BUILD_TESTING)
 endif()
 
 if(TARGET shardwise::mpi AND TARGET shardwise::gloo AND TARGET shardwise::cblas AND TARGET shardwise::checkpoint)
-  add_benchmark(bench adaptive.cpp checkpoint.cpp limits.cpp lists.cpp math.cpp norm.cpp optimizers.cpp parallel.cpp
+  add_benchmark(bench adaptive.cpp checkpoint.cpp layers.cpp limits.cpp lists.cpp math.cpp norm.cpp optimizers.cpp parallel.cpp
                 scale.cpp sharded.cpp train.cpp)
   shardwise_link_host_backends(bench PRIVATE)
   target_link_libraries(bench PRIVATE shardwise::cblas shardwise::checkpoint)

@@ -1,5 +1,4 @@
 // Saving and loading a model with its AdamW state, beside a bare write, a bare read and a bare copy.
-#include <malloc.h>
 
 #include <chrono>
 #include <cstring>
@@ -85,23 +84,6 @@ double seconds_of(const std::function<void()>& call) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-/// How far the process's resident memory rises during a call.
-double extra_bytes(const std::function<void()>& call) {
-  const auto peak = [] {
-    std::ifstream status("/proc/self/status");
-    std::string word;
-    while (status >> word && word != "VmHWM:") continue;
-    double kilobytes = 0;
-    status >> kilobytes;
-    return 1024 * kilobytes;
-  };
-  malloc_trim(0);
-  std::ofstream("/proc/self/clear_refs") << 5;  // this sets the peak to what is resident now
-  const double before = peak();
-  call();
-  return peak() - before;
-}
-
 std::vector<Timing> save_timings(const std::string& row, const std::vector<std::int64_t>& sizes) {
   const auto model = std::make_shared<Model<0>>(sizes);
   const auto save = timed(model, [](Model<0>& m) { sw::save(world(), m.state, folder / "ours"); });
@@ -155,7 +137,7 @@ std::vector<Timing> growth_timings(const std::string& row, const std::vector<std
   const auto load = [model] { sw::load(world(), model->state, folder / "ours"); };
   const auto with_memory = [](const std::function<void()>& call, const std::shared_ptr<double>& bytes) {
     double seconds = 0;
-    *bytes = extra_bytes([&] { seconds = seconds_of(call); });
+    *bytes = peak_bytes_during([&] { seconds = seconds_of(call); });
     return seconds;
   };
   const auto bytes = std::make_shared<double>();

@@ -1,6 +1,8 @@
 // The benchmark program's entry point and its clock.
 #include "harness.hpp"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <chrono>
 #include <fstream>
@@ -139,6 +141,22 @@ std::vector<std::int64_t> model_sizes(const std::string& model) {
   if (sizes.empty())
     sw::detail::fail({"no model named ", model, "; run this from the project's root, through bench/run.sh"});
   return sizes;
+}
+
+double peak_bytes_during(const std::function<void()>& call) {
+  const auto peak = [] {
+    std::ifstream status("/proc/self/status");
+    std::string word;
+    while (status >> word && word != "VmHWM:") continue;
+    double kilobytes = 0;
+    status >> kilobytes;
+    return 1024 * kilobytes;
+  };
+  malloc_trim(0);
+  std::ofstream("/proc/self/clear_refs") << 5;  // this sets the peak to what is resident now
+  const double before = peak();
+  call();
+  return peak() - before;
 }
 
 int main(int argc, char** argv) {

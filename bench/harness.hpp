@@ -61,6 +61,9 @@ std::function<void()> timed(std::shared_ptr<Inputs> inputs, Call call) {
   };
 }
 
+/// The most memory that this process adds to what it holds now, while `call` runs.
+double peak_bytes_during(const std::function<void()>& call);
+
 /// The element counts of a model in bench/models.txt.
 std::vector<std::int64_t> model_sizes(const std::string& model);
 

@@ -19,6 +19,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from checkpoint_peers import timed_call
+from layer_peers import layer_calls
 from parallel_peers import step_of
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -284,6 +285,8 @@ def muon_calls(model: str) -> dict[str, list[Call]]:
 def calls_for(inputs: tuple[str, ...]) -> dict[str, list[Call]]:
     if inputs[0] in ("parallel", "update"):
         return parallel_calls(*inputs[1:])
+    if inputs[0] == "layers":
+        return layer_calls(int(inputs[1]), int(inputs[2]), mesh() if dist.is_initialized() else None)
     if inputs[0] == "muon":
         return muon_calls(inputs[1])
     if inputs[0] in ("save", "load"):
@@ -303,6 +306,8 @@ def parse(row: str) -> tuple[tuple[str, ...], str] | None:
         return (table, model, dtypes, variant, way.split(" over ")[0] if " over " in way else ""), call
     if match := re.fullmatch(r"(?:math|redistribute)/(.*) (\d+) over \w+", row):
         return (match[2],), match[1]
+    if match := re.fullmatch(r"layers/(.*) (\d+) x (\d+) over \w+", row):
+        return ("layers", match[2], match[3]), match[1]
     if match := re.fullmatch(r"(parallel|update)/(\S+) (\S+) over \w+(?: beside (\w+))?", row):
         return match.groups(default=""), SELF_TIMED
     if match := re.fullmatch(r"(save|load)/(\S+) on \d ranks?(, rows to columns)?(?: beside (\w+))?", row):

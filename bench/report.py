@@ -32,6 +32,7 @@ TITLES = {
     "redistribute": "Redistribution, 2 ranks",
     "lists": "Lists of tensors, 2 ranks",
     "math": "Tensor math, 2 ranks",
+    "layers": "Indexing, layers and experts",
     "exact": "The exact pass",
     "adaptive": "Adaptive clips",
     "statistics": "The norm with statistics",

@@ -1,0 +1,116 @@
+"""PyTorch's calls for the rows of bench/layers.cpp: plain tensors on one rank, and DTensors on several."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.nn import functional
+
+Call = Callable[[], object]
+EXPERTS = 8
+CHOSEN = 2
+
+
+def through_experts(rows: torch.Tensor, choices: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+    """Sends each row to its experts' ranks, groups the rows by expert, and sums them back."""
+    order = choices.flatten().argsort(stable=True)
+    counts = choices.flatten().bincount(minlength=EXPERTS)
+    tokens = order // CHOSEN
+    routed = rows.index_select(0, tokens)
+    if dist.is_initialized():
+        ranks = dist.get_world_size()
+        arriving = torch.empty_like(counts)
+        dist.all_to_all_single(arriving, counts)
+        sent, received = (each.view(ranks, -1).sum(1).tolist() for each in (counts, arriving))
+        inbox = routed.new_empty(sum(received), routed.shape[1])
+        dist.all_to_all_single(inbox, routed, received, sent)
+        by_expert = (torch.arange(EXPERTS) % (EXPERTS // ranks)).repeat_interleave(arriving).argsort(stable=True)
+        inbox.index_copy_(0, by_expert, inbox.index_select(0, by_expert))
+        dist.all_to_all_single(routed, inbox, sent, received)
+    return torch.zeros_like(rows).index_add_(0, tokens, routed.mul_(gates.flatten()[order, None]))
+
+
+def calls_along_rows(n: int, width: int, mesh: DeviceMesh | None) -> dict[str, Call]:
+    ranks = mesh.size() if mesh else 1
+
+    def placed(local: torch.Tensor, placement: Shard | Replicate) -> torch.Tensor:
+        return DTensor.from_local(local, mesh, [placement]) if mesh else local
+
+    def whole(result: torch.Tensor) -> torch.Tensor:
+        return result.full_tensor() if isinstance(result, DTensor) else result
+
+    x, d_out = (placed(torch.randn(n, width // ranks), Shard(1)) for _ in range(2))
+    gain, bias = (placed(torch.randn(width), Replicate()) for _ in range(2))
+    leaves = [each.detach().requires_grad_() for each in (x, gain, bias)]
+    rms = functional.rms_norm(leaves[0], [width], leaves[1], 1e-5)
+    layer = functional.layer_norm(leaves[0], [width], leaves[1], leaves[2])
+    targets = placed(torch.ones(n, dtype=torch.int64), Replicate())
+    rows, gates = torch.randn(n // ranks, width), torch.randn(n // ranks, CHOSEN)
+    choices = torch.randint(EXPERTS, gates.shape)
+    return {
+        "argmax": lambda: whole(x.argmax(1)),
+        "top_k": lambda: x.topk(8),
+        "logsumexp": lambda: whole(x.logsumexp(1)),
+        "rms_norm": lambda: functional.rms_norm(x, [width], gain, 1e-5),
+        "rms_norm_backward": lambda: torch.autograd.grad(rms, leaves[:2], d_out, retain_graph=True),
+        "layer_norm": lambda: functional.layer_norm(x, [width], gain, bias),
+        "layer_norm_backward": lambda: torch.autograd.grad(layer, leaves, d_out, retain_graph=True),
+        "smoothed loss and gradient": lambda: torch.autograd.grad(
+            functional.cross_entropy(leaves[0], targets, label_smoothing=0.1), leaves[0]
+        ),
+        "route, dispatch and combine": lambda: through_experts(rows, choices, gates),
+    }
+
+
+def local_calls(n: int, width: int) -> dict[str, Call]:
+    a, out = torch.randn(n, width), torch.zeros(n, width)
+    b, mask, indices = a.abs() + 1, a > 0, torch.randint(n, (n,))
+    narrow, narrow_weight = a.bfloat16(), torch.randn(width, width).bfloat16()
+    targets = torch.ones(n, dtype=torch.int64)
+
+    @cache
+    def groups() -> list[tuple[torch.Tensor, torch.Tensor]]:
+        return [(rows, torch.randn(width, width)) for rows in torch.randn(n * CHOSEN, width).chunk(EXPERTS)]
+
+    def grouped_product() -> torch.Tensor:
+        result = torch.empty(n * CHOSEN, width)
+        for (rows, weight), part in zip(groups(), result.chunk(EXPERTS), strict=True):
+            torch.mm(rows, weight, out=part)
+        return result
+
+    @cache
+    def output_layer() -> tuple[torch.Tensor, torch.Tensor]:
+        weight = torch.randn(24000 if n >= 1000 else 1000, width) * 0.02
+        return a.clone().requires_grad_(), weight.requires_grad_()
+
+    def loss() -> None:
+        x, weight = output_layer()
+        x.grad = None
+        functional.cross_entropy(functional.linear(x, weight), targets).backward()
+
+    return {
+        "compare": lambda: a < b,
+        "where": lambda: torch.where(mask, a, b),
+        "causal mask": lambda: torch.where(torch.arange(n)[:, None] >= torch.arange(width), a, -math.inf),
+        "sin": a.sin,
+        "cos": a.cos,
+        "rsqrt": b.rsqrt,
+        "pow": lambda: b.pow(a),
+        "erf": a.erf,
+        "cat": lambda: torch.cat([a, b], 1),
+        "index_select": lambda: a.index_select(0, indices),
+        "index_add": lambda: out.index_add_(0, indices, a),
+        "grouped product": grouped_product,
+        # PyTorch's CPU has no product of bf16 into f32, so it converts first.
+        "bf16 product onto f32": lambda: out.addmm_(narrow.float(), narrow_weight.float()),
+        "fused loss": loss,
+    }
+
+
+def layer_calls(n: int, width: int, mesh: DeviceMesh | None) -> dict[str, list[Call]]:
+    calls = calls_along_rows(n, width, mesh) | ({} if mesh else local_calls(n, width))
+    return {name: [call] for name, call in calls.items()}

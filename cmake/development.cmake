@@ -14,7 +14,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror>")
 
 set(SHARDWISE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 if(SHARDWISE_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=${SHARDWISE_SANITIZE} -fno-sanitize-recover=all)
+  # Optimising instrumented code takes far longer than it saves when the tests run.
+  add_compile_options(-O0 -g1 -fsanitize=${SHARDWISE_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${SHARDWISE_SANITIZE})
 endif()
 
@@ -22,7 +23,7 @@ option(SHARDWISE_CUDA "Build the CUDA programs, where nvcc is found" OFF)
 add_custom_target(cuda_programs)
 if(SHARDWISE_CUDA AND TARGET shardwise::nccl AND NOT SHARDWISE_SANITIZE)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    set(CMAKE_CUDA_ARCHITECTURES 90)
   endif()
   find_package(CUDAToolkit REQUIRED)
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})

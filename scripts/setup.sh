@@ -7,6 +7,12 @@ as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
 
 # Installs the Debian or Ubuntu packages that are missing. One that this release lacks is left out, with a note.
 install_packages() {
+  # Two commands may run side by side, and apt-get refuses that.
+  mkdir -p "$cache"
+  { flock 9 && install_missing_packages "$@"; } 9>"$cache/install.lock"
+}
+
+install_missing_packages() {
   local missing=() available=() package
   if ! command -v apt-get >/dev/null; then
     echo "This is not Debian or Ubuntu, so install the equivalents of these yourself: $*"

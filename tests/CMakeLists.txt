@@ -134,13 +134,18 @@ if(TARGET shardwise::nccl)
   list(APPEND header_flags -DWITH_CUDA)
 endif()
 foreach(compiler g++ clang++-22)
-  foreach(mode misuse public every)
+  # g++ also finds a missing standard include, so one compiler is enough for the inner headers.
+  set(modes misuse public)
+  if(compiler STREQUAL "g++")
+    list(APPEND modes every)
+  endif()
+  foreach(mode ${modes})
     add_test(NAME compile.${mode}.${compiler} COMMAND_EXPAND_LISTS
              COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/compile/check.py ${mode} ${compiler} "${header_flags}")
     set_tests_properties(compile.${mode}.${compiler} PROPERTIES SKIP_RETURN_CODE 77)
   endforeach()
-  set_tests_properties(compile.every.${compiler} PROPERTIES LABELS slow)
 endforeach()
+set_tests_properties(compile.every.g++ PROPERTIES LABELS slow)
 
 add_check(layers COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/compile/layers.py)
 add_check(element_table COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/compile/element_table.py

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Everything that needs a GPU: the tests on 1 to 4 ranks, the benchmark beside PyTorch, and compute-sanitizer.
-#   tests/gpu.sh build     builds the programs into build/gpu-programs; it needs nvcc but no GPU
+#   tests/gpu.sh build     builds the programs into build/gpu-programs; it needs nvcc but no GPU. They run on sm_90
+#                          and later; for an earlier GPU, set CUDAARCHS, for example to 80.
 #   tests/gpu.sh           runs every stage, building first if the programs are missing or stale. Copy the tree with
 #                          that folder to run on a host that has only CUDA and PyTorch.
 #   tests/gpu.sh STAGE...  runs some of: 1-rank 2-ranks example benchmark 3-ranks 4-ranks memcheck racecheck
@@ -28,7 +29,7 @@ if [ "$*" = build ]; then
   hash=$(hash_of_sources)
   install_test_packages
   install_packages libbenchmark-dev
-  cmake --preset gpu >/dev/null
+  cmake --preset gpu "-DCMAKE_CUDA_ARCHITECTURES=${CUDAARCHS:-90}" >/dev/null
   cmake --build build/gpu --parallel "$(nproc)" --target cuda_tests bench_gpu offload
   rm -rf "$programs" && mkdir -p "$programs"
   cp build/gpu/{tests/cuda/cuda_tests,bench/bench_gpu,examples/offload} "$programs"

@@ -7,7 +7,7 @@ sets=("" avx2 baseline)
 run=()
 case $1 in
   clang) compile=(clang++-22 -O3 -ffast-math "${strict[@]}" -Wno-cpp) ;; # doctest sets off a #warning
-  nvcc) compile=(nvcc -x cu -O2 -arch=sm_90) ;;
+  nvcc) compile=(nvcc -x cu -O1 -arch=sm_90) ;;
   neon)
     compile=(aarch64-linux-gnu-g++ -O2 -idirafter /usr/include "${strict[@]}")
     run=(qemu-aarch64 -L /usr/aarch64-linux-gnu)

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Installs what the tests need, builds them and runs them: tests/run.sh [SUITE]
 #   (none)  the main suite
-#   cuda    the CUDA programs, built with nvcc for sm_80 and sm_90; the tests run their PTX on an emulator
-#   cuda12  the same under CUDA 12.8; it needs micromamba, and installs that toolkit from conda-forge
+#   cuda    the CUDA programs, built with nvcc; the tests run their PTX on an emulator
+#   cuda80  the same, with every test built for sm_80 too, and also without fast-math
+#   cuda12  that under CUDA 12.8; it needs micromamba, and installs that toolkit from conda-forge
 #   slow    each inner header alone, and the host kernels under clang's fast-math and through nvcc
 #   asan    AddressSanitizer and UndefinedBehaviorSanitizer
 #   tsan    ThreadSanitizer
@@ -23,18 +24,18 @@ build=
 case $suite in
   default) ;;
   slow) select=(--label-regex slow) targets=(test_support) ;;
-  cuda | cuda12)
+  cuda | cuda80 | cuda12)
     install_packages libbenchmark-dev
     preset=gpu
     select=(--label-regex nvcc)
     targets=(cuda_programs)
+    [ "$suite" = cuda ] || configure=(-DSHARDWISE_EVERY_CUDA_BUILD=ON "-DCMAKE_CUDA_ARCHITECTURES=80-real;90") build=build/$suite
     if [ "$suite" = cuda12 ]; then
       toolkit=$cache/cuda-12.8
       [ -x "$toolkit/bin/nvcc" ] || micromamba create -y -q -p "$toolkit" -c conda-forge cuda-version=12.8 \
         cuda-nvcc-impl cuda-cudart-dev cuda-nvtx-dev libcublas-dev nccl
       # Its NCCL needs the newer C++ runtime beside it, which is found only when a program starts.
-      configure=(-DCUDAToolkit_ROOT="$toolkit" -DNCCL_ROOT="$toolkit" -DCMAKE_EXE_LINKER_FLAGS="-Wl,--allow-shlib-undefined")
-      build=build/cuda12
+      configure+=(-DCUDAToolkit_ROOT="$toolkit" -DNCCL_ROOT="$toolkit" -DCMAKE_EXE_LINKER_FLAGS="-Wl,--allow-shlib-undefined")
     fi
     ;;
   asan | tsan)

@@ -54,8 +54,13 @@ endforeach()
 add_cuda_program(cuda_tests cuda_fast_math cuda_on_hardware shardwise::nccl shardwise::cublas)
 add_cuda_program(cuda_emulated_fast_math cuda_fast_math cuda_fast_math_counted cuda_on_emulator ${emulated})
 
-# This build makes only compute_80 PTX, and puts the host code under AddressSanitizer.
-add_cuda_objects(cuda_plain 80-virtual ${sources} ${emulator_only_sources})
+# This build is for sm_80, and puts the host code under AddressSanitizer. The laws take most of its time.
+option(SHARDWISE_EVERY_CUDA_BUILD "Build the laws of the tensor math without fast-math too" OFF)
+set(plain_sources ${sources})
+if(NOT SHARDWISE_EVERY_CUDA_BUILD)
+  list(REMOVE_ITEM plain_sources laws.cu)
+endif()
+add_cuda_objects(cuda_plain 80 ${plain_sources} ${emulator_only_sources})
 target_compile_options(cuda_plain PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=>-fsanitize=address)
 target_link_options(cuda_plain PUBLIC -fsanitize=address)
 add_cuda_program(cuda_emulated cuda_plain cuda_on_emulator ${emulated})

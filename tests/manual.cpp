@@ -150,3 +150,38 @@ TEST_CASE("the manual's offload") {
     CHECK(saved.size() == 5);
   });
 }
+
+TEST_CASE("the manual's packed rows, loss and experts") {
+  on_line(2, [](const Line& mesh) {
+    const std::vector<std::int32_t> ids(mesh.rank() == 0 ? 1 : 4, 2);
+    auto table = sw::zeros<float>(mesh, sw::shape(5, 8));
+    sw::assign(table, 1);
+    // [packed]
+    auto rows = sw::gather_extents<dp>(mesh, std::ssize(ids));  // collective: every rank's count, and their total
+    auto tokens = sw::view<sw::Shard<0, dp>>(mesh, ids, sw::shape(rows.total), {.extents = rows.extents});
+    auto x = sw::embedding(mesh, table, tokens);  // [rows.total, width], with the tokens' extents
+    auto gram = sw::matmul(sw::transpose(x), x);  // {Partial<dp>}
+    // [/packed]
+    CHECK(sw::mean(mesh, gram) == 5);
+
+    sw::Cblas blas;
+    const auto& targets = tokens;
+    auto d_table = sw::zeros<float, sw::Partial<dp>>(mesh, table.shape());
+    // [loss]
+    auto loss = sw::linear_cross_entropy(mesh, blas, x, table, targets, d_table, {.label_smoothing = 0.1});
+    sw::index_add<0>(d_table, tokens, loss.d_x);  // a tied table also gets the embedding's gradient
+    // [/loss]
+    CHECK(loss.mean_loss == doctest::Approx(std::log(5)));
+
+    const auto router = sw::zeros<float>(mesh, sw::shape(8, 4));
+    const auto weights = sw::eval(sw::zeros<float, sw::Shard<0, dp>>(mesh, sw::shape(4, 8, 3)) + 1);
+    // [experts]
+    auto top = sw::top_k<1>(sw::softmax<1>(sw::matmul(x, router)), 2);  // two of four experts for each token
+    auto routing = sw::route_to_experts<dp>(mesh, top.indices, 4);
+    auto routed = sw::dispatch_rows(mesh, routing, x);
+    auto hidden = sw::grouped_matmul(blas, routing, routed, weights);  // weights is [4, in, out], {Shard<0, dp>}
+    auto y = sw::combine_rows(mesh, routing, hidden, top.values);
+    // [/experts]
+    CHECK(sw::mean(mesh, y) == 4);
+  });
+}

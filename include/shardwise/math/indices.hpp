@@ -123,7 +123,7 @@ class ListOn {
   ListOn(const IndexList& list, CudaStream stream) : data_(list.data()) {
     if constexpr (!std::is_same_v<Device, Cpu>) {
       if (Local<Device>::is_capturing(stream))
-        fail({"token indices are on the host, so a CUDA graph cannot hold this call; make it outside the capture"});
+        fail({"indices are checked on the host, so a CUDA graph cannot hold this call; make it outside the capture"});
       copy_ = Local<Device>::allocate(list.size() * sizeof(std::int64_t), stream);
       Local<Device>::enqueue_copy(copy_.get(), list.data(), list.size() * sizeof(std::int64_t), stream);
       data_ = static_cast<const std::int64_t*>(copy_.get());

@@ -163,13 +163,13 @@ std::vector<Timing> products(std::int64_t n, std::int64_t width, std::int64_t vo
 
 [[maybe_unused]] const bool registered = [] {
   if (backend_name() == "solo" || backend_name() == "gloo") {
-    add_group("layers/rows small", [] { return along_rows(48, 200); });
+    add_group("layers/rows small", [] { return along_rows(48, 224); });
     add_group("layers/rows large", [] { return along_rows(6000, 2560); });
   }
   if (backend_name() != "solo") return false;
-  add_group("layers/local small", [] { return local(48, 200); });
+  add_group("layers/local small", [] { return local(48, 224); });
   add_group("layers/local large", [] { return local(6000, 2560); });
-  add_group("layers/products small", [] { return products(48, 200, 1000); });
+  add_group("layers/products small", [] { return products(48, 224, 1000); });
   add_group("layers/products large", [] { return products(1536, 576, 24000); });
   return true;
 }();

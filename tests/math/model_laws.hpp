@@ -26,13 +26,18 @@ struct Normalized {
     out = {x.shape, [&](const Index& at) { return (unit(at) + (centres ? 1 : 0)) * gain(at); }};
     d_gain = Whole(x.shape, [&](const Index& at) { return up(at) * unit(at); }).along(0, total_of);
     // This sums the Jacobian term by term, which is not how the library arranges it.
+    const std::int64_t width = x.shape[1];
     d_x = {x.shape, [&](const Index& at) {
+             const double* units = &unit.values[at[0] * width];
+             const double* ups = &up.values[at[0] * width];
+             const double* gains = gain.values.data();
+             const std::int64_t own = at[1];
              double sum = 0;
-             for (Index other{at[0], 0}; other[1] < x.shape[1]; ++other[1]) {
-               const double coupling = ((centres ? 1 : 0) + unit(at) * unit(other)) / static_cast<double>(x.shape[1]);
-               sum += up(other) * gain(other) * inverse({at[0]}) * ((other == at ? 1 : 0) - coupling);
+             for (std::int64_t other = 0; other < width; ++other) {
+               const double coupling = ((centres ? 1 : 0) + units[own] * units[other]) / static_cast<double>(width);
+               sum += ups[other] * gains[other] * ((other == own ? 1 : 0) - coupling);
              }
-             return sum;
+             return sum * inverse({at[0]});
            }};
   }
 };

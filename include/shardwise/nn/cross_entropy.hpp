@@ -84,8 +84,6 @@ template <AnyTensor X, LossTargets R, class Rows>
                                           double scale, const CrossEntropyOptions& options = {}) {
   static_assert(!detail::is_weighted<R>, "shardwise: the forward result holds the weights; pass the targets alone.");
   if constexpr (detail::require_matrices<X>() && detail::require_indices_for<R, typename X::layout, 0>()) {
-    using L = detail::LayoutFrom<typename X::layout::axes, detail::Broadcast<X>>;
-    using Result = Tensor<std::remove_const_t<typename X::element_type>, 2, typename X::device, L>;
     const detail::ViewData& data = data_of(logits);
     detail::require_sound(data);
     if (options.ignore_index && options.ignore_index != forward.options.ignore_index)
@@ -97,7 +95,7 @@ template <AnyTensor X, LossTargets R, class Rows>
     if (!forward.logits.matches(detail::InputSample(logits)) || forward.targets_hash != checked.hash)
       detail::fail({"this forward result is not that of ", detail::label_of(data), " and these targets"});
     const detail::ListOn<typename X::device> on_device(checked.list, data.memory.stream);
-    auto gradient = detail::allocate<Result>(detail::frame_like(data, L::placements), data.memory.stream);
+    auto gradient = detail::allocate_like(logits);
     const detail::ViewData* saved[] = {&data_of(forward.peak)};
     detail::in_stream_order<typename X::device>(saved, data.memory.stream, [&] {
       detail::write_logit_gradients(gradient, logits, on_device.data(), forward.peak, forward.sum, forward.weight,

@@ -119,10 +119,6 @@ constexpr bool require_routed() {
   return false;
 }
 
-template <class X>
-using TensorLikeOf = Tensor<std::remove_const_t<typename X::element_type>, X::dims, typename X::device,
-                            LayoutFrom<typename X::layout::axes, Broadcast<X>>>;
-
 /// Returns an uninitialised tensor with the rows that `rows` divides. Its other extents are those in `extents`, and are
 /// divided as in `like`.
 template <class Result>

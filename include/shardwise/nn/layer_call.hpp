@@ -51,6 +51,17 @@ using RowLayout = LayoutFrom<typename X::layout::axes, OneDimension<typename X::
 template <class X>
 using RowValues = Tensor<RealOf<X>, 1, typename X::device, RowLayout<X>>;
 
+/// A new tensor like `X`, without any tie between stages.
+template <class X>
+using TensorLikeOf = Tensor<std::remove_const_t<typename X::element_type>, X::dims, typename X::device,
+                            LayoutFrom<typename X::layout::axes, Broadcast<X>>>;
+
+template <class X>
+TensorLikeOf<X> allocate_like(const X& x) {
+  return allocate<TensorLikeOf<X>>(frame_like(data_of(x), TensorLikeOf<X>::layout::placements),
+                                   data_of(x).memory.stream);
+}
+
 /// Returns an uninitialised vector with an element for each row of a matrix.
 template <class Result>
 Result allocate_for_rows(const ViewData& matrix) {

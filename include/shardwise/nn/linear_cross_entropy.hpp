@@ -18,7 +18,8 @@ struct LinearCrossEntropyOptions {
   double label_smoothing = 0;
   /// The gradients are those of this times the sum of the losses. By default they are those of the mean loss.
   std::optional<double> scale{};
-  /// How many of a rank's rows have logits at one time. By default it is a quarter of them, in at most 1 GiB.
+  /// How many of a rank's rows have logits at one time. By default it is a third of them, or a sixth for 16-bit
+  /// operands, but at least 128 rows and at most 1 GiB.
   std::optional<std::int64_t> chunk_rows{};
 };
 
@@ -93,10 +94,12 @@ class LogitChunks {
 
  private:
   [[nodiscard]] std::int64_t usual_rows(const ViewData& weight) const {
+    constexpr std::int64_t fewest_worth_a_product = 128;  // each chunk reads the whole weight three times
     constexpr std::int64_t bytes_per_logit = sizeof(RealOf<X>) + (in_place ? 0 : sizeof(T));
     const std::int64_t fitting =
         (std::int64_t{1} << 30) / bytes_per_logit / larger<std::int64_t>(1, weight.largest_block().extent[0]);
-    return larger<std::int64_t>(1, smaller(ceil_div(longest_, in_place ? 4 : 6), fitting));
+    return larger<std::int64_t>(1,
+                                smaller(larger(ceil_div(longest_, in_place ? 3 : 6), fewest_worth_a_product), fitting));
   }
 
   /// A view of a buffer's first rows, as many as each rank has of `rows`.

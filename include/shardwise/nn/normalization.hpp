@@ -9,7 +9,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "layer_call.hpp"
+#include "normalize_rows.hpp"
 
 namespace shardwise {
 
@@ -94,29 +94,9 @@ auto checked_normalization(const M& mesh, const char* operation, const double& e
   }
 }
 
-/// Returns the mean of each row of an expression over `X`, whole on each rank that holds part of that row.
-template <class X, class M, class E>
-RowValues<X> row_means(const M& mesh, const E& values) {
-  auto terms = reduce_along<1, op::Add, RealOf<X>, RealOf<X>>(values, 0);
-  if constexpr (Reduced<decltype(terms)&>) {
-    return terms;
-  } else {
-    return eval(all_reduced(mesh, terms));
-  }
-}
-
-template <class X, class E>
-auto column_sums(const E& values) {
-  return reduce_along<0, op::Add, RealOf<X>>(values);
-}
-
-template <class X, class E>
-auto cast_like(const E& values) {
-  return cast<std::remove_const_t<typename X::element_type>>(values);
-}
-
 template <class X, class Forward>
 void require_input_of(const Forward& forward, const X& x) {
+  require_aligned<std::is_same_v<decltype(forward.inverse_spread), RowValues<X>>>();
   if (!forward.input.matches(InputSample(x))) fail({"this forward result is not that of ", label_of(data_of(x))});
   ResultShape result_shape;
   result_shape.include(data_of(x), shifted(0));
@@ -128,10 +108,9 @@ auto normalize_rms(const M& mesh, const X& x, const G& gain, const double& eps) 
   if constexpr (require_normalizable<M, X, G>()) {
     const auto gains = as_expression(gain);
     return checked_normalization(mesh, "rms_norm", eps, data_of(x), *operands_of(gains)[0], nullptr, {}, [&] {
-      auto inverse = row_means<X>(mesh, square(x));
-      assign(inverse, 1 / sqrt(inverse + eps));
-      auto out = cast_like<X>(x * unsqueeze<1>(inverse) * gains);
-      return RmsNorm<decltype(out), RowValues<X>>{std::move(out), std::move(inverse), InputSample(x)};
+      auto rows = normalize_rows(mesh, x, gains, nullptr, eps);
+      return RmsNorm<TensorLikeOf<X>, RowValues<X>>{std::move(rows.out), std::move(rows.inverse_spread),
+                                                    InputSample(x)};
     });
   }
 }
@@ -141,18 +120,12 @@ auto normalize_layer(const M& mesh, const X& x, const G& gain, const B& bias, co
   if constexpr (require_normalizable<M, X, G, B>()) {
     const auto gains = as_expression(gain);
     const auto biases = as_expression(bias);
-    return checked_normalization(mesh, "layer_norm", eps, data_of(x), *operands_of(gains)[0], operands_of(biases)[0],
-                                 {}, [&] {
-                                   // The variance is taken about the mean, in a second pass, so a large mean does not
-                                   // cancel it.
-                                   auto mean = row_means<X>(mesh, x);
-                                   const auto centred = x - unsqueeze<1>(mean);
-                                   auto inverse = row_means<X>(mesh, square(centred));
-                                   assign(inverse, 1 / sqrt(inverse + eps));
-                                   auto out = cast_like<X>(centred * unsqueeze<1>(inverse) * gains + biases);
-                                   return LayerNorm<decltype(out), RowValues<X>>{std::move(out), std::move(inverse),
-                                                                                 std::move(mean), InputSample(x)};
-                                 });
+    return checked_normalization(
+        mesh, "layer_norm", eps, data_of(x), *operands_of(gains)[0], operands_of(biases)[0], {}, [&] {
+          auto rows = normalize_rows(mesh, x, gains, biases, eps);
+          return LayerNorm<TensorLikeOf<X>, RowValues<X>>{std::move(rows.out), std::move(rows.inverse_spread),
+                                                          std::move(rows.mean).value(), InputSample(x)};
+        });
   }
 }
 
@@ -166,22 +139,14 @@ auto normalization_backward(const M& mesh, const char* operation, const X& x, co
     const auto check_input = [&] { require_input_of(forward, x); };
     return checked_normalization(
         mesh, operation, 0, data_of(x), *operands_of(gains)[0], &data_of(d_out), check_input, [&] {
-          const auto inverse = unsqueeze<1>(forward.inverse_spread);
-          const auto d_unit = d_out * gains;
+          using Vector = typename NormalizationGradients<X, D>::Vector;
           if constexpr (requires { forward.mean; }) {
-            const auto unit = (x - unsqueeze<1>(forward.mean)) * inverse;
-            const auto shift = row_means<X>(mesh, d_unit);
-            const auto stretch = row_means<X>(mesh, d_unit * unit);
-            auto d_x = cast_like<D>((d_unit - unsqueeze<1>(shift) - unit * unsqueeze<1>(stretch)) * inverse);
-            auto d_gain = column_sums<X>(d_out * unit);
-            return LayerNormGradients<decltype(d_x), decltype(d_gain)>{std::move(d_x), std::move(d_gain),
-                                                                       column_sums<X>(d_out)};
+            auto of = normalize_rows_backward(mesh, x, gains, forward.inverse_spread, forward.mean, d_out);
+            return LayerNormGradients<TensorLikeOf<D>, Vector>{std::move(of.d_x), std::move(of.d_gain),
+                                                               std::move(of.d_bias).value()};
           } else {
-            const auto unit = x * inverse;
-            const auto stretch = row_means<X>(mesh, d_unit * unit);
-            auto d_x = cast_like<D>((d_unit - unit * unsqueeze<1>(stretch)) * inverse);
-            auto d_gain = column_sums<X>(d_out * unit);
-            return RmsNormGradients<decltype(d_x), decltype(d_gain)>{std::move(d_x), std::move(d_gain)};
+            auto of = normalize_rows_backward(mesh, x, gains, forward.inverse_spread, nullptr, d_out);
+            return RmsNormGradients<TensorLikeOf<D>, Vector>{std::move(of.d_x), std::move(of.d_gain)};
           }
         });
   }

@@ -19,6 +19,7 @@
 #include "training.inl"
 #include "messages.inl"
 #include "rows.inl"
+#include "normalize.inl"
 // clang-format on
 
 template <class T>

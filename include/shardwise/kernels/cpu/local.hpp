@@ -36,6 +36,20 @@ inline int workers_for(const Cores& cores, SpaceRef space, std::int64_t count) {
   });
 }
 
+/// Copies a matrix whose rows are dense in both operands. The iterator would pass each row's end through a buffer.
+[[gnu::noinline]] inline void copy_rows_on_host(const Space<2>& space, const Cores& cores) {
+  const Operand& to = space.operand[0];
+  const Operand& from = space.operand[1];
+  split_among(workers_for(cores, space, space.count()), space.extent[0], 1,
+              [&](int /*worker*/, std::int64_t begin, std::int64_t end) {
+                for (std::int64_t row = begin; row < end; ++row) {
+                  std::memmove(static_cast<std::byte*>(to.data) + row * to.stride[0] * to.size,
+                               static_cast<const std::byte*>(from.data) + row * from.stride[0] * to.size,
+                               space.extent[1] * to.size);
+                }
+              });
+}
+
 template <class Op>
 struct HostReduction {
   double (*run)(const void* formula, void* const* operands, int count, int valid);
@@ -150,6 +164,10 @@ struct Local<Cpu> {
     const std::int64_t count = space.count();
     if (count == 0) return;
     space.merge_dims();
+    if constexpr (std::is_same_v<Formula, Input<Out>>) {
+      if (space.dims == 2 && space.operand[0].stride[1] == 1 && space.operand[1].stride[1] == 1)
+        return copy_rows_on_host(space, context.cores);
+    }
     map_on_host(SHARDWISE_DISPATCH(map_run<C, Out, Formula>), &formula, space, count, context.cores);
   }
 

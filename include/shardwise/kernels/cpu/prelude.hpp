@@ -13,6 +13,7 @@
 #include "../../core/element.hpp"
 #include "../arguments/formula.hpp"
 #include "../arguments/message.hpp"
+#include "../arguments/normalize.hpp"
 #include "../arguments/rows.hpp"
 #include "../arguments/top_k.hpp"
 #include "../arguments/update.hpp"

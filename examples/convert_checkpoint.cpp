@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "common/flags.hpp"
 #include "common/job.hpp"
 
 namespace sw = shardwise;
@@ -68,9 +69,12 @@ void convert(const Mesh& mesh, const std::string& source, const std::string& tar
 
 int main(int argc, char** argv) {
   return report_errors([&] {
-    const Flags flags(argc, argv, {{"from", ""}, {"to", ""}, {"type", "f32"}, {"file-bytes", "2000000000"}});
-    if (flags.text("from").empty() || flags.text("to").empty())
-      throw std::runtime_error("--from and --to each need a folder");
+    const Flags flags(argc, argv, "Imports a GPT-2 onto a 2 x 2 mesh, and exports it again.",
+                      {{"from", "", "The folder of a Hugging Face GPT-2"},
+                       {"to", "", "The folder to write"},
+                       {"type", "f32", "f32 or bf16"},
+                       {"file-bytes", "2000000000", "The most data in one file"}});
+    if (!flags.has("from") || !flags.has("to")) throw std::runtime_error("--from and --to each need a folder");
     if (flags.text("type") != "f32" && flags.text("type") != "bf16") throw std::runtime_error("--type is f32 or bf16");
     const sw::DType type = flags.text("type") == "f32" ? sw::DType::f32 : sw::DType::bf16;
     const int file_bytes = flags.count("file-bytes");

@@ -1,15 +1,20 @@
 #!/usr/bin/env bash
-# Builds and runs the demo. It needs only a compiler and CMake. Arguments go to the trainer: try --text FILE.
+# Builds and runs the demo. It installs a compiler, CMake and cxxopts if they are missing.
+# Arguments go to the trainer: try --text FILE.
 set -euo pipefail
 here=$PWD
 source "$(dirname "$0")/../scripts/setup.sh"
 command -v "${CXX:-c++}" >/dev/null || install_packages g++
 command -v cmake >/dev/null || install_packages cmake
 command -v make >/dev/null || install_packages make
+# Only the trainer needs cxxopts, so a user who may not install packages still sees the rest.
+"${CXX:-c++}" -E -x c++ - <<<'#include <cxxopts.hpp>' >/dev/null 2>&1 || install_packages libcxxopts-dev || true
 
 echo "Building in build/demo"
 cmake -S . -B build/demo -DBUILD_TESTING=OFF -DSHARDWISE_EXAMPLES=ON >/dev/null
-cmake --build build/demo --parallel "$(nproc)" --target quickstart same_norm existing_trainer | grep 'Built target'
+targets=(quickstart same_norm)
+grep -q existing_trainer build/demo/compile_commands.json && targets+=(existing_trainer)
+cmake --build build/demo --parallel "$(nproc)" --target "${targets[@]}" | grep 'Built target'
 programs=$PWD/build/demo/examples
 cd "$here"
 
@@ -18,6 +23,10 @@ printf '\n== Quickstart\n'
 printf '\n== One gradient on 1 to 4 ranks\n'
 "$programs/same_norm"
 printf '\n== An existing trainer, made data-parallel\n'
+if [[ ${targets[*]} != *existing_trainer* ]]; then
+  echo "Skipped: its flags need cxxopts 3 (on Debian, libcxxopts-dev)."
+  exit 0
+fi
 "$programs/existing_trainer" "$@"
 printf '\n== The same run on 1 to 4 ranks\n'
 for ranks in 1 2 3 4; do

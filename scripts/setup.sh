@@ -27,7 +27,8 @@ install_packages() {
 # GCC 16 and CMake 4.4 must be on the path already. The distribution's older g++ is nvcc's host compiler.
 install_test_packages() {
   install_packages g++ make ninja-build git python3 doctest-dev libopenmpi-dev openmpi-bin libgloo-dev \
-    libopenblas-dev libdlpack-dev libeigen3-dev clang-22 libomp-22-dev iproute2 nlohmann-json3-dev libxxhash-dev
+    libopenblas-dev libdlpack-dev libeigen3-dev clang-22 libomp-22-dev iproute2 nlohmann-json3-dev libxxhash-dev \
+    libcxxopts-dev
 }
 
 # Sets $torch_python to a Python that has PyTorch: $TORCH_PYTHON if that is set, or else one installed in the cache.

@@ -3,7 +3,9 @@
 #include <shardwise/train.hpp>  // new
 #include <span>
 
+#include "../common/flags.hpp"
 #include "../common/job.hpp"
+#include "../common/text.hpp"
 #include "clip.hpp"  // new
 #include "model.hpp"
 #include "resume.hpp"  // new
@@ -91,18 +93,17 @@ void train(const sw::AnyHostBackend& backend, const Data& data, int steps, const
 
 int main(int argc, char** argv) {
   return report_errors([&] {
-    const Flags flags(argc, argv,
-                      {{"text", ""},
-                       {"steps", "400"},
-                       {"ranks", "2"},
-                       {"backend", "threads"},
-                       {"save", ""},
-                       {"resume", ""},
-                       {"clip", "fixed"},
-                       {"poison", "never"}});
-    if (!flags.text("save").empty() || !flags.text("resume").empty()) require_checkpoints();
-    const Data data{read_text(flags.text("text"), Model::context + 1),
-                    flags.text("poison") == "never" ? 0 : flags.count("poison")};
+    const Flags flags(argc, argv, "Trains a small byte-level model on any number of ranks.",
+                      {{"text", "", "The file to train on, in place of the manual"},
+                       {"steps", "400", "The last step"},
+                       {"ranks", "2", "The number of ranks, if they are threads"},
+                       {"backend", "threads", "threads, mpi or gloo"},
+                       {"save", "", "The folder for a checkpoint after the last step"},
+                       {"resume", "", "The folder of a checkpoint to start from"},
+                       {"clip", "fixed", "fixed, zclip, adagc or none"},
+                       {"poison", "", "A step that gets one harmful micro-batch"}});
+    if (flags.has("save") || flags.has("resume")) require_checkpoints();
+    const Data data{read_text(flags.text("text"), Model::context + 1), flags.has("poison") ? flags.count("poison") : 0};
     const int steps = flags.count("steps");
     start_ranks(flags.text("backend"), flags.count("ranks"),
                 [&](const auto& backend) { train(backend, data, steps, flags); });

@@ -1,126 +1,98 @@
-// A small byte-level GPT: fully sharded over dp, and tensor-parallel over tp.
+// A Llama, as transformers computes it. It is data-parallel over dp and tensor-parallel over tp.
 #pragma once
 
-#include <cstdint>
 #include <deque>
-#include <random>
-#include <span>
-#include <stdexcept>
+#include <memory>
 #include <string>
-#include <vector>
+#include <utility>
 
-#include "layers.hpp"
+#include "attention.hpp"
+#include "batch.hpp"
+#include "experts.hpp"
 
-namespace gpt {
-
-/// This rank's sequences of a global batch that depends only on the step.
-struct Batch {
-  std::vector<unsigned char> inputs;
-  std::vector<unsigned char> targets;
-
-  Batch(const Mesh& mesh, const Config& config, const std::string& text, int step) {
-    std::mt19937_64 random(step);
-    for (int sequence = 0; sequence < config.batch; ++sequence) {
-      const auto start = text.begin() + static_cast<std::ptrdiff_t>(random() % (text.size() - config.context));
-      if (sequence / (config.batch / mesh.size(dp{})) != mesh.coord(dp{})) continue;
-      inputs.insert(inputs.end(), start, start + config.context);
-      targets.insert(targets.end(), start + 1, start + config.context + 1);
-    }
-  }
-};
-
-inline void require_fit(const Config& config, int dp_size, int tp_size) {
-  const auto require = [](int whole, const char* what, int parts, const char* flag) {
-    if (whole % parts == 0) return;
-    throw std::runtime_error("the mesh does not fit the model: " + std::string(flag) + " " + std::to_string(parts) +
-                             " must divide " + what + ", " + std::to_string(whole));
-  };
-  require(config.batch, "the batch size", dp_size, "--dp");
-  require(config.heads, "the number of heads", tp_size, "--tp");
-}
+namespace llama {
 
 template <class T>
 class Model {
  public:
-  Context context;
-
-  Model(const Mesh& mesh, const Config& config)
-      : context{mesh},
-        config_(config),
-        words_(context.weight<T, sw::Shard<0, tp>>("words", Config::vocabulary, config.width)),
-        places_(context.weight<T>("places", config.context, config.width)),
-        norm_(context, "norm", config.width),
-        head_(context, "head", config.width, Config::vocabulary) {
-    for (int layer = 0; layer < config.layers; ++layer) {
-      attentions_.emplace_back(context, "attention" + std::to_string(layer), config);
-      perceptrons_.emplace_back(context, "perceptron" + std::to_string(layer), config);
+  /// Adds its parameters to `context`, which must outlive it.
+  explicit Model(Context& context)
+      : rank_(context.rank),
+        config_(context.config),
+        positions_(rank_, config_),
+        embedding_(context, "model.embed_tokens", sw::shape(config_.vocabulary, config_.width)),
+        norm_(context, "model.norm") {
+    for (int layer = 0; layer < config_.layers; ++layer) {
+      const std::string name = "model.layers." + std::to_string(layer);
+      attentions_.emplace_back(context, name + ".input_layernorm", name + ".self_attn", positions_);
+      const std::string norm_name = name + ".post_attention_layernorm";
+      if (layer + 1 == config_.layers && config_.experts > 0) {
+        experts_ = std::make_unique<Residual<T, Experts<T>>>(context, norm_name, name + ".experts");
+      } else {
+        perceptrons_.emplace_back(context, norm_name, name + ".mlp");
+      }
     }
-    context.params.attach(context.optimizer);
+    if (config_.tied) {
+      context.weights.add("lm_head.weight", embedding_.value);
+    } else {
+      own_head_ = std::make_unique<Table>(context, "lm_head", embedding_.value.shape());
+    }
   }
 
-  /// Returns the mean loss, and leaves its gradient with the optimizer.
+  /// Returns the mean loss, and leaves its gradient for the next step.
   double learn(const Batch& batch) {
-    const Mesh& mesh = context.mesh;
-    Tape tape;
-    const auto normed = forward(batch.inputs, tape);
-    const auto logits = head_.forward(context, normed.out);
-    const auto entropy = sw::cross_entropy(mesh, logits, batch.targets);
-    const auto d_logits =
-        sw::cross_entropy_backward(logits, batch.targets, entropy, 1.0 / static_cast<double>(logits.shape()[0]));
-
-    auto d_x = sw::zeros<T, Rows>(mesh, normed.out.shape());
-    auto d_normed = head_.backward(context, normed.out, d_logits);
-    norm_.backward(context, normed, sw::all_reduce(mesh, d_normed), d_x);
-    for (int layer = config_.layers - 1; layer >= 0; --layer) {
-      perceptrons_[layer].backward(context, tape.perceptrons[layer], d_x);
-      attentions_[layer].backward(context, tape.attentions[layer], d_x);
+    const Mesh& mesh = rank_.mesh;
+    auto head = sw::linear_cross_entropy(mesh, rank_.blas, forward(batch.inputs), head_table().value,
+                                         sw::flatten(batch.targets), head_table().grad);
+    auto d_x = norm_.backward(sw::all_reduce(mesh, head.d_x));
+    if (experts_) experts_->backward(d_x);
+    for (std::size_t layer = attentions_.size(); layer-- > 0;) {
+      if (layer < perceptrons_.size()) perceptrons_[layer].backward(d_x);
+      attentions_[layer].backward(d_x);
     }
-    context.params.reduce_grad(places_, sw::sum<0>(sequences(d_x)));
-    context.params.reduce_grad(words_, sw::embedding_backward(context.params.gather(words_), batch.inputs, d_x));
-    return sw::mean<double>(mesh, entropy.loss);
+    const auto tokens = sw::flatten(batch.inputs);
+    sw::assign(d_x, sw::where(sw::unsqueeze<1>(tokens) == config_.padding_token, 0, d_x));
+    sw::index_add<0>(embedding_.grad, tokens, d_x);
+    return head.mean_loss;
   }
 
-  /// Continues a text of at least one context. Every rank gets the same bytes.
-  std::string generate(std::string text, std::size_t more) {
-    std::mt19937 random(1);
-    for (; more > 0; --more) {
-      Tape tape;
-      const auto logits = head_.forward(context, forward({text.end() - config_.context, text.end()}, tape).out);
-      const auto odds = sw::redistribute<Rows, sw::Replicate<tp>>(context.mesh, sw::softmax<1>(context.mesh, logits));
-      const auto last = odds.elements().last(Config::vocabulary);
-      text += static_cast<char>(std::discrete_distribution<int>(last.begin(), last.end())(random));
-    }
-    return text;
+  /// Returns the mean loss alone.
+  double loss(const Batch& batch) {
+    const Activations<T>& x = forward(batch.inputs);
+    return sw::linear_cross_entropy(rank_.mesh, rank_.blas, x, head_table().value, sw::flatten(batch.targets))
+        .mean_loss;
+  }
+
+  /// Returns [tokens, vocabulary] scores for the token after each.
+  SplitActivations<T> logits(const Sequences& inputs) {
+    return sw::matmul(rank_.blas, forward(inputs), sw::transpose(head_table().value));
   }
 
  private:
-  struct Tape {
-    std::vector<typename Attention<T>::Saved> attentions;
-    std::vector<typename Perceptron<T>::Saved> perceptrons;
-  };
+  /// [vocabulary, width]
+  using Table = Parameter<T, 2, sw::Shard<0, tp>>;
 
-  auto sequences(Activations<T>& x) const { return sw::unflatten<0>(x, x.shape()[0] / config_.context); }
+  Table& head_table() { return own_head_ ? *own_head_ : embedding_; }
 
-  typename LayerNorm<T>::Saved forward(const std::vector<unsigned char>& inputs, Tape& tape) {
-    const Mesh& mesh = context.mesh;
-    const auto tokens = static_cast<std::int64_t>(inputs.size()) * mesh.size(dp{});
+  const Activations<T>& forward(const Sequences& inputs) {
     auto x = sw::redistribute<Rows, sw::Replicate<tp>>(
-        mesh, sw::embedding<Rows>(mesh, context.params.gather(words_), inputs, tokens));
-    sequences(x) += context.params.gather(places_);
-    for (int layer = 0; layer < config_.layers; ++layer) {
-      tape.attentions.push_back(attentions_[layer].forward(context, x));
-      tape.perceptrons.push_back(perceptrons_[layer].forward(context, x));
+        rank_.mesh, sw::embedding(rank_.mesh, embedding_.value, sw::flatten(inputs)));
+    for (std::size_t layer = 0; layer < attentions_.size(); ++layer) {
+      x = attentions_[layer].forward(std::move(x));
+      x = layer < perceptrons_.size() ? perceptrons_[layer].forward(std::move(x)) : experts_->forward(std::move(x));
     }
-    return norm_.forward(x);
+    return norm_.forward(std::move(x));
   }
 
-  Config config_;
-  Params::Handle<T, 2, sw::Shard<0, tp>> words_;
-  Params::Handle<T, 2> places_;
-  LayerNorm<T> norm_;
-  ColumnLinear<T> head_;
-  std::deque<Attention<T>> attentions_;
-  std::deque<Perceptron<T>> perceptrons_;
+  Rank& rank_;
+  const Config& config_;
+  Positions<T> positions_;
+  Table embedding_;
+  RmsNorm<T> norm_;
+  std::deque<Residual<T, Attention<T>>> attentions_;
+  std::deque<Residual<T, Perceptron<T>>> perceptrons_;
+  std::unique_ptr<Residual<T, Experts<T>>> experts_;
+  std::unique_ptr<Table> own_head_;
 };
 
-}  // namespace gpt
+}  // namespace llama

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The tests that need PyTorch: libtorch's adapter and optimizers, DTensor's shards, torchrun, and checkpoints.
+# The tests that need PyTorch: libtorch's adapter and optimizers, DTensor's shards, torchrun, checkpoints and Llama.
 set -euo pipefail
 source "$(dirname "$0")/../../scripts/setup.sh"
 install_torch
@@ -17,3 +17,4 @@ GLOO_SOCKET_IFNAME=lo "$torch_python" -m torch.distributed.run --nproc-per-node=
 echo "DTensor's shards are the same"
 TORCHRUN=$(dirname "$torch_python")/torchrun python3 tests/faults/check.py build/default/tests/victim Launchers.test_torchrun
 tests/interop/checkpoints.sh
+tests/interop/llama.sh

@@ -54,7 +54,8 @@ class Attention {
     auto odds = sw::softmax<4>(scores);
     Split mixed = sw::empty_like(q);
     sw::matmul_into(rank_.blas, heads(mixed), odds, heads(v));
-    saved_ = std::make_unique<Saved>(Saved{std::move(q), std::move(k), std::move(v), std::move(odds), std::move(mixed)});
+    saved_ =
+        std::make_unique<Saved>(Saved{std::move(q), std::move(k), std::move(v), std::move(odds), std::move(mixed)});
     return out_.forward(saved_->mixed);
   }
 

@@ -33,7 +33,9 @@ struct Batch {
 inline Batch batch_at(const Context& context, std::span<const std::int32_t> tokens, std::int64_t step) {
   const Config& config = context.config;
   const std::int64_t starts = std::ssize(tokens) - config.context;
-  const auto start_of = [&](std::int64_t i) { return (i * starts / config.batch + (step - 1) * config.context) % starts; };
+  const auto start_of = [&](std::int64_t i) {
+    return (i * starts / config.batch + (step - 1) * config.context) % starts;
+  };
   return {cut_sequences(context, tokens, config.batch, start_of),
           cut_sequences(context, tokens.subspan(1), config.batch, start_of)};
 }

@@ -10,8 +10,8 @@
 
 namespace llama {
 
-/// One matrix for each expert, as [experts, in, out]. An expert's tokens all come to the one dp rank that has it, so its
-/// gradient is complete there, and the optimizer takes it directly.
+/// One matrix for each expert, as [experts, in, out]. An expert's tokens all come to the one dp rank that has it, so
+/// its gradient is complete there, and the optimizer takes it directly.
 template <class T, class Split>
 class GroupedLinear {
  public:

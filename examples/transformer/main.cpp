@@ -4,12 +4,20 @@
 #include "../common/job.hpp"
 #include "train.hpp"
 
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
 namespace {
 
-/// OpenBLAS would give every rank all of the host's cores.
-void share_cores([[maybe_unused]] const llama::Mesh& mesh) {
-#ifdef OPENBLAS_VERSION
-  openblas_set_num_threads(std::min(openblas_get_num_threads(), mesh.core_share()));
+/// OpenBLAS's own threads would take all cores for each rank, and spin against OpenMP's. So OpenMP runs the products
+/// too.
+void share_cores([[maybe_unused]] llama::Rank& rank) {
+#if defined(OPENBLAS_VERSION) && defined(_OPENMP)
+  openblas_set_num_threads(1);
+  rank.blas.threads = std::min(rank.mesh.core_share(), omp_get_max_threads());
+#elif defined(OPENBLAS_VERSION)
+  openblas_set_num_threads(rank.mesh.core_share());
 #endif
 }
 
@@ -20,7 +28,7 @@ int main(int argc, char** argv) {
     const llama::Settings settings = llama::read_settings(argc, argv);
     start_ranks(settings.backend, settings.dp_size * settings.tp_size, [&](const shardwise::AnyHostBackend& backend) {
       llama::Rank rank(backend, settings.dp_size, settings.tp_size);
-      share_cores(rank.mesh);
+      share_cores(rank);
       llama::train(rank, settings);
     });
   });

@@ -43,7 +43,7 @@ class Model {
   double learn(const Batch& batch) {
     const Mesh& mesh = rank_.mesh;
     auto head = sw::linear_cross_entropy(mesh, rank_.blas, forward(batch.inputs), head_table().value,
-                                         sw::flatten(batch.targets), head_table().grad);
+                                         sw::flatten(batch.targets), head_table().grad, {.chunk_rows = rows_at_once});
     auto d_x = norm_.backward(sw::all_reduce(mesh, head.d_x));
     if (experts_) experts_->backward(d_x);
     for (std::size_t layer = attentions_.size(); layer-- > 0;) {
@@ -71,6 +71,9 @@ class Model {
  private:
   /// [vocabulary, width]
   using Table = Parameter<T, 2, sw::Shard<0, tp>>;
+
+  /// Each chunk of logits passes over the whole table and its gradient, so small chunks are slow.
+  static constexpr int rows_at_once = 512;
 
   Table& head_table() { return own_head_ ? *own_head_ : embedding_; }
 

@@ -19,10 +19,12 @@
 namespace llama {
 
 inline void load_weights(const Context& context, const std::filesystem::path& folder) {
-  const sw::LoadResult loaded = sw::load(context.rank.mesh, context.weights, folder, {.cast = true, .ignore_extra = true});
+  const sw::LoadResult loaded =
+      sw::load(context.rank.mesh, context.weights, folder, {.cast = true, .ignore_extra = true});
   for (const std::string& name : loaded.extra) {
     // Older checkpoints store the rotary frequencies, which follow from the config.
-    if (!name.ends_with(".inv_freq")) refuse(folder.string(), " has ", name, ", which its config.json does not describe");
+    if (!name.ends_with(".inv_freq"))
+      refuse(folder.string(), " has ", name, ", which its config.json does not describe");
   }
 }
 

@@ -83,7 +83,8 @@ class Llama(unittest.TestCase):
 
     def test_smollm2_is_fine_tuned_as_transformers_would(self):
         source = snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"]
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"],
         )
         text, tokens, exported = self.folder / "text", self.folder / "tokens", self.folder / "exported"
         # <|im_end|> is this model's padding token.

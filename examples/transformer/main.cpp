@@ -4,6 +4,9 @@
 #include "../common/job.hpp"
 #include "train.hpp"
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 #ifdef _OPENMP
 #include <omp.h>
 #endif
@@ -21,9 +24,18 @@ void share_cores([[maybe_unused]] llama::Rank& rank) {
 #endif
 }
 
+/// glibc would return each step's temporaries to the kernel, and the next step would fault them in again.
+void keep_freed_memory() {
+#ifdef __GLIBC__
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TOP_PAD, 256 << 20);
+#endif
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
+  keep_freed_memory();
   return report_errors([&] {
     const llama::Settings settings = llama::read_settings(argc, argv);
     start_ranks(settings.backend, settings.dp_size * settings.tp_size, [&](const shardwise::AnyHostBackend& backend) {

@@ -59,8 +59,9 @@ class Model {
   /// Returns the mean loss alone.
   double loss(const Batch& batch) {
     const Activations<T>& x = forward(batch.inputs);
-    return sw::linear_cross_entropy(rank_.mesh, rank_.blas, x, head_table().value, sw::flatten(batch.targets))
-        .mean_loss;
+    const auto head = sw::linear_cross_entropy(rank_.mesh, rank_.blas, x, head_table().value,
+                                               sw::flatten(batch.targets), {.chunk_rows = rows_at_once});
+    return head.mean_loss;
   }
 
   /// Returns [tokens, vocabulary] scores for the token after each.

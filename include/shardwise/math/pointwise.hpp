@@ -66,8 +66,9 @@ constexpr bool require_writable() {
 
 }  // namespace detail
 
-/// Returns a new dense tensor with the values of `x`, as elements of type `T`, and with its placements. It does not
-/// communicate. Throws `Error` if the shapes in an expression do not broadcast.
+/// Returns a new dense tensor with the values of `x`, as elements of type `T`, and with its placements. A float becomes
+/// an integer by rounding towards zero, held within the type's range; NaN gives 0. It does not communicate. Throws
+/// `Error` if the shapes in an expression do not broadcast.
 template <class T, TensorLike X>
 [[nodiscard]] auto cast(X&& x) {
   const auto expression = detail::as_expression(x);
@@ -172,6 +173,8 @@ SHARDWISE_BINARY(operator+, Add)
 SHARDWISE_BINARY(operator-, Subtract)
 SHARDWISE_BINARY(operator*, Multiply)
 SHARDWISE_BINARY(operator/, Divide)
+/// It has the special cases of C's `pow`: a negative base needs a whole exponent.
+SHARDWISE_BINARY(pow, Pow)
 /// These two give NaN if either operand is NaN.
 SHARDWISE_BINARY(maximum, Maximum)
 SHARDWISE_BINARY(minimum, Minimum)
@@ -200,9 +203,13 @@ SHARDWISE_UNARY(operator-, Negate)
 SHARDWISE_UNARY(abs, Abs)
 SHARDWISE_UNARY(square, Square)
 SHARDWISE_UNARY(sqrt, Sqrt)
+SHARDWISE_UNARY(rsqrt, Rsqrt)
 SHARDWISE_UNARY(exp, Exp)
 SHARDWISE_UNARY(log, Log)
 SHARDWISE_UNARY(tanh, Tanh)
+SHARDWISE_UNARY(sin, Sin)
+SHARDWISE_UNARY(cos, Cos)
+SHARDWISE_UNARY(erf, Erf)
 SHARDWISE_UNARY(sigmoid, Sigmoid)
 SHARDWISE_UNARY(silu, Silu)
 /// The tanh approximation.

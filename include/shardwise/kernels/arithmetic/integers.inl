@@ -23,7 +23,8 @@ SHARDWISE_KERNEL Longs compute(op::Truncate<Integer> /*op*/, Doubles x) {
   const auto fits = size < bit_cast<std::int64_t>(sizeof(Integer) == 4 ? 0x1p31 : 0x1p63);
   const Longs limit = as<Longs>(x) < 0 ? Longs{} + (-most - 1) : Longs{} + most;
   const Longs beyond = size > FloatTraits<Doubles>::infinity ? Longs{} : limit;
-  return fits ? to_longs(opaque(fits ? x : Doubles{})) : beyond;
+  const Longs whole = to_longs<Integer>(opaque(fits ? x : Doubles{}));
+  return fits ? whole : beyond;
 }
 
 /// Whether neither is NaN. Under fast-math, a comparison with NaN may give either answer.
@@ -51,6 +52,14 @@ template <class Op, class V>
   }
   if constexpr (!std::is_same_v<V, Longs>) result &= ordered(a, b);
   return result;
+}
+
+/// Integers that sort as the lanes do, with the two zeros equal, and with every NaN equal and last.
+template <class V>
+SHARDWISE_KERNEL IntsLike<V> sort_keys(V x) {
+  const IntsLike<V> size = abs_bits(x);
+  const IntsLike<V> with_sign = opaque(as<IntsLike<V>>(x)) < 0 ? -size : size;
+  return size > FloatTraits<V>::infinity ? IntsLike<V>{} + FloatTraits<V>::no_sign : with_sign;
 }
 
 template <class Mask>

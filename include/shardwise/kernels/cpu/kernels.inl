@@ -8,13 +8,17 @@
 #include "read.inl"
 #include "write.inl"
 #include "../arithmetic/functions.inl"
+#include "../arithmetic/sine.inl"
+#include "../arithmetic/pow.inl"
 #include "../arithmetic/integers.inl"
 #include "../arithmetic/evaluate.inl"
 #include "formulas.inl"
+#include "top_k.inl"
 #include "../arithmetic/rule_values.inl"
 #include "../arithmetic/update.inl"
 #include "training.inl"
 #include "messages.inl"
+#include "rows.inl"
 // clang-format on
 
 template <class T>

@@ -63,7 +63,7 @@ struct Rank {
   }
 
   template <class X>
-  [[nodiscard]] auto to_device(const X& tensor) const {
+  [[nodiscard]] auto to_device(X&& tensor) const {
     return sw::to_cuda(tensor, gpu.stream());
   }
 

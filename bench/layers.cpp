@@ -96,23 +96,33 @@ std::vector<Timing> local(std::int64_t n, std::int64_t width) {
   return table.timings;
 }
 
+template <class X>
+auto share(X x) {
+  return std::make_shared<X>(std::move(x));
+}
+
+template <class Matrix>
+void add_normalizations(Table& table, Matrix Inputs::* x, Matrix Inputs::* d_out) {
+  const auto rms = [=](Inputs& in) { return sw::rms_norm(world(), in.*x, in.gain); };
+  const auto layer = [=](Inputs& in) { return sw::layer_norm(world(), in.*x, in.gain, in.gain); };
+  table.add_with_limit("rms_norm", 1, true, rms);
+  table.add_with_limit("rms_norm_backward", 2, true, [=, forward = share(rms(*table.inputs))](Inputs& in) {
+    return sw::rms_norm_backward(world(), in.*x, in.gain, *forward, in.*d_out);
+  });
+  table.add_with_limit("layer_norm", 1, true, layer);
+  table.add_with_limit("layer_norm_backward", 2, true, [=, forward = share(layer(*table.inputs))](Inputs& in) {
+    return sw::layer_norm_backward(world(), in.*x, in.gain, *forward, in.*d_out);
+  });
+}
+
+/// Several ranks shard the columns.
 std::vector<Timing> along_rows(std::int64_t n, std::int64_t width) {
   Table table(n, width);
-  const Inputs& made = *table.inputs;
-  const auto rms = std::make_shared<const decltype(sw::rms_norm(world(), made.x, made.gain))>(
-      sw::rms_norm(world(), made.x, made.gain));
-  const auto layer = std::make_shared<const decltype(sw::layer_norm(world(), made.x, made.gain, made.gain))>(
-      sw::layer_norm(world(), made.x, made.gain, made.gain));
+  world().size() == 1 ? add_normalizations(table, &Inputs::a, &Inputs::b)
+                      : add_normalizations(table, &Inputs::x, &Inputs::d_x);
   table.add_with_limit("argmax", 1, false, [](Inputs& in) { return sw::argmax<1>(world(), in.x); });
   table.add("top_k", [](Inputs& in) { return sw::top_k<1>(world(), in.x, 8); });
   table.add("logsumexp", [](Inputs& in) { return sw::logsumexp<1>(world(), in.x); });
-  table.add_with_limit("rms_norm", 1, true, [](Inputs& in) { return sw::rms_norm(world(), in.x, in.gain); });
-  table.add_with_limit("rms_norm_backward", 2, true,
-                       [rms](Inputs& in) { return sw::rms_norm_backward(world(), in.x, in.gain, *rms, in.d_x); });
-  table.add_with_limit("layer_norm", 1, true,
-                       [](Inputs& in) { return sw::layer_norm(world(), in.x, in.gain, in.gain); });
-  table.add_with_limit("layer_norm_backward", 2, true,
-                       [layer](Inputs& in) { return sw::layer_norm_backward(world(), in.x, in.gain, *layer, in.d_x); });
   table.add("smoothed loss and gradient", [](Inputs& in) {
     const auto loss = sw::cross_entropy(world(), in.x, in.targets, {.label_smoothing = 0.1});
     return sw::cross_entropy_backward(in.x, in.targets, loss, 1 / loss.total_weight);
@@ -127,16 +137,28 @@ std::vector<Timing> along_rows(std::int64_t n, std::int64_t width) {
 std::vector<Timing> products(std::int64_t n, std::int64_t width, std::int64_t vocabulary) {
   Table table(n, width);
   const Inputs& made = *table.inputs;
-  const auto share = []<class X>(X x) { return std::make_shared<X>(std::move(x)); };
+  // Each product is timed on OpenMP's threads, as the manual advises, and on OpenBLAS's own.
+  const auto on_openmp = [cores = openblas_get_num_threads()](auto call) {
+    return [=](Inputs& in) {
+      in.blas.threads = cores;
+      openblas_set_num_threads(1);
+      call(in);
+      openblas_set_num_threads(std::exchange(in.blas.threads, 1));
+    };
+  };
+  const auto add_both = [&](const char* row, auto call) {
+    table.add(row, on_openmp(call));
+    table.add(row, call, "ours, on OpenBLAS's threads");
+  };
   const auto routing = sw::route_to_experts<dp>(world(), made.choices, experts);
-  table.add("grouped product", [routing, rows = share(sw::dispatch_rows(world(), routing, made.a)),
-                                weights = share(filled<float, Rows>(sw::shape(experts, width, width)))](Inputs& in) {
+  add_both("grouped product", [routing, rows = share(sw::dispatch_rows(world(), routing, made.a)),
+                               weights = share(filled<float, Rows>(sw::shape(experts, width, width)))](Inputs& in) {
     return sw::grouped_matmul(in.blas, routing, *rows, *weights);
   });
-  table.add("bf16 product onto f32",
-            [x = share(sw::cast<sw::bf16>(made.a)), w = share(filled<sw::bf16>(sw::shape(width, width)))](Inputs& in) {
-              sw::matmul_into(in.blas, in.out, *x, *w, {.accumulate = true});
-            });
+  add_both("bf16 product onto f32",
+           [x = share(sw::cast<sw::bf16>(made.a)), w = share(filled<sw::bf16>(sw::shape(width, width)))](Inputs& in) {
+             sw::matmul_into(in.blas, in.out, *x, *w, {.accumulate = true});
+           });
 
   const auto weight = share(sw::eval(filled<float>(sw::shape(vocabulary, width)) * 0.02));
   const auto d_weight = share(sw::zeros<float, sw::Partial<dp>>(world(), weight->shape()));
@@ -150,8 +172,8 @@ std::vector<Timing> products(std::int64_t n, std::int64_t width, std::int64_t vo
     sw::matmul_into(in.blas, *d_weight, sw::transpose(d_logits), in.a, {.accumulate = true});
     return sw::matmul(in.blas, d_logits, *weight);
   };
-  table.add("fused loss", fused);
-  table.add("fused loss", unfused, "ours, unfused");
+  add_both("fused loss", fused);
+  table.add("fused loss", on_openmp(unfused), "ours, unfused");
   const auto add_peak = [&](const char* who, const std::function<void()>& call) {
     if (n >= 1000)
       table.timings.push_back({table.name_of("fused loss", who), {}, {}, [call] { return peak_bytes_during(call); }});

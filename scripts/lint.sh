@@ -15,7 +15,7 @@ sources '*.[ch]' '*.[ch]pp' '*.inl' '*.cu' '*.cuh' | xargs clang-format-22 --dry
 sources '*.sh' .ci/run | xargs shellcheck --external-sources --source-path=SCRIPTDIR --exclude=SC1091,SC2016,SC2034,SC2154
 "$cache/lint/bin/ruff" check .
 "$cache/lint/bin/ruff" format --check .
-"$cache/lint/bin/mypy" bench scripts
+"$cache/lint/bin/mypy" bench scripts examples
 
 # Left to itself, clang-tidy would read the standard library of the distribution's older GCC.
 standard_library=--gcc-install-dir=$(dirname "$(g++ -print-libgcc-file-name)")
@@ -28,7 +28,7 @@ log=build/lint/tidy.log
 tidy() { clang-tidy-22 --quiet --config-file=.clang-tidy "$@"; }
 unbuilt() {
   local flags=(-std=c++20 "-I$PWD/include") source
-  for source in tests/compile/misuse*.cpp tests/interop/shards.cpp; do tidy "$source" -- "${flags[@]}" || return; done
+  for source in tests/compile/misuse*.cpp tests/interop/{shards,layers}.cpp; do tidy "$source" -- "${flags[@]}" || return; done
   read -ra mpi <<<"$(mpicxx --showme:compile | sed 's/-I/-isystem /g')"
   tidy tests/packaging/consumer/main.cpp -- -fopenmp "${flags[@]}" "${mpi[@]}" || return
   install_torch

@@ -43,10 +43,16 @@ def calls_along_rows(n: int, width: int, mesh: DeviceMesh | None) -> dict[str, C
     def whole(result: torch.Tensor) -> torch.Tensor:
         return result.full_tensor() if isinstance(result, DTensor) else result
 
+    def rms_norm(rows: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        if not mesh:
+            return functional.rms_norm(rows, [width], scale, 1e-5)
+        # PyTorch's own call fails on sharded columns.
+        return rows * (rows.square().mean(1, keepdim=True) + 1e-5).rsqrt() * scale
+
     x, d_out = (placed(torch.randn(n, width // ranks), Shard(1)) for _ in range(2))
     gain, bias = (placed(torch.randn(width), Replicate()) for _ in range(2))
     leaves = [each.detach().requires_grad_() for each in (x, gain, bias)]
-    rms = functional.rms_norm(leaves[0], [width], leaves[1], 1e-5)
+    rms = rms_norm(leaves[0], leaves[1])
     layer = functional.layer_norm(leaves[0], [width], leaves[1], leaves[2])
     targets = placed(torch.ones(n, dtype=torch.int64), Replicate())
     rows, gates = torch.randn(n // ranks, width), torch.randn(n // ranks, CHOSEN)
@@ -55,7 +61,7 @@ def calls_along_rows(n: int, width: int, mesh: DeviceMesh | None) -> dict[str, C
         "argmax": lambda: whole(x.argmax(1)),
         "top_k": lambda: x.topk(8),
         "logsumexp": lambda: whole(x.logsumexp(1)),
-        "rms_norm": lambda: functional.rms_norm(x, [width], gain, 1e-5),
+        "rms_norm": lambda: rms_norm(x, gain),
         "rms_norm_backward": lambda: torch.autograd.grad(rms, leaves[:2], d_out, retain_graph=True),
         "layer_norm": lambda: functional.layer_norm(x, [width], gain, bias),
         "layer_norm_backward": lambda: torch.autograd.grad(layer, leaves, d_out, retain_graph=True),

@@ -30,8 +30,8 @@ inline Doubles values_in(const Rig& rig, const sw::StateDict& state, const std::
   const sw::StateDict gathered = sw::gather_state(rig.mesh, one);
   const sw::detail::StateData& entry = data_of(*gathered.find(name));
   return with_element(entry.view.memory.type, [&](auto number) {
-    std::vector<decltype(number)> values(entry.view.count);
-    entry.copy_with_host(values.data(), entry.view.memory.data, values.size() * sizeof number,
+    sw::detail::Array<decltype(number)> values;
+    entry.copy_with_host(values.resize(entry.view.count), entry.view.memory.data, entry.view.count * sizeof number,
                          entry.view.memory.stream);
     return Doubles(values.begin(), values.end());
   });

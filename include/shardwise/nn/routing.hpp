@@ -97,7 +97,7 @@ class RoutingPlanner {
       }
     }
     for (std::size_t block = 1; block < bounds.size(); ++block) bounds[block] += bounds[block - 1];
-    plan_.id = hash_of(plan_.id, experts_, axis_) | 1;
+    plan_.id = hash_of(plan_.id, experts_, axis_, plan_.choices_per_token) | 1;
     plan_.rows = {.axes = plan_.tokens.axes, .bounds = std::move(bounds), .routing = plan_.id};
   }
 

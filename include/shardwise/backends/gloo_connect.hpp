@@ -9,6 +9,7 @@
 #include <gloo/transport/tcp/device.h>
 #include <netinet/in.h>
 #include <pthread.h>
+#include <sched.h>
 #include <sys/socket.h>
 
 #include <csignal>
@@ -52,6 +53,27 @@ class SigpipeBlock {
  private:
   sigset_t pipe_{};
   sigset_t previous_{};
+};
+
+/// Gloo's I/O thread spins while the caller holds a connection's lock. If waking that thread preempts the caller, it
+/// spins for a whole time slice. Threads started in this scope have the batch policy, which does not preempt on waking.
+class BatchScheduling {
+ public:
+  BatchScheduling() : changed_(sched_getscheduler(0) == SCHED_OTHER && use(SCHED_BATCH)) {}
+  BatchScheduling(const BatchScheduling&) = delete;
+  BatchScheduling& operator=(const BatchScheduling&) = delete;
+
+  ~BatchScheduling() {
+    if (changed_) use(SCHED_OTHER);
+  }
+
+ private:
+  static bool use(int policy) {
+    const sched_param no_priority{};
+    return pthread_setschedparam(pthread_self(), policy, &no_priority) == 0;
+  }
+
+  bool changed_;
 };
 
 /// Gloo's own file store waits a fixed 30 seconds and trips over files from earlier runs.
@@ -165,6 +187,7 @@ inline std::shared_ptr<gloo::Context> connect_gloo(const std::shared_ptr<Store>&
     if (!device) {
       const gloo::transport::tcp::attr attributes = choose_interface(*values, rank, size);
       if (attributes.hostname.empty()) advice = interface_advice;
+      const BatchScheduling for_io_thread;
       device = gloo::transport::tcp::CreateDevice(attributes);
     }
     const Deadline deadline(checked_timeout(timeout));

@@ -7,13 +7,7 @@ as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
 
 # Installs the Debian or Ubuntu packages that are missing. One that this release lacks is left out, with a note.
 install_packages() {
-  # Two commands may run side by side, and apt-get refuses that.
-  mkdir -p "$cache"
-  { flock 9 && install_missing_packages "$@"; } 9>"$cache/install.lock"
-}
-
-install_missing_packages() {
-  local missing=() available=() package
+  local missing=() package
   if ! command -v apt-get >/dev/null; then
     echo "This is not Debian or Ubuntu, so install the equivalents of these yourself: $*"
     return
@@ -23,8 +17,15 @@ install_missing_packages() {
   done
   [ ${#missing[@]} -gt 0 ] || return 0
   echo "Installing with apt-get: ${missing[*]}"
+  # Two commands may run side by side, and apt-get refuses that.
+  mkdir -p "$cache"
+  { flock 9 && install_available_packages "${missing[@]}"; } 9>"$cache/install.lock"
+}
+
+install_available_packages() {
+  local available=() package
   as_root apt-get update -qq
-  for package in "${missing[@]}"; do
+  for package in "$@"; do
     if apt-cache show "$package" >/dev/null 2>&1; then available+=("$package"); else echo "This release has no $package."; fi
   done
   as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${available[@]}" >/dev/null

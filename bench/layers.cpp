@@ -56,7 +56,7 @@ class Table {
   /// Adds a bare loop that reads `reads` matrices, and writes a new one if `writes`.
   template <class Call>
   void add_with_limit(const std::string& row, std::size_t reads, bool writes, Call call) {
-    add(row, call);
+    add(row, std::move(call));
     if (world().size() > 1 || inputs->n < 1000) return;
     const auto bare = [=](Inputs& in) {
       auto fresh = sw::empty_like(in.a);
@@ -138,7 +138,7 @@ std::vector<Timing> products(std::int64_t n, std::int64_t width, std::int64_t vo
   Table table(n, width);
   const Inputs& made = *table.inputs;
   // Each product is timed on OpenMP's threads, as the manual advises, and on OpenBLAS's own.
-  const auto on_openmp = [cores = openblas_get_num_threads()](auto call) {
+  const auto on_openmp = [cores = openblas_get_num_threads()](const auto& call) {
     return [=](Inputs& in) {
       in.blas.threads = cores;
       openblas_set_num_threads(1);
@@ -146,7 +146,7 @@ std::vector<Timing> products(std::int64_t n, std::int64_t width, std::int64_t vo
       openblas_set_num_threads(std::exchange(in.blas.threads, 1));
     };
   };
-  const auto add_both = [&](const char* row, auto call) {
+  const auto add_both = [&](const char* row, const auto& call) {
     table.add(row, on_openmp(call));
     table.add(row, call, "ours, on OpenBLAS's threads");
   };

@@ -19,11 +19,9 @@ sources '*.sh' .ci/run | xargs shellcheck --external-sources --source-path=SCRIP
 
 # Left to itself, clang-tidy would read the standard library of the distribution's older GCC.
 standard_library=--gcc-install-dir=$(dirname "$(g++ -print-libgcc-file-name)")
-# Some checks read only a unit's main file, so each source is its own unit. clang-tidy defines __clang_analyzer__,
-# and the precompiled headers must match. Their macros are checked through the sources that are not given them.
-cmake --preset default -B build/lint -DCMAKE_CXX_COMPILER=clang++-22 -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_UNITY=OFF \
-  -DCMAKE_CXX_FLAGS="$standard_library -D__clang_analyzer__" >/dev/null
-ninja -C build/lint -t targets all | sed -n 's/[.]pch: .*/.pch/p' | xargs -r ninja -C build/lint --quiet
+# Most of a unit's time goes to the library's headers, so the tests are read together, as they are compiled.
+cmake --preset default -B build/lint -DCMAKE_CXX_COMPILER=clang++-22 -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_UNITY=ON \
+  -DCMAKE_CXX_FLAGS="$standard_library" >/dev/null
 log=build/lint/tidy.log
 tidy() { clang-tidy-22 --quiet --config-file=.clang-tidy "$@"; }
 unbuilt() {
@@ -43,7 +41,11 @@ cuda_sources() {
   sources 'tests/cuda/*.cpp' | "${each[@]}" -- "${flags[@]}" || return
   flags+=(-x cuda --cuda-host-only -nocudainc -nocudalib --cuda-path="$toolkit" -Wno-unknown-cuda-version
     -include scripts/cuda_prelude.hpp)
-  sources '*.cu' | "${each[@]}" -- "${flags[@]}"
+  local own_unit=(tests/cuda/{norm,shapes}.cu) together=':(glob)tests/cuda/*.cu'
+  printf '#include "%s"\n' "${own_unit[@]/#/$PWD/}" >build/lint/norm.cu
+  sources "$together" "${own_unit[@]/#/:!}" | sed "s|.*|#include \"$PWD/&\"|" >build/lint/library.cu
+  { printf '%s\n' build/lint/{library,norm}.cu && sources '*.cu' ':(glob,exclude)tests/cuda/*.cu'; } |
+    "${each[@]}" -- "${flags[@]}"
 }
 toolkit=
 if nvcc=$(command -v nvcc); then
@@ -54,7 +56,7 @@ fi
 all_sources() {
   local status=0
   unbuilt & # It uses one core, so the rest runs beside it.
-  run-clang-tidy-22 -p build/lint -quiet -config-file .clang-tidy -j "$(nproc)" '^(?!.*cmake_pch)' && cuda_sources || status=$?
+  run-clang-tidy-22 -p build/lint -quiet -config-file .clang-tidy -j "$(nproc)" && cuda_sources || status=$?
   wait $! && return "$status"
 }
 echo "Running clang-tidy"

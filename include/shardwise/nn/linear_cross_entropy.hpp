@@ -123,7 +123,7 @@ auto& unwrapped(G& gradients) {
   if constexpr (AnyTensor<G>) {
     return gradients;
   } else {
-    return *gradients;
+    return *gradients;  // NOLINT(bugprone-unchecked-optional-access): a call that learns has made them
   }
 }
 

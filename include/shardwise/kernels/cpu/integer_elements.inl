@@ -14,7 +14,8 @@ SHARDWISE_KERNEL V load_extended(const T* from) {
   V wide{};
   if constexpr (vector_bytes == 16) {
     SHARDWISE_UNROLL
-    for (std::size_t lane = 0; lane < lanes; ++lane) wide[lane] = load<std::make_signed_t<BitsOf<T>>>(from + lane);
+    for (std::size_t lane = 0; lane < lanes; ++lane)
+      wide[lane] = load<std::conditional_t<sizeof(T) == 1, std::uint8_t, std::int32_t>>(from + lane);
   } else {
 #if defined(__x86_64__)
     // Compilers would extend in several steps, or lane by lane.

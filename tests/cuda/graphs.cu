@@ -79,7 +79,7 @@ TEST_CASE("a captured product outlasts larger ones, and host indices cannot be c
     const Graph graph(rig.stream, [&] {
       multiply(small, ones, 2);
       check_error([&] { std::ignore = sw::embedding(alone, table, std::vector{1, 2}, 2); },
-                  {"token indices", "CUDA graph"});
+                  {"checked on the host", "CUDA graph"});
       check_error([&] { std::ignore = sw::to_host(large); }, {"cannot be captured"});
     });
     multiply(large, ones, 10);

@@ -50,6 +50,14 @@ class RowSearch {
   static constexpr int lanes = sizeof(Keys) / sizeof(Key);
   static constexpr Key least = ~greatest_key<Key>;
 
+  /// nvcc 13.0 crashes on `Keys{} + least`.
+  SHARDWISE_KERNEL static Keys least_keys() {
+    Keys keys{};
+    SHARDWISE_UNROLL
+    for (int lane = 0; lane < lanes; ++lane) keys[lane] = least;
+    return keys;
+  }
+
   SHARDWISE_KERNEL static Keys lane_numbers() {
     Keys numbers{};
     SHARDWISE_UNROLL
@@ -64,7 +72,7 @@ class RowSearch {
     const std::byte* from = row_ + block * block_length_ * step;
     const int count = count_ =
         static_cast<int>(smaller<std::int64_t>(block_length_, job_.length - block * block_length_));
-    Keys peak = Keys{} + least;
+    Keys peak = least_keys();
     int i = 0;
     for (; step == sizeof(T) && i + lanes <= count; i += lanes) {
       prefetch_ahead<1>(from + i * sizeof(T), 2048);
@@ -78,7 +86,7 @@ class RowSearch {
       for (int lane = 0; lane < lanes; ++lane)
         gathered[lane] = load<BitsOf<T>>(from + smaller(i + lane, count - 1) * step);
       const Keys keys =
-          lane_numbers() < count - i ? load_sort_keys(reinterpret_cast<const T*>(gathered)) : Keys{} + least;
+          lane_numbers() < count - i ? load_sort_keys(reinterpret_cast<const T*>(gathered)) : least_keys();
       store(keys_ + i, keys);
       peak = lane_max(peak, keys);
     }
@@ -92,11 +100,11 @@ class RowSearch {
     // is.
     Keys places = lane_numbers() + most_block_keys;
     Keys matches{};
-    Keys below = Keys{} + least;
+    Keys below = least_keys();
     for (int i = 0; i < count_; i += lanes, places += lanes) {
       const auto keys = load<Keys>(keys_ + i);
       matches += (keys == key) & places;
-      below = lane_max(below, keys < key ? keys : Keys{} + least);
+      below = lane_max(below, keys < key ? keys : least_keys());
     }
     const Key total = fold_lanes<LaneSum>(matches)[0];
     if (total < 2 * most_block_keys && key != least) {

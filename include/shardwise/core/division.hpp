@@ -127,13 +127,6 @@ class Divisions {
   [[nodiscard]] const Division* begin() const { return list_ ? list_->data() : nullptr; }
   [[nodiscard]] const Division* end() const { return list_ ? list_->data() + list_->size() : nullptr; }
 
-  [[nodiscard]] const Division* starting_with(int axis) const {
-    for (const Division& division : *this) {
-      if (division.axes[0] == axis) return &division;
-    }
-    return nullptr;
-  }
-
   /// These, with `division` in place of the one that has its outermost axis.
   [[nodiscard]] SHARDWISE_COLD Divisions with(Division division, const Grid& grid) const {
     std::vector<Division> list;

@@ -119,8 +119,8 @@ constexpr bool require_routed() {
   return false;
 }
 
-/// Returns an uninitialised tensor with the rows that `rows` divides. Its other extents are those in `extents`, and are
-/// divided as in `like`.
+/// Returns an uninitialised tensor with the rows that `rows` divides. If it is a matrix, it has `columns` columns,
+/// which are divided as in `like`.
 template <class Result>
 Result allocate_rows(const Division& rows, const ViewData& like, std::int64_t columns) {
   const auto extents = shape(rows.bounds.back(), columns);

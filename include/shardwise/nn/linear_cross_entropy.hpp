@@ -73,8 +73,8 @@ class LogitChunks {
     if (with_gradients && !in_place) gradients_.emplace(allocate<Gradients>(frame(dtype_of<T>), stream));
   }
 
-  /// Calls `work(take, logits, gradients)` for each chunk, where `take(tensor)` gives the chunk's rows of a tensor. All
-  /// ranks have the same number of chunks.
+  /// Calls `work(first, take, logits, gradients)` for each chunk, where `first` is the chunk's first local row and
+  /// `take(tensor)` gives the chunk's rows of a tensor. All ranks have the same number of chunks.
   template <class Work>
   void for_each(const X& x, const Work& work) {
     for (std::int64_t first = 0; first < longest_; first += rows_) {

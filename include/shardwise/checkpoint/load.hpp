@@ -29,7 +29,7 @@ inline void run_load_hooks(const std::vector<Match>& matches) {
   }
 }
 
-inline LoadResult load_checkpoint(CollectiveCall& call, const StateDicts& state, const Path& path,
+inline LoadResult verify_and_fill(CollectiveCall& call, const StateDicts& state, const Path& path,
                                   const CheckpointLoadOptions& options) {
   const Problems earlier = BackgroundSaves::finish(call.state);
   ItemList list;
@@ -52,6 +52,12 @@ inline LoadResult load_checkpoint(CollectiveCall& call, const StateDicts& state,
   return std::move(matcher.result);
 }
 
+inline LoadResult load_checkpoint(MeshState& mesh, const Grid& grid, const StateDicts& state, const Path& path,
+                                  const CheckpointLoadOptions& options) {
+  const auto body = [&](CollectiveCall& call) { return verify_and_fill(call, state, path, options); };
+  return collectively(mesh, grid, "load", body, Among::all_stages);
+}
+
 }  // namespace detail
 
 /// Fills `state` from the checkpoint at `path`, which is a folder, an index or one safetensors file. Each rank reads
@@ -60,8 +66,7 @@ inline LoadResult load_checkpoint(CollectiveCall& call, const StateDicts& state,
 template <AnyMesh M>
 LoadResult load(const M& mesh, const StateDicts& state, const std::filesystem::path& path,
                 const CheckpointLoadOptions& options = {}) {
-  const auto body = [&](detail::CollectiveCall& call) { return detail::load_checkpoint(call, state, path, options); };
-  return detail::collectively(mesh, "load", body, detail::Among::all_stages);
+  return detail::load_checkpoint(*state_of(mesh), grid_of(mesh), state, path, options);
 }
 
 /// Returns the tensors of the checkpoint at `path`, sorted by name. It reads only the headers, and does not

@@ -8,6 +8,7 @@
 #include <optional>
 #include <ranges>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "../train/state_dict.hpp"
@@ -83,6 +84,10 @@ class StateDicts {
   [[nodiscard]] auto end() const { return dicts_.end(); }
 
  private:
+  friend detail::Factory;
+
+  explicit StateDicts(std::vector<const StateDict*> dicts) : dicts_(std::move(dicts)) {}
+
   std::vector<const StateDict*> dicts_;
 };
 

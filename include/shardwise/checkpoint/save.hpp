@@ -9,18 +9,25 @@
 #include "background.hpp"
 
 namespace shardwise {
+namespace detail {
+
+inline void save_checkpoint(MeshState& mesh, const Grid& grid, const StateDicts& state, const Path& path,
+                            const SaveOptions& options) {
+  const auto body = [&](CollectiveCall& call) {
+    const IeeeMode ieee;
+    SaveJob(call, "save", state, path, options, BackgroundSaves::finish(call.state)).write(call.channel());
+  };
+  collectively(mesh, grid, "save", body, Among::all_stages);
+}
+
+}  // namespace detail
 
 /// Writes `state` to the folder `path` as whole tensors in safetensors files, or to one file if `path` ends in
 /// ".safetensors". It returns once the checkpoint is on the disk. Collective over all stages. All ranks throw `Error`
 /// together. Any older checkpoint is then as it was, unless the message says that only the last flush failed.
 template <AnyMesh M>
 void save(const M& mesh, const StateDicts& state, const std::filesystem::path& path, const SaveOptions& options = {}) {
-  const auto body = [&](detail::CollectiveCall& call) {
-    const detail::IeeeMode ieee;
-    detail::SaveJob(call, "save", state, path, options, detail::BackgroundSaves::finish(call.state))
-        .write(call.channel());
-  };
-  detail::collectively(mesh, "save", body, detail::Among::all_stages);
+  detail::save_checkpoint(*state_of(mesh), grid_of(mesh), state, path, options);
 }
 
 /// A save that `save_async` has started. It keeps its mesh alive.
@@ -71,6 +78,21 @@ class [[nodiscard]] PendingSave {
   std::shared_ptr<detail::SaveOutcome> outcome_;
 };
 
+namespace detail {
+
+inline PendingSave start_save(const std::shared_ptr<MeshState>& mesh, const Grid& grid, const StateDicts& state,
+                              const Path& path, const SaveOptions& options) {
+  const auto body = [&](CollectiveCall& call) {
+    const IeeeMode ieee;
+    BackgroundSaves& saves = BackgroundSaves::of(call.state);
+    return saves.start(
+        call, std::make_unique<SaveJob>(call, "save_async", state, path, options, BackgroundSaves::finish(call.state)));
+  };
+  return Factory::make<PendingSave>(mesh, collectively(*mesh, grid, "save_async", body, Among::all_stages));
+}
+
+}  // namespace detail
+
 /// Copies this rank's shards to the host, and then does what `save` does on a thread of its own. The state may be
 /// changed or destroyed as soon as it returns. Where no thread of ours may communicate, it writes before it returns.
 /// It first waits for the mesh's previous one. Collective over all stages. It throws `Error` for bad state dicts, and
@@ -78,14 +100,7 @@ class [[nodiscard]] PendingSave {
 template <AnyMesh M>
 PendingSave save_async(const M& mesh, const StateDicts& state, const std::filesystem::path& path,
                        const SaveOptions& options = {}) {
-  const auto body = [&](detail::CollectiveCall& call) {
-    const detail::IeeeMode ieee;
-    detail::BackgroundSaves& saves = detail::BackgroundSaves::of(call.state);
-    return saves.start(call, std::make_unique<detail::SaveJob>(call, "save_async", state, path, options,
-                                                               detail::BackgroundSaves::finish(call.state)));
-  };
-  return detail::Factory::make<PendingSave>(state_of(mesh),
-                                            detail::collectively(mesh, "save_async", body, detail::Among::all_stages));
+  return detail::start_save(state_of(mesh), grid_of(mesh), state, path, options);
 }
 
 }  // namespace shardwise

@@ -77,8 +77,7 @@ class Mesh : public Topology<typename detail::SpanTraits<Span>::axes> {
   /// cores, and no more than OpenMP's own limit. Operations that take no mesh follow the setting that their views were
   /// made under.
   void set_threads(int threads) {
-    if (threads < 0) detail::fail({"set_threads needs 0 or more threads, but got ", threads});
-    state_->cores.chosen = threads;
+    state_->choose_threads(threads);
     this->choose_threads(threads);
   }
 
@@ -190,10 +189,7 @@ auto make_mesh(const MeshExtent (&extents)[N], B... backends) {
     auto state = std::make_shared<detail::MeshState>();
     (detail::attach(*state, std::move(backends)), ...);
     state->agree_on_mesh(sizes, Axes<A...>::stage_axis);
-    detail::Channel& channel = state->for_host_bytes();
-    auto grid = detail::make_grid(channel.rank(), channel.size(), sizes, Axes<A...>::stage_axis);
-    grid.cores = state->cores;
-    if constexpr (Axes<A...>::stage_axis >= 0) state->within_stage = channel.restricted_to(state->ranks_in_stage(grid));
+    const detail::Grid grid = state->arrange_ranks(sizes, Axes<A...>::stage_axis);
     return detail::Factory::make<Mesh<Axes<A...>, B...>>(grid, std::move(state));
   }
 }

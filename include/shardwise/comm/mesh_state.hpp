@@ -161,15 +161,20 @@ struct MeshState {
 
   [[nodiscard]] bool has_ended() { return !root().why_ended_.empty(); }
 
-  /// Collective. Checks that all ranks build the same mesh, and divides the cores.
-  SHARDWISE_COLD void agree_on_mesh(std::span<const std::int64_t> extents, int stage_axis) {
+  void choose_threads(int threads) {
+    if (threads < 0) fail({"set_threads needs 0 or more threads, but got ", threads});
+    cores.chosen = threads;
+  }
+
+  /// Collective. Checks that all ranks build the same mesh, and divides the cores. `more` describes the axes further.
+  SHARDWISE_COLD void agree_on_mesh(std::span<const std::int64_t> extents, int stage_axis, std::string_view more = {}) {
     Channel& channel = for_host_bytes();
     if (channel.size() < 1 || channel.size() > max_ranks || channel.rank() < 0 || channel.rank() >= channel.size()) {
       fail({"a mesh has 1 to ", max_ranks, " ranks, but the back end says that this is rank ", channel.rank(), " of ",
             channel.size()});
     }
     const bool aligned = !host || !cuda || (host->rank() == cuda->rank() && host->size() == cuda->size());
-    std::string description = text({"extents ", extents});
+    std::string description = text({"extents ", extents, more});
     if (stage_axis >= 0) append(description, {" with stages on axis ", stage_axis});
     run("make_mesh", [&] {
       const Array<std::uint64_t> hashes = channel.all_gather<std::uint64_t>(aligned ? hash_of_text(description) : 0);
@@ -185,6 +190,15 @@ struct MeshState {
       cores.share = share_of_cores(mine, channel.all_gather(mine));
       __atomic_store_n(&latest_core_share, cores.share, __ATOMIC_RELAXED);
     });
+  }
+
+  /// Returns the grid of a new mesh, once its ranks have agreed on it.
+  SHARDWISE_COLD Grid arrange_ranks(std::span<const std::int64_t> extents, int stage_axis) {
+    Channel& channel = for_host_bytes();
+    Grid grid = make_grid(channel.rank(), channel.size(), extents, stage_axis);
+    grid.cores = cores;
+    if (stage_axis >= 0) within_stage = channel.restricted_to(ranks_in_stage(grid));
+    return grid;
   }
 
  private:

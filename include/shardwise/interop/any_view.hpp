@@ -43,8 +43,6 @@ struct AnyLayout {
   std::vector<int> stages{};
 };
 
-class AnyView;
-
 namespace detail {
 
 /// Another library's memory, and the extents of the local block if that library knows them.
@@ -55,16 +53,20 @@ struct ForeignBlock {
   std::string problem{};
 };
 
-template <class Widest, class M>
-AnyView make_any_view(const M& mesh, const ForeignBlock& found, const AnyLayout& layout, ViewOptions options);
+/// What a run-time view needs to know of its mesh.
+struct AnyMeshInfo {
+  const Grid& grid;
+  std::span<const std::string_view> axes;
+  bool serves_host;
+  bool serves_cuda;
+};
 
 }  // namespace detail
 
 /// A gradient argument, made by `any_view` or an adapter. The call that uses it checks, on all ranks, the rules that
 /// types would otherwise enforce.
 class AnyView {
-  template <class Widest, class M>
-  friend AnyView detail::make_any_view(const M&, const detail::ForeignBlock&, const AnyLayout&, ViewOptions);
+  friend detail::Factory;
   friend const detail::ViewData& data_of(const AnyView& view) { return view.data_; }
   friend void enable_for(const AnyView& view, detail::GradList& list) { view.enable_(list); }
 
@@ -119,7 +121,7 @@ inline ViewData describe_any(const Grid& grid, std::span<const std::string_view>
   std::string problem = found.problem;
   if (shape.size() > max_dims) problem = text({"has ", shape.size(), " dimensions, but the most is ", max_dims});
   const bool has_known_type = static_cast<int>(buffer.dtype) < dtype_count;
-  if (!has_known_type) problem = "has no known element type";
+  if (!has_known_type && problem.empty()) problem = "has no known element type";
   if (buffer.dtype >= DType::i32 && buffer.dtype <= DType::boolean)
     problem = text({"holds ", name_of(buffer.dtype), ", but must be floating point"});
   const auto placements = std::make_shared<std::vector<PlacementInfo>>();
@@ -151,16 +153,25 @@ auto enabler_for(DType type, bool pending) {
 }
 
 /// `Widest` is `Cuda` if the memory may be there.
-template <class Widest, class M>
-AnyView make_any_view(const M& mesh, const ForeignBlock& found, const AnyLayout& layout, ViewOptions options) {
-  ViewData view = describe_any(grid_of(mesh), names_of(typename M::axes{}), found, layout, std::move(options));
+template <class Widest>
+AnyView make_any_view(const AnyMeshInfo& mesh, const ForeignBlock& found, const AnyLayout& layout,
+                      ViewOptions options) {
+  ViewData view = describe_any(mesh.grid, mesh.axes, found, layout, std::move(options));
   const bool on_cuda = view.memory.on_cuda;
   if (on_cuda && std::is_same_v<Widest, Cpu>)
     view.refuse({"is on CUDA; pass sw::Cuda as the template argument, in a .cu file"});
-  if (on_cuda && view.partial != 0 && !Serves<M, Cuda>)
+  if (on_cuda && view.partial != 0 && !mesh.serves_cuda)
     view.refuse({"is Partial on CUDA, which needs sw::Nccl in the mesh"});
+  if (!on_cuda && view.partial != 0 && !mesh.serves_host)
+    view.refuse({"is Partial on the host, which needs a host back end in the mesh"});
   const auto enable = (on_cuda ? enabler_for<Widest> : enabler_for<Cpu>)(view.memory.type, view.partial != 0);
-  return {std::move(view), enable};
+  return Factory::make<AnyView>(std::move(view), enable);
+}
+
+template <class Widest, AnyMesh M>
+AnyView make_any_view(const M& mesh, const ForeignBlock& found, const AnyLayout& layout, ViewOptions options) {
+  const AnyMeshInfo info{grid_of(mesh), names_of(typename M::axes{}), Serves<M, Cpu>, Serves<M, Cuda>};
+  return make_any_view<Widest>(info, found, layout, std::move(options));
 }
 
 /// Returns how many elements a buffer with these strides must have, or 0 if it is empty or the strides are impossible.

@@ -39,6 +39,14 @@ class DeviceClipResult : public detail::DeviceResult {
 
 namespace detail {
 
+template <Use U>
+NormCall async_clip_call(const double& max_norm, const NormOptions& options) {
+  NormCall call = clip_call<U>(max_norm, options);
+  call.operation = U == Use::write ? "clip_grad_norm_async" : "clip_scale_async";
+  call.takes_partials = false;
+  return call;
+}
+
 /// `mesh` may be null.
 inline void enqueue_clip(const NormCall& call, GradTable& table, const std::shared_ptr<MeshState>& mesh,
                          AsyncKernels kernels, AsyncResult& result) {
@@ -63,9 +71,7 @@ auto clip_async(const M& mesh, DeviceClipResult& out, const double& max_norm, co
                 G&&... gradients) {
   if constexpr (require_gradients<U, G...>() && require_borrowed<!any_is<G...>(temporary)>() &&
                 require_reduced<G...>()) {
-    NormCall call = clip_call<U>(max_norm, options);
-    call.operation = U == Use::write ? "clip_grad_norm_async" : "clip_scale_async";
-    call.takes_partials = false;
+    const NormCall call = async_clip_call<U>(max_norm, options);
     AsyncResult& result = state_of(out);
     const AsyncKernels kernels = AsyncKernels::of<M>();
     if constexpr (AnyMesh<M>) {

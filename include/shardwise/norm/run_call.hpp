@@ -45,11 +45,23 @@ inline void await_offloads(MeshState& state, const GradTable& table) {
 }
 
 /// For a call whose types do not say which devices its gradients are on.
+inline Channel* channel_for_any_device(MeshState& mesh) {
+  return mesh.host_over_cuda ? mesh.host_over_cuda.get() : mesh.host.get();
+}
+
 inline NormContext context_for_set(const NormCall& call, GradTable& table, MeshState& mesh) {
-  return {.call = call,
-          .table = table,
-          .channel = mesh.host_over_cuda ? mesh.host_over_cuda.get() : mesh.host.get(),
-          .mesh = &mesh};
+  return {.call = call, .table = table, .channel = channel_for_any_device(mesh), .mesh = &mesh};
+}
+
+/// Runs `body(NormContext)` as one operation of the mesh, on the table that `list()` returns.
+template <class List, class Body>
+auto run_on_table(MeshState& state, const NormCall& call, Channel* channel, List list, Body body) {
+  return state.run(call.operation, [&] {
+    GradTable& table = list();
+    const ProfilerRange range(table.device.get(), call.operation);
+    await_offloads(state, table);
+    return body(NormContext{.call = call, .table = table, .channel = channel, .mesh = &state});
+  });
 }
 
 /// Lists and checks the gradients, and then runs `body(NormContext)` as one operation of the mesh.
@@ -57,13 +69,11 @@ template <class M, class Body, class... G>
 auto run_on(const M& mesh, const NormCall& call, Body body, G&... gradients) {
   require_reachable<M, G&...>();
   MeshState& state = *state_of(mesh);
-  return state.run(call.operation, [&] {
-    GradTable& table = table_of(state.scratch.get<GradTable>(), &grid_of(mesh), &state, gradients...);
-    const ProfilerRange range(table.device.get(), call.operation);
-    await_offloads(state, table);
-    Channel* channel = record_takes_host<M, G&...> ? state.host.get() : state.host_over_cuda.get();
-    return body(NormContext{.call = call, .table = table, .channel = channel, .mesh = &state});
-  });
+  Channel* channel = record_takes_host<M, G&...> ? state.host.get() : state.host_over_cuda.get();
+  const auto list = [&]() -> GradTable& {
+    return table_of(state.scratch.get<GradTable>(), &grid_of(mesh), &state, gradients...);
+  };
+  return run_on_table(state, call, channel, list, body);
 }
 
 template <class Body, class... G>

@@ -73,25 +73,30 @@ int add_parallel_parameter(DataParallelCore& parallel, const std::shared_ptr<Cor
   return parallel.add(parameter, device);
 }
 
-/// Whether a gradient has its weights' placements and device, apart from its `Partial`s.
-template <class W, class G>
-constexpr bool is_placed_like() {
+template <class Options>
+void enqueue_parallel_step(DataParallelCore& parallel, CoreWithOptions<Options>& optimizer, DeviceStepResult& out,
+                           const StepOptions& options) {
+  parallel.run(DataParallelCore::Call::step_async, options,
+               [&](const WrappedStep& wrapped) { AsyncSteps<Options>::of(optimizer).enqueue(out, options, &wrapped); });
+}
+
+/// Whether a gradient has its weights' placements, apart from its `Partial`s.
+constexpr bool is_placed_like(std::span<const PlacementInfo> weights, std::span<const PlacementInfo> gradient) {
   std::size_t next = 0;
-  bool same = std::is_same_v<typename W::device, typename G::device>;
-  for (const PlacementInfo& p : G::layout::placements) {
+  bool same = true;
+  for (const PlacementInfo& p : gradient) {
     if (p.kind == PlacementKind::partial) continue;
-    if (next == W::layout::placements.size()) return false;
-    const PlacementInfo& q = W::layout::placements[next++];
+    if (next == weights.size()) return false;
+    const PlacementInfo& q = weights[next++];
     same &= p.kind == q.kind && p.dim == q.dim && p.axis == q.axis;
   }
-  return same && next == W::layout::placements.size();
+  return same && next == weights.size();
 }
 
 /// Whether a gradient's own `Partial`s are sums or averages, and are the same as `op` along `axes`.
-template <class L>
-constexpr bool has_fitting_partials(AxisMask axes, Reduction op) {
+constexpr bool has_fitting_partials(std::span<const PlacementInfo> gradient, AxisMask axes, Reduction op) {
   bool fit = true;
-  for (const PlacementInfo& p : L::placements) {
+  for (const PlacementInfo& p : gradient) {
     if (p.kind == PlacementKind::partial)
       fit &= ((axes >> p.axis) & 1) != 0 ? p.op == op : p.op == Reduction::sum || p.op == Reduction::avg;
   }
@@ -138,12 +143,10 @@ class DataParallel {
     int index = -1;
     if constexpr (accepts<W, G>()) {
       using Device = typename detail::ViewOf<W>::device;
-      const std::lock_guard lock(core_->mutex);
-      detail::note_problem_of(*optimizer_, name, [&] {
+      index = core_->try_to_add(name, [&] {
         detail::refuse_empty_containers(weights, gradient);
-        const detail::OnMeshGpu selected(optimizer_->mesh->cuda.get());
-        index = detail::add_parallel_parameter<Device, detail::NumberOf<detail::ViewOf<W>>,
-                                               detail::NumberOf<detail::ViewOf<G>>>(
+        return detail::add_parallel_parameter<Device, detail::NumberOf<detail::ViewOf<W>>,
+                                              detail::NumberOf<detail::ViewOf<G>>>(
             *core_, optimizer_, {name, options}, data_of(detail::as_view(weights)), data_of(detail::as_view(gradient)));
       });
     }
@@ -156,33 +159,26 @@ class DataParallel {
 
   /// Says that this rank has no gradient for the parameter in this round. It sits the step out, as with PyTorch's
   /// `grad = None`, only if all ranks that share it say so in every round.
-  void sit_out(ParameterHandle parameter) {
-    const std::lock_guard lock(core_->mutex);
-    optimizer_->require_no_device_part("a parameter cannot sit out");
-    if (const auto* found = core_->parameter_of("sit_out", parameter.owner_, parameter.index_))
-      optimizer_->parameters.set(*found->trained, &detail::TrainedParameter::sits_out, true);
-  }
+  void sit_out(ParameterHandle parameter) { core_->sit_out(parameter.owner_, parameter.index_); }
 
   /// Ends a round that is not the step's last: it adds the ranks' gradients to the sums, and zeroes the buffers.
   /// Collective over the ranks of one stage, which all throw `Error` if they disagree.
-  void accumulate() { run_blocking(Call::accumulate, {}); }
+  void accumulate() { core_->run_blocking(Call::accumulate, {}); }
 
   /// Drops the gradients of this step's rounds and zeroes the buffers, as a trainer may want to after an `Error`.
   /// Collective over the ranks of one stage.
-  void discard() { run_blocking(Call::discard, {}); }
+  void discard() { core_->run_blocking(Call::discard, {}); }
 
   /// Ends the last round, clips, updates, and refreshes the weights on all ranks. Collective. All ranks skip together,
   /// or throw `Error` together with the weights and the state unchanged and the gradients kept for the next call.
-  StepResult step(const StepOptions& options = {}) { return run_blocking(Call::step, options); }
+  StepResult step(const StepOptions& options = {}) { return core_->run_blocking(Call::step, options); }
 
   /// Enqueues `step` for parameters on the GPU, with the same bits, and leaves the result in `out`. Only the first step
   /// waits, and later ones can be captured in a CUDA graph. Collective. An error suppresses the step on all ranks and
   /// drops its gradients, and is thrown by `out.get()`.
   void step_async(DeviceStepResult& out, const StepOptions& options = {}) {
     detail::require_async_steps<M, Options>();
-    core_->run(Call::step_async, options, [&](const detail::WrappedStep& wrapped) {
-      detail::AsyncSteps<Options>::of(*optimizer_).enqueue(out, options, &wrapped);
-    });
+    detail::enqueue_parallel_step(*core_, *optimizer_, out, options);
   }
 
   /// The optimizer's state dict. Its entries are this rank's shards of whole, named tensors, so it loads under any
@@ -215,25 +211,19 @@ class DataParallel {
       static_assert(is_whole,
                     "shardwise: these weights are split along a data-parallel axis; pass them whole, or give them to "
                     "the optimizer's own add.");
-      static_assert(detail::has_fitting_partials<typename Gradient::layout>(axes, op),
+      static_assert(detail::has_fitting_partials(Gradient::layout::placements, axes, op),
                     "shardwise: this gradient is Partial with another operation than the DataParallel's; use one.");
       detail::require_spanned<!detail::any_is<W, G>(M::outer_axes << detail::split_axes_shift)>();
       if constexpr (!std::is_same_v<typename M::host_backend, Solo>) detail::bulk_backend<M, Device>();
       if constexpr (std::is_same_v<Device, Cuda>) detail::require_cuda_subgroups<M>();
+      constexpr bool are_placed_alike =
+          std::is_same_v<Device, typename Gradient::device> &&
+          detail::is_placed_like(Weights::layout::placements, Gradient::layout::placements);
       return on_mesh && is_whole &&
              detail::UpdateMethod<typename detail::PlainRule<Options>::type>::template accepts_dims<Weights::dims>() &&
-             detail::require_pair<W, G, !is_whole || detail::is_placed_like<Weights, Gradient>()>();
+             detail::require_pair<W, G, !is_whole || are_placed_alike>();
     }
     return false;
-  }
-
-  StepResult run_blocking(Call call, const StepOptions& options) {
-    StepResult result;
-    core_->run(call, options, [&](const detail::WrappedStep& wrapped) {
-      const detail::StepMember alone{optimizer_.get(), &wrapped};
-      result = detail::BlockingStep::take({&alone, 1}, options, nullptr);
-    });
-    return result;
   }
 
   std::shared_ptr<detail::CoreWithOptions<Options>> optimizer_;

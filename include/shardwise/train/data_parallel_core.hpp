@@ -11,7 +11,7 @@
 
 #include "gradient_buckets.hpp"
 #include "idle_parameters.hpp"
-#include "optimizer_core.hpp"
+#include "parameter_groups.hpp"
 #include "ready_gradients.hpp"
 #include "round_report.hpp"
 
@@ -69,11 +69,22 @@ class DataParallelCore {
     return static_cast<int>(parameters_.size()) - 1;
   }
 
-  /// Null, with a problem noted, unless the handle is one of this object's. Its `add` may also have failed.
-  ParallelParameter* parameter_of(const char* operation, std::uint64_t owner, int index) {
-    if (owner == identity.local_number) return index >= 0 ? parameters_[index].get() : nullptr;
-    ready_.problems.add({operation, " was given a handle that this DataParallel's add did not return"});
-    return nullptr;
+  /// Returns the index that `add_it` returns. If that throws, it returns -1, and the end of the round reports why.
+  int try_to_add(std::string_view name, FunctionRef<int()> add_it) {
+    const std::lock_guard lock(mutex);
+    int index = -1;
+    note_problem_of(*optimizer, name, [&] {
+      const OnMeshGpu selected(mesh().cuda.get());
+      index = add_it();
+    });
+    return index;
+  }
+
+  void sit_out(std::uint64_t owner, int index) {
+    const std::lock_guard lock(mutex);
+    optimizer->require_no_device_part("a parameter cannot sit out");
+    if (const ParallelParameter* found = parameter_of("sit_out", owner, index))
+      optimizer->parameters.set(*found->trained, &TrainedParameter::sits_out, true);
   }
 
   void ready(std::uint64_t owner, int index) noexcept {
@@ -101,7 +112,24 @@ class DataParallelCore {
     });
   }
 
+  StepResult run_blocking(Call call, const StepOptions& step_options) {
+    StepResult result;
+    run(call, step_options, [&](const WrappedStep& wrapped) {
+      const StepMember alone{optimizer.get(), &wrapped};
+      result = BlockingStep::take({&alone, 1}, step_options, nullptr);
+    });
+    return result;
+  }
+
  private:
+  /// Null, with a problem noted, unless the handle is one of this object's. Its `add` may also have failed.
+  ParallelParameter* parameter_of(const char* operation, std::uint64_t owner, int index) {
+    if (owner == identity.local_number && index < std::ssize(parameters_))
+      return index >= 0 ? parameters_[index].get() : nullptr;
+    ready_.problems.add({operation, " was given a handle that this DataParallel's add did not return"});
+    return nullptr;
+  }
+
   static constexpr const char* name_of(Call call) {
     constexpr const char* names[] = {"accumulate", "discard", "step", "step_async"};
     return names[static_cast<int>(call)];

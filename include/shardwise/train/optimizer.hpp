@@ -83,17 +83,12 @@ class Optimizer {
   /// The same with a whole set of options.
   template <std::same_as<Options> Whole>
   int add_group(const Whole& options) {
-    core_->groups.push_back(options);
-    return static_cast<int>(core_->groups.size()) - 1;
+    return core_->add_group(options);
   }
 
   /// Returns a group's options, which may be changed between steps, as a schedule does with `lr`. Throws `Error` if
   /// there is no such group.
-  Options& group(int index = 0) {
-    if (std::cmp_greater_equal(static_cast<unsigned>(index), core_->groups.size()))
-      detail::fail({"the optimizer has no group ", index});
-    return core_->groups[index];
-  }
+  Options& group(int index = 0) { return core_->group(index); }
 
   /// Leaves a parameter out of the next step, as PyTorch does one whose gradient is `None`: its gradient does not count
   /// towards the norm, and it keeps its value, its state and its count of steps. Ranks that share it must all do so.

@@ -124,6 +124,7 @@ class ParallelParameter {
   static ViewData frame_of(const ViewData& like, const Grid& grid, std::span<const PlacementInfo> placements,
                            DType type) {
     ViewData frame(grid, placements, like.global_shape(), type, ties_of(like, placements));
+    frame.placements_owner = like.placements_owner;
     frame.name = like.name;
     frame.slice = like.slice;
     return frame;

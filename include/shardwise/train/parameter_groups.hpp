@@ -64,6 +64,17 @@ class CoreWithOptions final : public OptimizerCore {
   /// The groups whose `needs_state` was false when one of their parameters was added.
   Array<int> stateless_groups;
 
+  int add_group(const Options& options) {
+    groups.push_back(options);
+    return static_cast<int>(groups.size()) - 1;
+  }
+
+  Options& group(int index) {
+    if (std::cmp_greater_equal(static_cast<unsigned>(index), groups.size()))
+      fail({"the optimizer has no group ", index});
+    return groups[index];
+  }
+
   void check_groups(Problems& found) const override {
     for (const UpdateBatch& batch : parameters.batches) check_options(found, groups[batch.key.group], batch.key.group);
     if constexpr (MayBeStateless<Options>) {

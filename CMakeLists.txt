@@ -1,8 +1,12 @@
 cmake_minimum_required(VERSION 4.4)
-project(shardwise VERSION 0.1.0 DESCRIPTION "Collective-aware tensor math" LANGUAGES CXX)
+file(STRINGS include/shardwise/version.h version REGEX "^#define SHARDWISE_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version "${version}")
+list(JOIN version "." version)
+project(shardwise VERSION ${version} DESCRIPTION "Collective-aware tensor math" LANGUAGES CXX)
 
 include(GNUInstallDirs)
 include(cmake/shardwise-components.cmake)
+include(cmake/shardwise-c.cmake)
 
 add_library(shardwise INTERFACE)
 add_library(shardwise::shardwise ALIAS shardwise)
@@ -27,7 +31,7 @@ if(SHARDWISE_INSTALL)
   install(DIRECTORY include/shardwise TYPE INCLUDE)
   install(TARGETS shardwise EXPORT shardwise-targets)
   install(EXPORT shardwise-targets NAMESPACE shardwise:: DESTINATION ${package_dir})
-  install(FILES cmake/shardwise-config.cmake cmake/shardwise-components.cmake
+  install(FILES cmake/shardwise-config.cmake cmake/shardwise-components.cmake cmake/shardwise-c.cmake
                 ${PROJECT_BINARY_DIR}/shardwise-config-version.cmake DESTINATION ${package_dir})
 endif()
 
@@ -38,6 +42,12 @@ if(PROJECT_IS_TOP_LEVEL)
   if(BUILD_TESTING OR SHARDWISE_EXAMPLES OR SHARDWISE_BENCHMARKS)
     include(cmake/development.cmake)
   endif()
+endif()
+
+# This comes after the project's own settings, which then apply to it too.
+shardwise_add_c_library()
+
+if(PROJECT_IS_TOP_LEVEL)
   if(SHARDWISE_EXAMPLES)
     add_subdirectory(examples)
   endif()

@@ -95,11 +95,16 @@ class Examples(unittest.TestCase):
                 self.assertEqual(result.returncode, 1)
                 self.assertIn(message, result.stderr)
 
-    def test_eigen_and_c(self):
+    def test_eigen(self):
         self.assertEqual(output("eigen"), "norm 5, then w 0.5 and bias 0.5\n")
-        self.assertEqual(
-            output("c_trainer", ranks=2), "first norm 10.7819, first step 0.0927\nweight 3.000, bias 1.000\n"
-        )
+
+    def test_the_c_trainer_resumes_on_any_number_of_ranks(self):
+        whole = output("c_trainer", "300", ranks=1)
+        self.assertRegex(whole, r"after 300 steps: slope 3.000 \(.*\), intercept 1.000 \(.*\)\n$")
+        with tempfile.TemporaryDirectory() as directory:
+            folder = Path(directory, "run")
+            output("c_trainer", "20", folder, ranks=3)
+            self.assertEqual(output("c_trainer", "300", folder, ranks=2), "resumed after 20 steps\n" + whole)
 
     def test_bad_input_gets_a_clear_message(self):
         with tempfile.TemporaryDirectory() as directory:

@@ -20,7 +20,7 @@ stop() { echo "$*" >&2 && exit 1; }
 
 hash_of_sources() {
   find include tests bench examples cmake CMakeLists.txt CMakePresets.json -type f \
-    \( -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.inl' -o -name '*.cmake' -o -name 'CMake*' \) \
+    \( -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' -o -name '*.inl' -o -name '*.cmake' -o -name 'CMake*' \) \
     -print0 | LC_ALL=C sort -z | xargs -0 sha256sum | sha256sum
 }
 

@@ -21,6 +21,9 @@ target_compile_options(known_checkpoint PRIVATE -O0)
 # These are about files and not about threads, so they would not repay ThreadSanitizer's time.
 if(NOT SHARDWISE_SANITIZE STREQUAL "thread")
   target_sources(checkpoint_tests PRIVATE reading.cpp bad_files.cpp saving.cpp system_calls.cpp)
+  # The C interface is compared with the C++ one, whose code this program has already.
+  target_sources(checkpoint_tests PRIVATE ../c/agrees.cpp ../c/misuse.cpp)
+  target_link_libraries(checkpoint_tests PRIVATE shardwise::c)
   foreach(call open pread pwrite fsync rename unlink mkdir lstat flock faccessat)
     target_link_options(checkpoint_tests PRIVATE LINKER:--wrap=${call})
   endforeach()

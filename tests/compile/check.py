@@ -105,6 +105,8 @@ def buildable(header):
     """Whether the flags reach the header's own dependencies."""
     needs = {"cuda": "-DWITH_CUDA", "nccl": "-DWITH_CUDA", "torch": "-DWITH_TORCH"}
     name = str(header.relative_to(INCLUDE))
+    if name.startswith(("shardwise/c/", "shardwise/c_")):
+        return False  # a program includes these once, which the target shardwise::c does
     if "cublas" in name:
         return False  # it includes the kernels, so the CUDA tests build it, with nvcc
     return all(flag in extra for word, flag in needs.items() if word in name)

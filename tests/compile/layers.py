@@ -25,12 +25,18 @@ LAYERS = [
     "train",
     "checkpoint",
     "interop",
+    "c",
     ".",
 ]
 
 
 def layer_of(header):
     return LAYERS.index(str(header.parent.relative_to(ROOT)))
+
+
+def is_for_c(header, other):
+    """The C interface's implementation is a user of the entry headers, and any header may read the version."""
+    return header.parent.name == "c" or other.name == "version.h"
 
 
 texts = {header: header.read_text() for header in ROOT.rglob("*") if header.is_file()}
@@ -42,7 +48,7 @@ problems = [
     f"{header} includes {other}, which lies above it"
     for header in texts
     for other in includes[header]
-    if layer_of(other) > layer_of(header)
+    if layer_of(other) > layer_of(header) and not is_for_c(header, other)
 ]
 graphlib.TopologicalSorter(includes).prepare()
 

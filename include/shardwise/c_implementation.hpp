@@ -1,0 +1,11 @@
+// Defines the functions of shardwise.h. Include it in exactly one C++20 file of a program, and for GPUs, compile that
+// file with nvcc. The CMake target shardwise::c has such a file.
+#pragma once
+
+#include "c/backends.hpp"
+#include "c/grads.hpp"
+#include "c/parallel.hpp"
+
+#if defined(SHARDWISE_WITH_CHECKPOINT)
+#include "c/checkpoint.hpp"
+#endif

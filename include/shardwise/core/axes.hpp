@@ -57,25 +57,33 @@ constexpr std::string_view short_name() {
 /// The axes of a mesh, slowest first. Each is a tag type of the user's, or `Stages` of one.
 template <class... A>
 struct Axes {
+  /// The number of axes.
   static constexpr int count = sizeof...(A);
+  /// The index of the `Stages` axis, or -1 if there is none.
   static constexpr int stage_axis = detail::first_true({detail::AxisTraits<A>::is_stages...});
+  /// How many of the axes are `Stages`.
   static constexpr int stage_axis_count = (0 + ... + (detail::AxisTraits<A>::is_stages ? 1 : 0));
+  /// Whether each axis has a tag type of its own.
   static constexpr bool distinct = ((detail::occurrences<detail::AxisTag<A>, detail::AxisTag<A>...> == 1) && ...);
 
-  /// -1 for an axis that is not here.
+  /// The index of `Axis` among these axes, or -1 if it is not one of them.
   template <class Axis>
   static constexpr int index_of = detail::first_true({std::is_same_v<detail::AxisTag<Axis>, detail::AxisTag<A>>...});
 };
 
+/// `Axis` is one of `MeshAxes`.
 template <class Axis, class MeshAxes>
 concept AxisOf = (MeshAxes::template index_of<Axis> >= 0);
 
+/// No tag type appears twice in `MeshAxes`.
 template <class MeshAxes>
 concept DistinctAxes = MeshAxes::distinct;
 
+/// At most one of `MeshAxes` is a `Stages` axis.
 template <class MeshAxes>
 concept AtMostOneStagesAxis = (MeshAxes::stage_axis_count <= 1);
 
+/// There are at most `max_axes` axes in `MeshAxes`.
 template <class MeshAxes>
 concept FewEnoughAxes = (MeshAxes::count <= max_axes);
 
@@ -90,7 +98,7 @@ constexpr bool require_axes_of() {
 
 }  // namespace detail
 
-/// The arrangement of a mesh's ranks: all that a view needs of it.
+/// The arrangement of a mesh's ranks, without its back ends. It is the base of `Mesh`, and all that `view` needs.
 template <class MeshAxes>
 class Topology {
   static_assert(DistinctAxes<MeshAxes>, "shardwise: a mesh axis is used twice; give each axis its own tag type.");
@@ -98,16 +106,21 @@ class Topology {
   static_assert(FewEnoughAxes<MeshAxes>, "shardwise: a mesh has 8 axes at most; merge some and use reshape.");
 
  public:
+  /// The mesh's `Axes`.
   using axes = MeshAxes;
 
+  /// Returns this rank's number in the whole mesh, from 0.
   [[nodiscard]] int rank() const { return grid_.rank; }
+  /// Returns the number of ranks in the whole mesh.
   [[nodiscard]] int size() const { return grid_.size; }
 
+  /// Returns this rank's position along `Axis`, from 0, as in `mesh.coord(dp{})`.
   template <class Axis>
   [[nodiscard]] auto coord(Axis /*axis*/) const {
     return along<Axis>(grid_.coord);
   }
 
+  /// Returns the number of ranks along `Axis`, as in `mesh.size(dp{})`.
   template <class Axis>
   [[nodiscard]] auto size(Axis /*axis*/) const {
     return along<Axis>(grid_.extent);
@@ -118,7 +131,9 @@ class Topology {
  protected:
   friend detail::Factory;
 
+  /// Copies an arrangement that the library has checked.
   explicit Topology(const detail::Grid& grid) : grid_(grid) {}
+  /// Records the number from `Mesh::set_threads`, for views that are made later.
   void choose_threads(int threads) { grid_.cores.chosen = threads; }
 
  private:

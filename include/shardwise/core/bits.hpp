@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #if defined(__CUDACC__)
+/// Put this before a function, such as an update rule's `at_step`, that must run on both the host and the GPU.
 #define SHARDWISE_HD __host__ __device__
 #else
 #define SHARDWISE_HD

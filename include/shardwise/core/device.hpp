@@ -12,12 +12,12 @@ namespace shardwise {
 
 /// The device of tensors in host memory.
 struct Cpu {
-  static constexpr const char* name = "cpu";
+  static constexpr const char* name = "cpu";  ///< Its name in messages.
 };
 
 /// The device of tensors that a GPU works on.
 struct Cuda {
-  static constexpr const char* name = "cuda";
+  static constexpr const char* name = "cuda";  ///< Its name in messages.
 };
 
 /// The same type as `cudaStream_t`.
@@ -28,13 +28,18 @@ using CudaStream = CUstream_st*;
 template <class T>
 class CudaSpan {
  public:
+  /// The type of the elements, which is const for read-only memory.
   using element_type = T;
 
   CudaSpan() = default;
+  /// Refers to the `count` elements at `pointer`, which the trainer uses on `stream`. It checks nothing.
   CudaSpan(T* pointer, std::size_t count, CudaStream stream) : data_(pointer), size_(count), stream_(stream) {}
 
+  /// Returns the address of the first element.
   [[nodiscard]] T* data() const { return data_; }
+  /// Returns the number of elements.
   [[nodiscard]] std::size_t size() const { return size_; }
+  /// Returns the stream on which the trainer uses the elements.
   [[nodiscard]] CudaStream stream() const { return stream_; }
 
  private:
@@ -51,9 +56,15 @@ CudaSpan<T> cuda_span(T* pointer, std::size_t count, CudaStream stream = nullptr
 
 /// Where a pointer really points, as the CUDA runtime tells it.
 struct MemoryLocation {
-  enum class Kind : std::uint8_t { pageable, pinned, managed, device };
-  Kind kind = Kind::pageable;
-  int gpu = 0;
+  /// The kinds of memory that CUDA tells apart.
+  enum class Kind : std::uint8_t {
+    pageable,  ///< Ordinary host memory.
+    pinned,    ///< Page-locked host memory, which a GPU can address.
+    managed,   ///< Unified memory, which moves between the host and a GPU.
+    device     ///< The memory of one GPU.
+  };
+  Kind kind = Kind::pageable;  ///< The kind of memory.
+  int gpu = 0;                 ///< For device or managed memory, the number of its GPU.
 };
 
 namespace detail {

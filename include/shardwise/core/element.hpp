@@ -11,7 +11,15 @@ namespace shardwise {
 
 /// An element type as a value. Checkpoints may store it, so a new one goes last of its kind, with a row in the table
 /// below. The floating-point types count from 0, so that they can index arrays.
-enum class DType : std::uint8_t { f32, bf16, f16, f64, i32 = 64, i64, boolean };
+enum class DType : std::uint8_t {
+  f32,       ///< `float`.
+  bf16,      ///< bfloat16, with 8 exponent bits and 7 fraction bits.
+  f16,       ///< IEEE half precision.
+  f64,       ///< `double`.
+  i32 = 64,  ///< `std::int32_t`.
+  i64,       ///< `std::int64_t`.
+  boolean    ///< `bool`.
+};
 
 namespace detail {
 
@@ -98,11 +106,14 @@ struct ElementRow {};
 
 }  // namespace detail
 
-/// The 16-bit element types. They are made from any number, convert to `float`, and keep their encoding in `bits`.
+/// The bfloat16 element type, with 8 exponent bits and 7 fraction bits. It is made from any number by rounding to
+/// nearest, converts to `float`, and keeps its encoding in `bits`. `from_bits` makes one from an encoding.
 using bf16 = detail::Float16<detail::Format<8, 7>>;
+/// The IEEE half-precision element type, with 5 exponent bits and 10 fraction bits. It has the same members as `bf16`.
 using f16 = detail::Float16<detail::Format<5, 10>>;
 
-/// Says which format a type has. To use another library's 16-bit type as it is:
+/// Gives the `DType` of a C++ type, in its member `dtype`. The library specialises it for each type that `DType` lists,
+/// and cuda.cuh for `__half` and `__nv_bfloat16`. To use another library's 16-bit type as it is:
 /// `template <> struct shardwise::element_traits<Half> { static constexpr DType dtype = DType::f16; };`
 template <class T>
 struct element_traits {};

@@ -14,21 +14,24 @@
 
 namespace shardwise {
 
-/// Everything that the library throws. Unless it is a `MeshFailure`, nothing was written and the mesh stays usable.
+/// The base of all exceptions that the library throws. Unless it is a `MeshFailure`, nothing was written and the mesh
+/// stays usable.
 class Error : public std::runtime_error {
  public:
+  /// Makes an error whose message is "shardwise: " and then `reason`.
   SHARDWISE_COLD explicit Error(std::string_view reason) : std::runtime_error(std::string(prefix).append(reason)) {}
 
-  /// The message without the library's name.
+  /// Returns the message without the library's name.
   [[nodiscard]] std::string_view reason() const noexcept { return what() + prefix.size(); }
 
  private:
   static constexpr std::string_view prefix = "shardwise: ";
 };
 
-/// A dead peer, a time-out or a device fault. The mesh refuses all further calls.
+/// Thrown for a dead peer, a time-out or a device fault. The mesh then refuses all further calls.
 class MeshFailure : public Error {
  public:
+  /// Takes the reason, as `Error` does.
   using Error::Error;
 };
 

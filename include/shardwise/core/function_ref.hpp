@@ -5,15 +5,18 @@
 
 namespace shardwise {
 
+/// A reference to a callable. `Signature` must be a function type, such as `void(int)`.
 template <class Signature>
 class FunctionRef;
 
-/// It neither copies the callable nor allocates, so the callable must outlive it. A default one refers to nothing.
+/// A reference to a callable with this signature. It neither copies the callable nor allocates, so the callable must
+/// outlive it. A default one refers to nothing.
 template <class Result, class... Arguments>
 class FunctionRef<Result(Arguments...)> {
  public:
   FunctionRef() = default;
 
+  /// Refers to `callable`.
   template <class Callable>
     requires(!std::is_same_v<Callable, FunctionRef>)
   FunctionRef(const Callable& callable)
@@ -22,7 +25,9 @@ class FunctionRef<Result(Arguments...)> {
         }),
         callable_(&callable) {}
 
+  /// Calls the callable, which must be set, and returns its result.
   Result operator()(Arguments... arguments) const { return call_(callable_, arguments...); }
+  /// Returns whether it refers to a callable.
   explicit operator bool() const { return call_ != nullptr; }
 
  private:

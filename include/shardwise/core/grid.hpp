@@ -9,8 +9,11 @@
 
 namespace shardwise {
 
+/// The most axes that a mesh can have.
 inline constexpr int max_axes = 8;
+/// The most pipeline stages that a mesh can have.
 inline constexpr int max_stages = 256;
+/// The most ranks that a mesh can have.
 inline constexpr int max_ranks = 1 << 20;
 
 namespace detail {

@@ -17,10 +17,13 @@ namespace shardwise {
 /// The most dimensions that a tensor can have.
 inline constexpr int max_dims = 8;
 
-/// Placements in canonical order. Name one through `LayoutOn`, which sorts them.
+/// The placements `P` of a tensor on a mesh with the axes `MeshAxes`, in canonical order. Name one through `LayoutOn`,
+/// which sorts them.
 template <class MeshAxes, class... P>
 struct Layout {
+  /// The mesh's `Axes`.
   using axes = MeshAxes;
+  /// The placements as values, for the library's own checks.
   static constexpr std::array<detail::PlacementInfo, sizeof...(P)> placements{
       detail::PlacementTraits<P>::template info<MeshAxes>...};
 };
@@ -31,6 +34,7 @@ std::string to_string(Layout<MeshAxes, P...> layout) {
   return detail::describe(layout.placements);
 }
 
+/// Writes `to_string(layout)` to the stream `out`, and returns `out`.
 template <class Output, class MeshAxes, class... P>
 Output& operator<<(Output& out, Layout<MeshAxes, P...> layout) {
   out << to_string(layout);
@@ -88,22 +92,27 @@ constexpr bool avoids(LayoutFault fault, int dims = max_dims) {
 
 }  // namespace detail
 
-/// This and the next five are the rules that a layout `L` must obey. `LayoutOn` checks them all.
+/// The layout `L` has at most one placement for each axis.
 template <class L>
 concept EachAxisOnce = (detail::avoids<L>(detail::axis_used_twice));
 
+/// Each `Shard` of the layout `L` names a dimension from 0 to `Dims` - 1.
 template <class L, int Dims>
 concept DimsInRange = (detail::avoids<L>(detail::dim_out_of_range, Dims));
 
+/// All `Partial` placements of the layout `L` have the same reduction.
 template <class L>
 concept OnePartialOp = (detail::avoids<L>(detail::mixed_partial_ops));
 
+/// The layout `L` has no `Replicate` on a `Stages` axis. `Tied` says that stages hold the same values.
 template <class L>
 concept NoReplicateOnStages = (detail::avoids<L>(detail::replicate_on_stages));
 
+/// The layout `L` has no `Shard` and no `Partial` on a `Stages` axis.
 template <class L>
 concept NoSplitOnStages = (detail::avoids<L>(detail::split_on_stages));
 
+/// The layout `L` has `Tied` on no axis but the `Stages` axis.
 template <class L>
 concept TiedOnlyOnStages = (detail::avoids<L>(detail::tied_off_stages));
 

@@ -11,10 +11,13 @@
 
 namespace shardwise {
 
-/// The reductions that a `Partial` tensor may be waiting for.
+/// The reduction that adds the ranks' values, for `Partial` and `over_ranks`.
 struct Sum {};
+/// The reduction that averages the ranks' values, for `Partial` and `over_ranks`.
 struct Avg {};
+/// The reduction that takes the largest of the ranks' values, for `Partial` and `over_ranks`.
 struct Max {};
+/// The reduction that takes the smallest of the ranks' values, for `Partial` and `over_ranks`.
 struct Min {};
 
 /// Each of the k ranks along `Axis` holds up to ceil(n / k) of the n indices of dimension `Dim`. Two shards of one
@@ -22,7 +25,7 @@ struct Min {};
 template <int Dim, class Axis>
 struct Shard {};
 
-/// Every rank holds the same values. An axis that is not named is replicated.
+/// Every rank along `Axis` holds the same values. An axis that is not named is replicated.
 template <class Axis>
 struct Replicate {};
 
@@ -30,11 +33,11 @@ struct Replicate {};
 template <class Axis, class Op = Sum>
 struct Partial {};
 
-/// Ranks hold different elements, in any amounts.
+/// The ranks along `Axis` hold different elements, in any amounts.
 template <class Axis>
 struct Ragged {};
 
-/// On a `Stages` axis: the stages that the view lists hold the same values.
+/// The pipeline stages that `ViewOptions::stages` lists hold the same values. `Axis` must be the `Stages` axis.
 template <class Axis>
 struct Tied {};
 

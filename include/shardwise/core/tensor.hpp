@@ -12,15 +12,20 @@ namespace shardwise {
 /// This rank's block of a tensor, in dense row-major memory that it owns. It can be moved but not copied, and a const
 /// one is read-only. Its views stay valid after a move. Once it is destroyed or assigned another tensor, any call that
 /// uses one of those views throws.
+///
+/// `zeros` makes one, and `TensorOn` names its type. It also has the inherited members that `View` lists, such as
+/// `shape()`.
 template <class T, int Dims, class Device, class L>
 class Tensor : public detail::Distributed<T, Dims, Device, L> {
  public:
-  /// The first element of this rank's block.
+  /// Returns the address of the first element of this rank's block.
   [[nodiscard]] T* data() { return static_cast<T*>(storage_.get()); }
+  /// Returns the address of the first element of this rank's block, for reading only.
   [[nodiscard]] const T* data() const { return static_cast<const T*>(storage_.get()); }
 
-  /// The local block as a `std::span`, or on CUDA as a `CudaSpan`.
+  /// Returns this rank's block as a `std::span`, or on CUDA as a `CudaSpan`.
   [[nodiscard]] auto elements() & { return span_of(data()); }
+  /// Returns this rank's block as a read-only `std::span`, or on CUDA as a read-only `CudaSpan`.
   [[nodiscard]] auto elements() const& { return span_of(data()); }
   void elements() && = delete;
 
@@ -28,6 +33,7 @@ class Tensor : public detail::Distributed<T, Dims, Device, L> {
   [[nodiscard]] View<T, Dims, Device, L> view() & {
     return detail::Factory::make<View<T, Dims, Device, L>>(data_of(*this));
   }
+  /// Returns a read-only view of the same elements.
   [[nodiscard]] View<const T, Dims, Device, L> view() const& {
     return detail::Factory::make<View<const T, Dims, Device, L>>(data_of(*this));
   }

@@ -17,6 +17,7 @@
 
 namespace shardwise {
 
+/// The extents of a tensor with `Dims` dimensions, outermost first.
 template <std::size_t Dims>
 using Shape = std::array<std::int64_t, Dims>;
 
@@ -26,7 +27,7 @@ constexpr Shape<sizeof...(Extents)> shape(Extents... extents) {
   return {static_cast<std::int64_t>(extents)...};
 }
 
-/// A `CudaSpan`.
+/// A `CudaSpan`, or a reference to one.
 template <class B>
 concept CudaBuffer = detail::is_cuda_span<std::remove_cvref_t<B>>;
 
@@ -166,10 +167,22 @@ using exposed::Distributed;
 template <class B>
 concept PlainBuffer = Buffer<B&> && Element<detail::ElementOf<B>>;
 
-/// This rank's block of a tensor. Like `std::span`, it owns nothing, and a const view may still write.
+/// This rank's block of a tensor, in memory that it does not own. As with `std::span`, a const view may still write.
+/// `view` makes one, and `ViewOn` names its type. It inherits these members, none of which communicates:
+///
+/// | Member | Gives |
+/// |---|---|
+/// | `element_type`, `dims`, `device`, `layout` | The template arguments `T`, `Dims`, `Device` and `L` |
+/// | `shape()` | The extents of the whole tensor |
+/// | `local_shape()` | The extents of this rank's block |
+/// | `local_offset()` | Where this rank's block starts in the whole tensor |
+/// | `strides()` | The strides of this rank's block, in elements |
+/// | `local_size()` | The number of elements in this rank's block, or 0 if the buffer does not fit |
+/// | `to_string(x)`, `out << x` | The element type, shape, placements and device as text |
 template <class T, int Dims, class Device, class L>
 class View : public detail::Distributed<T, Dims, Device, L> {
  public:
+  /// Converts a writable view to a read-only view of the same elements.
   template <class Writable>
     requires(std::is_same_v<const Writable, T> && !std::is_const_v<Writable>)
   View(const View<Writable, Dims, Device, L>& other) : View(data_of(other)) {}
@@ -179,13 +192,13 @@ class View : public detail::Distributed<T, Dims, Device, L> {
   View& operator=(const View&) & = default;
   View& operator=(View&&) & noexcept = default;
 
-  /// `slice(x, ...) = y` would only point a temporary elsewhere.
+  /// Does not compile, since `slice(x, ...) = y` would write no elements. Call `assign` instead.
   template <class Other>
   void operator=(Other&& /*other*/) && {
     static_assert(sizeof(Other) == 0, "shardwise: assigning to a temporary view writes no elements; call sw::assign.");
   }
 
-  /// The first element of this rank's block.
+  /// Returns the address of the first element of this rank's block.
   [[nodiscard]] T* data() const { return static_cast<T*>(data_of(*this).memory.data); }
 
  private:
@@ -226,7 +239,8 @@ constexpr void require_unsharded() {
 
 }  // namespace detail
 
-/// The same with the whole buffer as one dimension, for layouts with no `Shard`.
+/// Returns a view of the whole of `buffer` as a tensor of one dimension with the placements `P`, none of which may be a
+/// `Shard`. It neither communicates nor throws `Error`.
 template <class... P, class MeshAxes, class B>
 auto view(const Topology<MeshAxes>& mesh, B&& buffer, const ViewOptions& options = {}) {
   detail::require_unsharded<MeshAxes, P...>();

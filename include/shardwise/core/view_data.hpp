@@ -20,6 +20,7 @@
 
 namespace shardwise {
 
+/// The options of `view`, and of other calls that describe or make a tensor.
 struct ViewOptions {
   /// For `Tied`: the stages that hold a copy.
   std::vector<int> stages{};
@@ -27,11 +28,12 @@ struct ViewOptions {
   std::vector<std::int64_t> strides{};
   /// The buffer may be longer than the local block. What follows the block is never read or written.
   bool padded = false;
-  /// For error messages.
+  /// The tensor's name, for error messages and statistics. Ranks that share a tensor must give it the same name.
   std::string name{};
   /// For `Ragged`: this rank's part starts at `offset` along the first dimension of a tensor whose extent there is
   /// `total`, as a slice of a flat ZeRO buffer does. Checkpoints then hold that whole tensor.
   std::optional<std::int64_t> offset{};
+  /// For `Ragged`: the extent of the whole tensor's first dimension. Give it together with `offset`.
   std::optional<std::int64_t> total{};
   /// For `Shard`: the extent of each rank's block along the first sharded dimension, in place of pieces of ceil(n / k).
   /// All ranks pass the same list. If several axes shard that dimension, it has an entry for each block of the

@@ -14,58 +14,75 @@
 
 namespace shardwise {
 
+/// How long a back end waits for a peer before it throws `MeshFailure`.
 using Timeout = std::chrono::milliseconds;
+/// The time-out of a back end that is given none.
 inline constexpr Timeout default_timeout = std::chrono::minutes(10);
 
+/// One outgoing message of a back end's `exchange`.
 struct Send {
-  int peer;
-  const void* data;
-  std::size_t bytes;
+  int peer;           ///< The rank that receives it.
+  const void* data;   ///< Its first byte.
+  std::size_t bytes;  ///< Its length.
 };
 
+/// One incoming message of a back end's `exchange`.
 struct Receive {
-  int peer;
-  void* data;
-  std::size_t bytes;
+  int peer;           ///< The rank that sends it.
+  void* data;         ///< Where to write it.
+  std::size_t bytes;  ///< Its length, which is the sender's too.
 };
 
+/// The optional last argument of a back end's `exchange`.
 struct ExchangeOptions {
+  /// The most bytes for one peer in an exchange whose `plan` is not 0.
   static constexpr std::size_t most_numbered_bytes = std::size_t{64} * 1024;
 
   /// If not 0, the number of the plan that is running. The exchange must throw if a sender gave another number.
   /// It then has at most `most_numbered_bytes` for each peer, and one peer's messages are neighbours in the lists.
   std::uint64_t plan = 0;
-  /// If set, it must be called once, after the messages have been started and before they are awaited.
+  /// Local work to overlap with the transfer. If it is set, the exchange must call it once, after the messages have
+  /// been started and before they are awaited.
   FunctionRef<void()> meanwhile{};
 };
 
 /// A call of one of the back end's own collectives, over all its ranks.
 struct NativeCollective {
-  enum class Kind : std::uint8_t { all_gather, all_to_all, reduce_scatter, all_reduce };
+  /// The collectives that a back end may offer.
+  enum class Kind : std::uint8_t {
+    all_gather,      ///< Each rank gets the parts of all ranks.
+    all_to_all,      ///< Each rank sends another part to each rank.
+    reduce_scatter,  ///< Each rank gets one part of the sum.
+    all_reduce       ///< Each rank gets the whole sum.
+  };
 
-  /// NCCL picks an algorithm by size, and connects each on its first use. Calls of one kind and one size class are
-  /// taken to use the same one. A class is a power of two of all ranks' bytes, up to this.
+  /// The limit of `size_class`, in bytes.
   static constexpr std::size_t largest_size_class = std::size_t{32} << 20;
 
+  /// Which collective to run.
   Kind kind = Kind::all_gather;
   /// The length of one rank's part. For an all-reduce, that is the whole buffer.
   std::size_t bytes = 0;
-  /// What the two reductions sum: f32 or f64.
+  /// The element type that a reduce-scatter or an all-reduce sums: f32 or f64.
   DType type = DType::f32;
-  /// An all-gather's input may be this rank's part of its output. Otherwise the two do not overlap.
+  /// This rank's input. An all-gather's may be this rank's part of its output. Otherwise the two do not overlap.
   const void* in = nullptr;
+  /// This rank's output.
   void* out = nullptr;
 
+  /// Returns `bytes * ranks` rounded down to a power of two, and at most `largest_size_class`. NCCL picks an algorithm
+  /// by size, and connects each on its first use. Calls of one kind and one size class are taken to use the same one.
   [[nodiscard]] std::uint64_t size_class(int ranks) const {
     return std::uint64_t{1} << detail::top_bit(detail::smaller(bytes * ranks, largest_size_class) | 1);
   }
 
+  /// Returns whether this is a reduce-scatter or an all-reduce.
   [[nodiscard]] bool sums() const { return kind == Kind::reduce_scatter || kind == Kind::all_reduce; }
 };
 
-/// `exchange` starts all its messages at once and returns when they are done; only the ranks at their other ends
-/// take part. Messages between two ranks match in order and agree in size. None is empty or goes to the sender.
-/// It throws if a peer is lost or time runs out. docs/backends.md lists the optional members.
+/// `B` can carry a mesh's messages. Its `exchange` starts all its messages at once and returns when they are done; only
+/// the ranks at their other ends take part. Messages between two ranks match in order and agree in size. None is empty
+/// or goes to the sender. It throws if a peer is lost or time runs out. docs/backends.md lists the optional members.
 template <class B>
 concept Backend =
     std::move_constructible<B> && requires(B backend, std::span<const Send> sends, std::span<const Receive> receives) {
@@ -75,12 +92,13 @@ concept Backend =
       backend.exchange(sends, receives);
     };
 
+/// `B` is a `Backend` whose messages are in host memory.
 template <class B>
 concept HostBackend = Backend<B> && std::same_as<typename B::device, Cpu>;
 
-/// Its messages are in device memory and are only enqueued on `stream()`. `wait()` blocks until that stream is
-/// done, `drain()` does so only if messages are pending, `select(gpu)` swaps the current GPU, and `staged()` gives a
-/// host back end that carries small host messages over the same communicator. An optional
+/// `B` is a `Backend` whose messages are in device memory and are only enqueued on `stream()`. `wait()` blocks until
+/// that stream is done, `drain()` does so only if messages are pending, `select(gpu)` swaps the current GPU, and
+/// `staged()` gives a host back end that carries small host messages over the same communicator. An optional
 /// `wait_for(cudaEvent_t)` waits for an event within the time-out. Submeshes and plans need `subgroup(members)` and
 /// `subgroup_on_new_stream(members)`.
 template <class B>

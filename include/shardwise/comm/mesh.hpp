@@ -25,14 +25,16 @@ using BackendFor =
 
 }  // namespace detail
 
-/// One extent of any integer type. An array of these, unlike `std::array`, refuses too few.
+/// The number of ranks along one axis, as `make_mesh` and `reshape` take it. An array of these, unlike `std::array`,
+/// does not compile with too few values.
 struct MeshExtent {
+  /// Converts from any integer type.
   template <std::integral Integer>
   MeshExtent(Integer extent) : value(static_cast<std::int64_t>(extent)) {}
-  std::int64_t value;
+  std::int64_t value;  ///< The number of ranks.
 };
 
-/// In a submesh's type, in place of the axes: those of its mesh, and the ones `A` that it spans.
+/// Says in a submesh's type that it spans the axes `A`, out of the `MeshAxes` of its whole mesh.
 template <class MeshAxes, class... A>
 struct Along {};
 
@@ -53,29 +55,32 @@ struct SpanTraits<Along<MeshAxes, A...>> {
 
 }  // namespace detail
 
-/// Ranks along axes, and their back ends. `Span` is `Axes<...>`, or for a submesh `Along<Axes<...>, ...>`.
-/// Copies, reshapes and submeshes share scratch, so a call throws while another thread is in one.
+/// Ranks that are arranged along named axes, and the back ends `B` that connect them. `make_mesh` returns one. `Span`
+/// is `Axes<...>`, or for a submesh `Along<Axes<...>, ...>`. Copies, reshapes and submeshes share scratch memory, so a
+/// call on one throws while another thread is in a call on any of them.
 template <class Span, class... B>
 class Mesh : public Topology<typename detail::SpanTraits<Span>::axes> {
  public:
   /// A bit for each axis that a submesh does not span.
   static constexpr unsigned outer_axes = detail::SpanTraits<Span>::outer_axes;
-  /// Void where the mesh has none.
+  /// The type of the back end for host memory, or void if the mesh has none.
   using host_backend = detail::BackendFor<Cpu, B...>;
+  /// The type of the back end for device memory, or void if the mesh has none.
   using cuda_backend = detail::BackendFor<Cuda, B...>;
 
   // Moving only copies, so no mesh is ever left without its state.
   Mesh(const Mesh&) = default;
   Mesh& operator=(const Mesh&) = default;
 
-  /// This rank's number, from 0, and the count of ranks. A submesh counts only its own.
+  /// Returns this rank's number, from 0. A submesh numbers only its own ranks.
   [[nodiscard]] int rank() const { return state_->for_host_bytes().rank(); }
+  /// Returns the number of ranks. A submesh counts only its own.
   [[nodiscard]] int size() const { return state_->for_host_bytes().size(); }
   using Topology<typename detail::SpanTraits<Span>::axes>::size;
 
-  /// Large host passes use this many OpenMP threads. 0 restores the default: this rank's share of the host's
-  /// cores, and no more than OpenMP's own limit. Operations that take no mesh follow the setting that their views were
-  /// made under.
+  /// Sets how many OpenMP threads large host passes use. 0 restores the default: this rank's share of the host's cores,
+  /// and no more than OpenMP's own limit. Operations that take no mesh follow the setting that their views were made
+  /// under. Throws `Error` for a negative number.
   void set_threads(int threads) {
     state_->choose_threads(threads);
     this->choose_threads(threads);
@@ -84,10 +89,11 @@ class Mesh : public Topology<typename detail::SpanTraits<Span>::axes> {
   /// Bounds the memory through which bulk data moves, 64 MB by default. It must be the same on all ranks.
   void set_scratch_limit(std::size_t bytes) { state_->scratch_limit = bytes; }
 
-  /// Chooses who sums in this mesh's moves, and in plans that are made later. It must be the same on all ranks.
+  /// Chooses whether the library or the back end adds up `Partial` tensors, in this mesh's moves and in plans that are
+  /// made later. It must be the same on all ranks.
   void set_reductions(Reductions reductions) { state_->reductions = reductions; }
 
-  /// How many of the host's cores are this rank's.
+  /// Returns how many of the host's cores are this rank's.
   [[nodiscard]] int core_share() const { return state_->cores.share; }
 
   friend const std::shared_ptr<detail::MeshState>& state_of(const Mesh& mesh) { return mesh.state_; }
@@ -113,13 +119,15 @@ using MeshBackend = std::conditional_t<std::is_same_v<Device, Cpu>, typename M::
 
 }  // namespace detail
 
+/// `M` is a `Mesh` or a submesh, or a reference to one.
 template <class M>
 concept AnyMesh = detail::is_mesh<std::remove_cvref_t<M>>;
 
-/// The mesh can move bulk data of this device.
+/// The mesh type `M` has a back end for the memory of `Device`.
 template <class M, class Device>
 concept Serves = (!std::is_void_v<detail::MeshBackend<M, Device>>);
 
+/// The types `B` are one host back end, one CUDA back end, or one of each.
 template <class... B>
 concept OneBackendPerDevice = (sizeof...(B) > 0 && ((HostBackend<B> || CudaBackend<B>) && ...) &&
                                (0 + ... + (HostBackend<B> ? 1 : 0)) <= 1 && (0 + ... + (CudaBackend<B> ? 1 : 0)) <= 1);
@@ -173,11 +181,13 @@ using StagesAxisOf = decltype(stages_axis_of(typename M::axes{}));
 
 }  // namespace detail
 
-/// The back end that carries bulk data of `Device`. A compile error if the mesh has none.
+/// The type of the back end that carries the tensors of `Device` on the mesh type `M`. It does not compile if the mesh
+/// has none.
 template <class M, class Device>
 using bulk_backend_t = typename decltype(detail::bulk_backend<M, Device>())::type;
 
-/// Arranges the back ends' ranks row-major: the last axis varies fastest. Takes a host back end, a CUDA one, or both.
+/// Returns a mesh with the axes `A`, which have `extents` ranks each. Ranks are arranged row-major: the last axis
+/// varies fastest. `backends` are a host back end, a CUDA one, or both.
 /// Collective. Throws `Error` on all ranks if the extents differ between them or do not multiply to their number.
 template <class... A, std::size_t N, class... B>
 auto make_mesh(const MeshExtent (&extents)[N], B... backends) {
@@ -194,12 +204,14 @@ auto make_mesh(const MeshExtent (&extents)[N], B... backends) {
   }
 }
 
+/// `NewAxes` has no `Stages` axis, or the same one as the mesh type `M`, as `reshape` requires.
 template <class M, class NewAxes>
 concept KeepsStages =
     (NewAxes::stage_axis < 0 || std::is_same_v<detail::StagesAxisOf<M>, detail::StagesAxisOf<Topology<NewAxes>>>);
 
-/// Another mesh over the same ranks and back ends. A `Stages` axis is kept: name it again with its extent, or
-/// leave it out and give axes that divide the ranks of one stage. It does not communicate.
+/// Returns a mesh over the same ranks and back ends, with the axes `A` and these `extents`. A `Stages` axis is kept:
+/// name it again with its extent, or leave it out and give axes that divide the ranks of one stage. It does not
+/// communicate. Throws `Error` if the extents do not multiply to the number of ranks, or change the number of stages.
 template <class... A, class Span, class... B, std::size_t N>
 auto reshape(const Mesh<Span, B...>& mesh, const MeshExtent (&extents)[N]) {
   using MeshAxes = typename Mesh<Span, B...>::axes;

@@ -16,13 +16,13 @@
 
 namespace shardwise {
 
-/// A directory that all ranks can read and write, and this process's place among them.
-/// Files left by an earlier run do no harm, but two jobs must not meet in one directory at the same time.
+/// Says where ranks meet to connect a `Gloo` or an `Nccl` back end, and which of them this process is. Files left by an
+/// earlier run do no harm, but two jobs must not meet in one directory at the same time.
 struct Rendezvous {
-  std::filesystem::path directory;
-  int rank = 0;
-  int size = 0;
-  Timeout timeout = default_timeout;
+  std::filesystem::path directory;    ///< A directory that all ranks can read and write.
+  int rank = 0;                       ///< This process's rank, from 0.
+  int size = 0;                       ///< The number of ranks.
+  Timeout timeout = default_timeout;  ///< How long to wait for a peer, while connecting and afterwards.
 };
 
 namespace detail {

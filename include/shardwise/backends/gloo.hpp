@@ -66,13 +66,15 @@ class NumberedGlooMessages {
 
 }  // namespace detail
 
-/// Carries host memory over a Gloo context. Copies share it.
+/// A back end that carries host memory over a Gloo context. Copies share the context.
 class Gloo {
  public:
+  /// It carries host memory.
   using device = Cpu;
 
-  /// Borrows the trainer's connected context, and leaves the context's own time-out as it is.
-  /// Ranks must wrap a context in the same order, since each wrapper takes the context's next slot.
+  /// Borrows the trainer's connected context. `timeout` bounds each wait for a peer; the context's own time-out stays
+  /// as it is. Ranks must wrap a context in the same order, since each wrapper takes the context's next slot. Throws
+  /// `Error` for a null context or an invalid time-out.
   explicit Gloo(std::shared_ptr<gloo::Context> context, Timeout timeout = default_timeout)
       : context_(std::move(context)), timeout_(detail::checked_timeout(timeout)) {
     if (!context_) detail::fail({"sw::Gloo needs a context, but got a null pointer"});
@@ -99,14 +101,19 @@ class Gloo {
                 timeout);
   }
 
+  /// Returns this rank's number, from 0.
   [[nodiscard]] int rank() const { return context_->rank; }
+  /// Returns the number of ranks.
   [[nodiscard]] int size() const { return context_->size; }
-  /// For the trainer's own collectives.
+  /// Returns the context, which the trainer may use for its own collectives.
   [[nodiscard]] const std::shared_ptr<gloo::Context>& context() const { return context_; }
 
-  /// Each message costs a handshake and two wake-ups of the I/O thread.
+  /// Returns the length into which bulk data is cut, 16 MiB. It is large because each message costs a handshake and two
+  /// wake-ups of the I/O thread.
   [[nodiscard]] static std::size_t round_bytes() { return std::size_t{16} << 20; }
 
+  /// Starts all these messages at once, and returns when they are done. Throws `MeshFailure` if a peer is lost or the
+  /// time-out passes.
   void exchange(std::span<const Send> sends, std::span<const Receive> receives, const ExchangeOptions& options = {}) {
     if (options.plan == 0) return transfer(sends, receives, options.meanwhile);
     numbered_->pack(sends, receives, options.plan);
@@ -114,13 +121,15 @@ class Gloo {
     numbered_->unpack(receives, options.plan);
   }
 
-  /// Gloo has no reduce-scatter, and its all-to-all is an exchange. Its all-gather is a ring, which takes a step for
-  /// each rank and so suits only large messages.
+  /// Returns whether `run` takes `call`: any all-reduce, or an all-gather of at least 1 MiB from each of three or more
+  /// ranks. Gloo has no reduce-scatter, and its all-to-all is an exchange. Its all-gather is a ring, which takes a step
+  /// for each rank and so suits only large messages.
   [[nodiscard]] bool offers(const NativeCollective& call) const {
     using Kind = NativeCollective::Kind;
     return call.kind == Kind::all_reduce || (call.kind == Kind::all_gather && size() > 2 && call.bytes >= (1U << 20));
   }
 
+  /// Runs `call`, which `offers` must have accepted, with Gloo's own collective. Collective.
   void run(const NativeCollective& call) {
     require_own_process();
     const detail::SigpipeBlock no_sigpipe;
@@ -133,7 +142,8 @@ class Gloo {
     gloo::allgather(options);
   }
 
-  /// A new context on the same device.
+  /// Returns a back end over the ranks `members`, with a new context on the same Gloo device. Collective over those
+  /// ranks, which must be in ascending order.
   Gloo subgroup(std::span<const int> members) {
     detail::ChannelOver<Gloo> all(*this);
     const auto store = std::make_shared<detail::ChannelStore>(
@@ -143,6 +153,7 @@ class Gloo {
                 timeout_);
   }
 
+  /// Returns true: a thread of the library's may use a subgroup while the caller's thread uses this back end.
   [[nodiscard]] static bool allows_threads() { return true; }
 
  private:

@@ -16,16 +16,19 @@
 
 namespace shardwise {
 
+/// What the launcher's environment variables say about this process. `current_launch` returns it.
 struct Launch {
-  /// "torchrun", "Open MPI", "MPICH" or "srun".
+  /// The launcher's name: "torchrun", "Open MPI", "MPICH" or "srun".
   std::string_view launcher;
+  /// This process's rank, from 0.
   int rank = 0;
+  /// The number of ranks.
   int size = 1;
-  /// Among the ranks on this host, or -1 if the launcher does not say.
+  /// This process's rank among those on this host, or -1 if the launcher does not say.
   int local_rank = -1;
   /// Whether the launcher says that all ranks are on this host.
   bool one_host = false;
-  /// The same on all ranks of a job on one host, and different for jobs that run there at once.
+  /// A name that is the same on all ranks of a job on one host, and different for jobs that run there at once.
   std::string job;
 };
 
@@ -150,7 +153,8 @@ inline std::filesystem::path private_directory() {
 
 }  // namespace detail
 
-/// Throws `Error` if no launcher started this process, or if its variables are incomplete or contradict another's.
+/// Reads this process's rank and job from the launcher's environment variables. It does not communicate. Throws `Error`
+/// if no launcher started this process, or if its variables are incomplete or contradict another launcher's.
 inline Launch current_launch() {
   using detail::variable;
   const detail::LauncherVariables* names = detail::find_launcher();
@@ -186,7 +190,9 @@ inline Launch current_launch() {
   return launch;
 }
 
-/// Where the launcher's ranks meet: in SHARDWISE_RENDEZVOUS_DIR or, for a job on one host, in a temporary directory.
+/// Returns where the launcher's ranks meet: in SHARDWISE_RENDEZVOUS_DIR or, for a job on one host, in a temporary
+/// directory. It does not communicate. Throws `Error` as `current_launch` does, or if the job may span hosts and that
+/// variable is not set.
 inline Rendezvous launcher_rendezvous(Timeout timeout = default_timeout) {
   const Launch launch = current_launch();
   std::filesystem::path directory = detail::variable("SHARDWISE_RENDEZVOUS_DIR");

@@ -271,17 +271,20 @@ class MpiLink {
 
 }  // namespace detail
 
-/// Borrows the trainer's communicator. The trainer initialises and finalises MPI; a mesh may outlive that.
+/// A back end that carries host memory over the trainer's MPI communicator. The trainer initialises and finalises MPI;
+/// a mesh may outlive that.
 class Mpi {
  public:
+  /// It carries host memory.
   using device = Cpu;
 
-  /// Collective over `communicator`.
+  /// Borrows `communicator`. `timeout` bounds each wait for a peer. Collective over `communicator`.
   explicit Mpi(MPI_Comm communicator, Timeout timeout = default_timeout)
       : link_(std::make_shared<detail::MpiLink>(communicator, timeout)) {}
 
-  /// All ranks that the launcher started. If MPI is not running, this starts it, and ends it when the program exits.
-  /// Throws `Error` where MPI would silently make each process a group of one. Collective.
+  /// Returns a back end over all ranks that the launcher started. If MPI is not running, this starts it, and ends it
+  /// when the program exits. Collective. Throws `Error` as `current_launch` does, or if MPI sees another number of
+  /// ranks than the launcher started.
   static Mpi from_launcher(Timeout timeout = default_timeout) {
     const Launch launch = current_launch();
     detail::start_mpi();
@@ -293,34 +296,48 @@ class Mpi {
     return world;
   }
 
+  /// Returns this rank's number, from 0.
   [[nodiscard]] int rank() const { return link_->rank(); }
+  /// Returns the number of ranks.
   [[nodiscard]] int size() const { return link_->size(); }
 
+  /// Starts all these messages at once, and returns when they are done. Throws `MeshFailure` if a peer is lost or the
+  /// time-out passes.
   void exchange(std::span<const Send> sends, std::span<const Receive> receives, const ExchangeOptions& options = {}) {
     link_->exchange(sends, receives, options);
   }
 
+  /// Gathers the `bytes` bytes at each rank's `mine` into `all`, in rank order. Collective.
   void all_gather(const void* mine, void* all, std::size_t bytes) { link_->all_gather(mine, all, bytes); }
 
-  /// Between two ranks, an exchange is the same one message with less around it. An all-to-all pads its parts to one
-  /// length, which pays only while they are short.
+  /// Returns whether `run` takes `call`: any sum and, among three or more ranks, an all-gather or an all-to-all of
+  /// parts up to 64 KiB. Between two ranks, an exchange is the same one message with less around it. An all-to-all pads
+  /// its parts to one length, which pays only while they are short.
   [[nodiscard]] bool offers(const NativeCollective& call) const {
     return call.sums() || (size() > 2 && (call.kind == NativeCollective::Kind::all_gather || call.bytes <= 1 << 16));
   }
 
+  /// Runs `call`, which `offers` must have accepted, with MPI's own collective. Collective.
   void run(const NativeCollective& call) { link_->run(call); }
 
+  /// Returns a back end over the ranks `members`, with a new communicator. Collective over those ranks, which must be
+  /// in ascending order.
   Mpi subgroup(std::span<const int> members) { return Mpi(std::make_shared<detail::MpiLink>(*link_, members)); }
 
+  /// Returns a block of `bytes` bytes that all ranks can address, or null on all of them if they cannot share memory.
+  /// Collective.
   std::shared_ptr<std::byte> shared_memory(std::size_t bytes) { return link_->shared_memory(bytes); }
 
+  /// Returns whether MPI runs with `MPI_THREAD_MULTIPLE`, so that a thread of the library's may use a subgroup.
   [[nodiscard]] static bool allows_threads() {
     int level = MPI_THREAD_SINGLE;
     MPI_Query_thread(&level);
     return level == MPI_THREAD_MULTIPLE;
   }
 
+  /// Makes a subgroup stop waiting for its peers. It has no effect on a back end that is not a subgroup.
   void abort() { link_->abort(); }
+  /// Records the name of the call that follows, for error messages.
   void announce(const char* operation) { link_->operation = operation; }
 
  private:

@@ -107,13 +107,15 @@ inline std::shared_ptr<NcclLink> connect_nccl(Store&& store, int rank, int size,
 
 }  // namespace detail
 
-/// When its mesh ends, the communicator is aborted, even a borrowed one: nothing else stops NCCL's kernels.
-/// After a `MeshFailure` the trainer must neither use nor destroy it.
+/// A back end that carries device memory over an NCCL communicator. When its mesh fails, the communicator is aborted,
+/// even a borrowed one: nothing else stops NCCL's kernels. After a `MeshFailure` the trainer must neither use nor
+/// destroy it.
 class Nccl {
  public:
+  /// It carries device memory.
   using device = Cuda;
 
-  /// Borrows the trainer's communicator and stream.
+  /// Borrows the trainer's communicator and stream. `timeout` bounds each wait for a peer.
   Nccl(ncclComm_t communicator, cudaStream_t stream, Timeout timeout = default_timeout)
       : link_(std::make_shared<detail::NcclLink>(communicator, stream, timeout)) {}
 
@@ -136,26 +138,42 @@ class Nccl {
     return {launcher_rendezvous(timeout), stream};
   }
 
+  /// Returns this rank's number, from 0.
   [[nodiscard]] int rank() const { return link_->rank(); }
+  /// Returns the number of ranks.
   [[nodiscard]] int size() const { return link_->size(); }
+  /// Returns the CUDA device number of this rank's GPU.
   [[nodiscard]] int gpu() const { return link_->gpu(); }
+  /// Returns the stream on which messages are enqueued.
   [[nodiscard]] cudaStream_t stream() const { return link_->stream(); }
-  /// Null once it has been aborted.
+  /// Returns the communicator, or null once it has been aborted.
   [[nodiscard]] ncclComm_t communicator() const { return link_->communicator(); }
 
+  /// Enqueues all these messages, which are in device memory, on `stream()`.
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) { link_->exchange(sends, receives); }
+  /// Enqueues a gather of the `bytes` bytes at each rank's `mine` into `all`, in rank order. Collective.
   void all_gather(const void* mine, void* all, std::size_t bytes) { link_->all_gather(mine, all, bytes); }
-  /// NCCL's all-to-all is itself a group of sends and receives.
+  /// Returns whether `run` takes `call`. It takes all but an all-to-all, which in NCCL is a group of sends and
+  /// receives.
   [[nodiscard]] static bool offers(const NativeCollective& call) {
     return call.kind != NativeCollective::Kind::all_to_all;
   }
+  /// Enqueues `call`, which `offers` must have accepted, as NCCL's own collective. Collective.
   void run(const NativeCollective& call) { link_->run(call); }
+  /// Returns a back end over the ranks `members`, with a new communicator on the same stream. Collective over those
+  /// ranks, which must be in ascending order.
   Nccl subgroup(std::span<const int> members) { return connect_among(members, nullptr); }
+  /// Returns what `subgroup` does, but on a new stream that the result owns.
   Nccl subgroup_on_new_stream(std::span<const int> members) { return connect_among(members, detail::make_stream()); }
+  /// Returns the length into which bulk data is cut, 1 GiB.
   [[nodiscard]] static std::size_t round_bytes() { return std::size_t{1} << 30; }
+  /// Waits until the work on `stream()` is done. Throws `MeshFailure` if a peer is lost or the time-out passes.
   void wait() { link_->wait(); }
+  /// Waits until `event` has happened. Throws `MeshFailure` if a peer is lost or the time-out passes.
   void wait_for(cudaEvent_t event) { link_->wait_for(event); }
+  /// Waits for pending messages, if there are any. If that fails, it calls `abort` and does not throw.
   void drain() { link_->drain(); }
+  /// Stops pending messages and frees the communicator, even a borrowed one.
   void abort() { link_->abort(); }
 
   /// Makes a GPU current, and returns the one that was.
@@ -165,7 +183,9 @@ class Nccl {
     return previous;
   }
 
+  /// Returns what kind of memory `pointer` points to, and on which GPU.
   [[nodiscard]] static MemoryLocation locate(const void* pointer) { return detail::locate_memory(pointer); }
+  /// Returns a host back end that carries small host messages over this communicator.
   [[nodiscard]] auto staged() const { return detail::NcclStaging(link_); }
 
  private:

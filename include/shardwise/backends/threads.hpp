@@ -200,28 +200,37 @@ class ThreadGroup {
 
 }  // namespace detail
 
-/// One rank's end of a group of threads. `run_ranks` hands these out.
+/// A back end whose ranks are threads of one process. `run_ranks` gives one to each thread.
 class Threads {
  public:
+  /// It carries host memory.
   using device = Cpu;
 
+  /// Returns this rank's number, from 0.
   [[nodiscard]] int rank() const { return rank_; }
+  /// Returns the number of ranks.
   [[nodiscard]] int size() const { return group_->size(); }
 
+  /// Starts all these messages at once, and returns when they are done. Throws `MeshFailure` if a peer has left or the
+  /// time-out passes.
   void exchange(std::span<const Send> sends, std::span<const Receive> receives, const ExchangeOptions& options = {}) {
     group_->exchange(rank_, sends, receives, options);
   }
 
+  /// Returns a back end over the ranks `members`. Collective over those ranks, which must be in ascending order.
   Threads subgroup(std::span<const int> members) {
     std::size_t index = rank_ == members[0] ? group_->add_subgroup(members) : 0;
     detail::broadcast_among(*this, members, &index, sizeof index);
     return {group_->subgroup(index), detail::index_among(members, rank_)};
   }
 
+  /// Returns a block of `bytes` bytes that all ranks can address. Collective.
   std::shared_ptr<std::byte> shared_memory(std::size_t bytes) { return group_->shared_memory(rank_, bytes); }
 
+  /// Returns true: a thread of the library's may use a subgroup while the caller's thread uses this back end.
   [[nodiscard]] static bool allows_threads() { return true; }
 
+  /// Leaves the group, so that ranks which wait for this one fail at once.
   void abort() { group_->leave(rank_); }
 
  private:

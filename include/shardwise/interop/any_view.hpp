@@ -14,30 +14,45 @@
 
 namespace shardwise {
 
-/// Borrowed memory that holds `count` elements. On CUDA, `stream` is the one on which the trainer uses it.
+/// Borrowed memory whose element type and device are known only at run time. `any_view` takes one.
 struct AnyBuffer {
-  void* data = nullptr;
-  std::size_t count = 0;
-  DType dtype = DType::f32;
-  bool on_cuda = false;
-  CudaStream stream = nullptr;
-  bool read_only = false;
+  void* data = nullptr;         ///< The first element.
+  std::size_t count = 0;        ///< The number of elements.
+  DType dtype = DType::f32;     ///< Their type.
+  bool on_cuda = false;         ///< Whether a GPU works on them.
+  CudaStream stream = nullptr;  ///< On CUDA, the stream on which the trainer uses them.
+  bool read_only = false;       ///< Whether calls that write, such as a clip, must refuse them.
 };
 
-/// A placement as a config gives it. `axis` is the name of the axis's tag type.
+/// A placement that is known only at run time, as when a configuration file gives it.
 struct AnyPlacement {
-  enum Kind : std::uint8_t { shard = 1, replicate, partial, ragged, tied };
-  enum Op : std::uint8_t { sum, avg, max, min };
+  /// The kinds of placement.
+  enum Kind : std::uint8_t {
+    shard = 1,  ///< As `Shard`.
+    replicate,  ///< As `Replicate`.
+    partial,    ///< As `Partial`.
+    ragged,     ///< As `Ragged`.
+    tied        ///< As `Tied`.
+  };
+  /// The reductions of a `partial` placement.
+  enum Op : std::uint8_t {
+    sum,  ///< As `Sum`.
+    avg,  ///< As `Avg`.
+    max,  ///< As `Max`.
+    min   ///< As `Min`.
+  };
 
-  Kind kind;
-  std::string axis;
-  int dim = 0;  // for a shard
-  Op op = sum;  // for a partial
+  Kind kind;         ///< Which placement this is.
+  std::string axis;  ///< The name of the axis's tag type, such as "dp".
+  int dim = 0;       ///< For `shard`: the dimension that is split.
+  Op op = sum;       ///< For `partial`: the reduction that is pending.
 };
 
-/// A whole tensor's shape and placements. With no shape, the local block is the whole.
+/// A whole tensor's shape and placements, for when they are known only at run time.
 struct AnyLayout {
+  /// The extents of the whole tensor. If it is empty, the local block is the whole.
   std::vector<std::int64_t> shape{};
+  /// At most one placement for each axis. An axis that has none is replicated.
   std::vector<AnyPlacement> placements{};
   /// For `tied`: the stages that hold a copy.
   std::vector<int> stages{};
@@ -63,8 +78,8 @@ struct AnyMeshInfo {
 
 }  // namespace detail
 
-/// A gradient argument, made by `any_view` or an adapter. The call that uses it checks, on all ranks, the rules that
-/// types would otherwise enforce.
+/// A gradient whose element type, device and placements are known only at run time. `any_view` and `from_dlpack` make
+/// one. The call that uses it checks, on all ranks, the rules that types would otherwise enforce.
 class AnyView {
   friend detail::Factory;
   friend const detail::ViewData& data_of(const AnyView& view) { return view.data_; }

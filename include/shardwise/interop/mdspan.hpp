@@ -70,7 +70,8 @@ template <class... P, class MeshAxes, class Mdspan>
   return detail::Factory::make<std::remove_const_t<decltype(result)>>(std::move(data));
 }
 
-/// The same for placements that shard nothing, so that the tensor's shape is the block's.
+/// Returns a view of `block` as a tensor of the same shape with the placements `P`, none of which may be a `Shard`. It
+/// does not communicate.
 template <class... P, class MeshAxes, class Mdspan>
 [[nodiscard]] auto from_mdspan(const Topology<MeshAxes>& mesh, const Mdspan& block) {
   detail::require_unsharded<MeshAxes, P...>();

@@ -69,9 +69,11 @@ template <class Widest = Cpu, AnyMesh M, class NamedParameters>
   return set;
 }
 
-/// A host back end over the trainer's process group. NCCL has no tags, so there two threads need two process groups.
+/// A host back end over the trainer's PyTorch process group. NCCL has no tags, so over NCCL two threads need two
+/// process groups.
 class TorchGroup {
  public:
+  /// It carries host memory.
   using device = Cpu;
 
   /// Borrows `group`, such as `process_group->getBackend(c10::kCPU)`. For NCCL, pass the rank's GPU as `through`: host
@@ -85,7 +87,9 @@ class TorchGroup {
     if (through_.is_cpu()) tag_ = agree_on_tag();
   }
 
+  /// Returns this rank's number, from 0.
   [[nodiscard]] int rank() const { return group_->getRank(); }
+  /// Returns the number of ranks.
   [[nodiscard]] int size() const { return group_->getSize(); }
 
   /// Returns once all these transfers are done. Throws `MeshFailure` if a peer is lost or the time-out passes.
@@ -101,6 +105,8 @@ class TorchGroup {
     exchange(sends, receives);
   }
 
+  /// Starts all these messages at once, and returns when they are done. Throws `MeshFailure` if a peer is lost or the
+  /// time-out passes.
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) {
     std::vector<std::vector<at::Tensor>> tensors;
     tensors.reserve(sends.size() + receives.size());

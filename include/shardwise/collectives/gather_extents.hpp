@@ -9,10 +9,10 @@
 
 namespace shardwise {
 
-/// The extents of a sharded dimension's blocks, for `ViewOptions::extents`, and their sum, for the shape.
+/// What `gather_extents` returns: how a dimension is divided between ranks.
 struct BlockExtents {
-  std::vector<std::int64_t> extents;
-  std::int64_t total = 0;
+  std::vector<std::int64_t> extents;  ///< The extent of each rank's block, for `ViewOptions::extents`.
+  std::int64_t total = 0;             ///< Their sum, for the tensor's shape.
 };
 
 namespace detail {

@@ -13,15 +13,16 @@ namespace shardwise {
 template <class R>
 concept TensorRange = std::ranges::forward_range<R> && AnyTensor<std::ranges::range_value_t<R>>;
 
+/// A view or a tensor, or a `TensorRange` of them.
 template <class G>
 concept TensorOrRange = AnyTensor<G> || TensorRange<G>;
 
-/// `Ragged` axes stay as they are.
+/// The layouts `From` and `To` are `Ragged` along the same axes, as any move between them requires.
 template <class From, class To>
 concept KeepsRagged = (detail::LayoutSpec::of<From>().axes_with(detail::PlacementKind::ragged) ==
                        detail::LayoutSpec::of<To>().axes_with(detail::PlacementKind::ragged));
 
-/// The two layouts agree along each axis that a submesh does not span.
+/// The layouts `From` and `To` agree along each axis that the submesh type `M` does not span.
 template <class M, class From, class To>
 concept MovesWithin = ((detail::axes_that_change<From, To>() & M::outer_axes) == 0);
 
@@ -153,7 +154,7 @@ using ReducedLayout = LayoutFrom<typename X::layout::axes, WithoutPartials<typen
 
 }  // namespace detail
 
-/// `Replicate` says nothing, so it may stand among them.
+/// The placements `P` have at least one `Shard`, and apart from shards only `Replicate`.
 template <class MeshAxes, class... P>
 concept OnlyShards =
     (detail::LayoutSpec::of<LayoutOn<Topology<MeshAxes>, max_dims, P...>>().axes_with(detail::PlacementKind::shard) !=

@@ -55,6 +55,7 @@ T joined_integer(const SplitNumber& number) {
 
 }  // namespace detail
 
+/// A type that `over_ranks` can reduce: an integer of up to 64 bits, or a floating-point element type.
 template <class T>
 concept RankNumber = (std::integral<T> && sizeof(T) <= 8) || Element<T>;
 

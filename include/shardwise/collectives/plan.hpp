@@ -11,13 +11,15 @@
 
 namespace shardwise {
 
+/// The options of `plan`.
 struct PlanOptions {
-  /// The mesh's present setting, unless one is given.
+  /// Whether the library or the back end adds up `Partial` tensors. By default it is the mesh's present setting.
   std::optional<Reductions> reductions{};
 };
 
-/// What `plan` returns. It borrows the tensors' memory, and keeps its mesh alive. It can be moved but not copied.
-/// Destroying it in flight finishes the run and then ends the mesh, unless an exception is on its way.
+/// A move between tensors that can be run many times, as `plan` returns it. It borrows the tensors' memory, and keeps
+/// its mesh alive. It can be moved but not copied. Destroying it between `start` and `wait` finishes the run and then
+/// makes the mesh fail, unless an exception is already unwinding the stack.
 class PlannedMove {
  public:
   /// Begins a run and returns at once. Until `wait`, do not write the sources or use the targets. On CUDA the run

@@ -9,7 +9,7 @@
 
 namespace shardwise {
 
-/// The placements name each axis that the source is split on.
+/// The placements `P` name each axis along which the tensor `X` is sharded or `Partial`.
 template <class X, class... P>
 concept NamesSplitAxes =
     ((detail::LayoutSpec::of<typename X::layout>().axes_with(detail::PlacementKind::shard) |

@@ -9,6 +9,7 @@
 
 namespace shardwise {
 
+/// The tensor `X` is `Partial` along at least one axis.
 template <class X>
 concept HasPendingReduction = (detail::LayoutSpec::of<typename std::remove_cvref_t<X>::layout>().partial_axes() != 0);
 
@@ -85,8 +86,9 @@ auto all_reduce(const M& mesh, G&& tensors) {
   return detail::reduce_in_place<>(mesh, "all_reduce", std::forward<G>(tensors));
 }
 
-/// The same, but each rank gets only its part under the shards `P`, which nest inside the tensor's own.
-/// The view is of that part of the same memory. The rest is set to zero, so that a buffer of sums can accumulate again.
+/// Takes a tensor's pending reduction in place, and returns a view of this rank's part under the shards `P`, which nest
+/// inside the tensor's own. The rest of the memory is set to zero, so that a buffer of sums can accumulate again. It
+/// takes lists, communicates and throws as `all_reduce` does.
 template <class... P, AnyMesh M, TensorOrRange G>
 auto reduce_scatter(const M& mesh, G&& tensors) {
   static_assert(

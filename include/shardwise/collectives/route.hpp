@@ -11,7 +11,15 @@
 
 namespace shardwise {
 
-enum class Step : std::uint8_t { none, slice, all_gather, all_to_all, all_reduce, reduce_scatter };
+/// What `redistribute` does along one axis. `Plan` gives it at compile time.
+enum class Step : std::uint8_t {
+  none,           ///< No data moves between ranks.
+  slice,          ///< Each rank keeps its part of a replicated tensor.
+  all_gather,     ///< Each rank gets the shards of all.
+  all_to_all,     ///< The ranks trade parts, to shard the tensor in another way.
+  all_reduce,     ///< Each rank gets the whole result of a pending reduction.
+  reduce_scatter  ///< Each rank gets one shard of that result.
+};
 
 namespace detail {
 
@@ -93,11 +101,12 @@ struct Route {
 /// has nothing to do with `plan`, which returns a `PlannedMove`.
 template <class From, class To>
 struct Plan {
+  /// The step along `Axis`.
   template <class Axis>
   static constexpr Step along = detail::step_between(detail::LayoutSpec::of<From>(), detail::LayoutSpec::of<To>(),
                                                      To::axes::template index_of<Axis>);
 
-  /// For example "dp: all-gather, tp: none".
+  /// Returns the steps as text, such as "dp: all-gather, tp: none".
   friend std::string to_string(Plan /*plan*/) {
     return []<class... A>(Axes<A...> /*axes*/) {
       constexpr const char* names[] = {"none", "slice", "all-gather", "all-to-all", "all-reduce", "reduce-scatter"};
@@ -109,6 +118,7 @@ struct Plan {
     }(typename To::axes{});
   }
 
+  /// Writes `to_string(plan)` to `stream`, and returns `stream`.
   template <class Stream>
   friend Stream& operator<<(Stream& stream, Plan plan) {
     stream << to_string(plan);

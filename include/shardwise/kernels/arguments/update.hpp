@@ -22,12 +22,13 @@ namespace shardwise {
 /// the elements when the kernel starts.
 struct StepConstant {
   StepConstant() = default;
+  /// Keeps `value` both as a double and rounded to the nearest float.
   SHARDWISE_HD StepConstant(const double& value)
       : double_bits(detail::bit_cast<std::int64_t>(value)),
         float_bits(static_cast<std::int32_t>(detail::FloatFormat::narrow(double_bits))) {}
 
-  std::int64_t double_bits;
-  std::int32_t float_bits;
+  std::int64_t double_bits;  ///< The encoding of the value as a double.
+  std::int32_t float_bits;   ///< The encoding of the value as a float.
 };
 
 }  // namespace shardwise

@@ -73,8 +73,8 @@ inline Isa active_isa() {
 
 }  // namespace detail
 
-/// The instruction set that the host kernels use: the widest that the processor has, or the one that
-/// the environment variable SHARDWISE_ISA names. The exact norm does not depend on it.
+/// Returns the name of the instruction set that the host kernels use. That is the widest that the processor has, or the
+/// one that the environment variable SHARDWISE_ISA names. The exact norm does not depend on it.
 inline std::string_view instruction_set() { return detail::isa_names[static_cast<int>(detail::active_isa())]; }
 
 }  // namespace shardwise

@@ -86,7 +86,9 @@ template <int Dim, TensorLike First, TensorLike... More>
   return detail::join_parts<Dim, First, More...>([&](const auto& visit) { (visit(first), ..., visit(more)); });
 }
 
-/// The same for a list of views or tensors, such as a `std::vector`. It also throws `Error` if the list is empty.
+/// Returns a new tensor that holds `parts`, a list of views or tensors such as a `std::vector`, one after another along
+/// `Dim`, which must not be sharded. It does not communicate. Throws `Error` if the list is empty, or if their other
+/// extents differ.
 template <int Dim, std::ranges::forward_range List>
   requires AnyTensor<std::ranges::range_value_t<List>>
 [[nodiscard]] auto cat(const List& parts) {

@@ -33,7 +33,8 @@ template <class T, class... P, class MeshAxes, std::size_t Dims>
   return detail::make_zeros<T, Cpu, P...>(mesh, global, options, nullptr);
 }
 
-/// The same on the current GPU. The tensor is zeroed, used and freed on `stream`, which must outlive it.
+/// Returns what `zeros` does, but on the current GPU. The tensor is zeroed, used and freed on `stream`, which must
+/// outlive it. It does not communicate, and throws as `zeros` does.
 template <class T, class... P, class MeshAxes, std::size_t Dims>
 [[nodiscard]] auto cuda_zeros(const Topology<MeshAxes>& mesh, const Shape<Dims>& global, CudaStream stream,
                               const ViewOptions& options = {}) {
@@ -56,7 +57,8 @@ template <class T = void, AnyTensor X>
   }
 }
 
-/// The same, filled with zeros.
+/// Returns a new dense tensor of zeros with the shape, placements, device and stream of `x`. Its elements have the type
+/// `T`, or by default that of `x`. It does not communicate. Throws `Error` if `x` is not valid.
 template <class T = void, AnyTensor X>
 [[nodiscard]] auto zeros_like(const X& x) {
   auto result = empty_like<T>(x);
@@ -154,8 +156,10 @@ void fill_random(X&& target, std::uint64_t seed, const Random& random) {
 
 }  // namespace detail
 
-/// A seed of any integer type. A floating-point one is refused, since it means that the caller left the seed out.
+/// The seed of `fill_uniform` and `fill_normal`.
 struct Seed {
+  /// Converts from any integer type. A floating-point number does not compile, since it means that the caller left the
+  /// seed out.
   template <class T>
     requires std::is_convertible_v<T, std::uint64_t>
   Seed(const T& seed) : value(static_cast<std::uint64_t>(seed)) {
@@ -163,7 +167,7 @@ struct Seed {
                   "shardwise: the seed is missing; pass an integer before the other numbers.");
   }
 
-  std::uint64_t value;
+  std::uint64_t value;  ///< The seed.
 };
 
 /// Fills `target` with uniform values in [low, high). Each element depends only on `seed` and its index, so any layout
@@ -183,7 +187,9 @@ void fill_uniform(X&& target, Seed seed, const double& low = 0, const double& hi
   detail::fill_random(std::forward<X>(target), seed.value, random);
 }
 
-/// The same with normal values. Throws `Error` unless both numbers are finite and the deviation is 0 or more.
+/// Fills `target` with normally distributed values of this `mean` and standard `deviation`. Each element depends only
+/// on `seed` and its index, so any layout gives the same whole tensor. It does not communicate. Throws `Error` unless
+/// both numbers are finite and the deviation is 0 or more.
 template <class X>
 void fill_normal(X&& target, Seed seed, const double& mean = 0, const double& deviation = 1) {
   if (!detail::is_finite(mean) || !detail::is_finite(deviation) || detail::is_negative(deviation))

@@ -44,18 +44,23 @@ decltype(auto) lasting(Leaf& leaf) {
 
 }  // namespace detail
 
-/// A pointwise computation that has not been run. It holds views of its named operands, and owns its temporary ones.
-/// `eval`, `assign` and the reductions run it in one pass.
+/// A pointwise computation that has not been run, such as `a + b`. It holds views of its named operands, and owns its
+/// temporary ones. Operands broadcast as in NumPy. `eval`, `assign` and the reductions run it in one pass, and throw
+/// `Error` if the shapes do not broadcast. Making one does not communicate.
 template <class Formula, class T, int Dims, class Device, class L, class... Leaves>
 struct Expression {
+  /// The operations, as a type.
   using formula_type = Formula;
-  using element_type = T;  // void for a scalar, as is the device
+  /// The result's element type, or void for a lone number.
+  using element_type = T;
+  /// The operands' device, or void for a lone number.
   using device = Device;
+  /// The result's placements.
   using layout = L;
-  static constexpr int dims = Dims;
+  static constexpr int dims = Dims;  ///< The result's number of dimensions.
 
-  Formula formula;
-  std::tuple<Leaves...> leaves;
+  Formula formula;               ///< The operations, and the numbers among their operands.
+  std::tuple<Leaves...> leaves;  ///< The operands that are tensors.
 };
 
 namespace detail {
@@ -168,11 +173,12 @@ concept OnOneDevice = detail::known_are_one<typename detail::ExpressionOf<X>::de
 template <class... X>
 concept OnOneMesh = detail::CommonAxes<typename detail::ExpressionOf<X>::layout::axes...>::exists;
 
-/// Each rank holds, or can slice from what it holds, the matching elements of all operands.
+/// Each rank holds, or can slice from what it holds, the matching elements of all operands `X`.
 template <class... X>
 concept LineUp = (!detail::Broadcast<detail::ExpressionOf<X>...>::spec.conflict);
 
-/// The operation commutes with the operands' pending reductions, if they have any.
+/// The operation `Op` gives the same result before the pending reductions of the operands `X` as after them. That holds
+/// if none is `Partial`.
 template <class Op, class... X>
 concept LinearInPartials = (detail::keeps_partial<Op, detail::ExpressionOf<X>...>());
 

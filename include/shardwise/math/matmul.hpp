@@ -39,12 +39,13 @@ struct Product {
 
 }  // namespace detail
 
-/// Each rank can form its part of the product from what it holds.
+/// The placements of the tensors `A` and `B` let each rank form its part of their matrix product from what it holds.
 template <class A, class B>
 concept Multipliable = (!detail::Product<A, B>::Whole::spec.conflict && detail::Product<A, B>::linear);
 
+/// The options of `matmul_into`.
 struct MatmulOptions {
-  /// Add the product to the target.
+  /// Add the product to the target instead of overwriting it.
   bool accumulate = false;
 };
 
@@ -158,8 +159,9 @@ template <class Out = void, class Blas, AnyTensor A, AnyTensor B>
   }
 }
 
-/// The same into `target`, which must have the product's shape and placements, and overlap neither operand. It has the
-/// operands' type, or float for 16-bit operands. It allocates nothing after its first call with one `blas`.
+/// Writes `matmul(blas, a, b)` into `target`, which must have the product's shape and placements. It has the operands'
+/// type, or float for 16-bit operands. It allocates nothing after its first call with one `blas`, and does not
+/// communicate. Throws `Error` if the shapes do not fit, or if the target overlaps an operand.
 template <class Blas, AnyTensor Target, AnyTensor A, AnyTensor B>
 auto matmul_into(Blas&& blas, Target&& target, const A& a, const B& b, MatmulOptions options = {}) {
   using To = std::remove_cvref_t<Target>;

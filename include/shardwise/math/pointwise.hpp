@@ -85,7 +85,8 @@ template <class T, TensorLike X>
   }
 }
 
-/// The same in the expression's own element type. Given a view, it returns a dense copy.
+/// Returns a new dense tensor with the values, placements and element type of `x`. Given a view, it returns a dense
+/// copy. It does not communicate. Throws `Error` if the shapes in an expression do not broadcast.
 template <TensorLike X>
 [[nodiscard]] auto eval(X&& x) {
   return cast<typename detail::ExpressionOf<X>::element_type>(std::forward<X>(x));
@@ -168,51 +169,79 @@ void update_in_place(Op op, Target&& target, Value&& value) {
     return detail::make_expression(detail::op::Op{}, std::forward<X>(x)); \
   }
 
-/// Each returns an expression over its operands, which broadcast as in NumPy. Nothing runs until that is evaluated.
+/// Returns an `Expression` for the elementwise sum of `a` and `b`.
 SHARDWISE_BINARY(operator+, Add)
+/// Returns an `Expression` for the elementwise difference of `a` and `b`.
 SHARDWISE_BINARY(operator-, Subtract)
+/// Returns an `Expression` for the elementwise product of `a` and `b`.
 SHARDWISE_BINARY(operator*, Multiply)
+/// Returns an `Expression` for the elementwise quotient of `a` and `b`. Integers are divided as floats.
 SHARDWISE_BINARY(operator/, Divide)
-/// It has the special cases of C's `pow`: a negative base needs a whole exponent.
+/// Returns an `Expression` for each element of `a` to the power `b`. It has the special cases of C's `pow`: a negative
+/// base needs a whole exponent.
 SHARDWISE_BINARY(pow, Pow)
-/// These two give NaN if either operand is NaN.
+/// Returns an `Expression` for the larger of `a` and `b` at each element, or NaN if either is NaN.
 SHARDWISE_BINARY(maximum, Maximum)
+/// Returns an `Expression` for the smaller of `a` and `b` at each element, or NaN if either is NaN.
 SHARDWISE_BINARY(minimum, Minimum)
 
-/// Each gives bools. A number is first rounded to the type of a floating-point tensor that it is compared with.
+/// Returns an `Expression` of bools for `a < b` at each element. In all comparisons, a number is first rounded to the
+/// type of a floating-point tensor that it is compared with.
 SHARDWISE_BINARY(operator<, Less)
+/// Returns an `Expression` of bools for `a <= b` at each element.
 SHARDWISE_BINARY(operator<=, LessEqual)
+/// Returns an `Expression` of bools for `a > b` at each element.
 SHARDWISE_BINARY(operator>, Greater)
+/// Returns an `Expression` of bools for `a >= b` at each element.
 SHARDWISE_BINARY(operator>=, GreaterEqual)
+/// Returns an `Expression` of bools for `a == b` at each element.
 SHARDWISE_BINARY(operator==, Equal)
+/// Returns an `Expression` of bools for `a != b` at each element.
 SHARDWISE_BINARY(operator!=, NotEqual)
 
-/// These three take and give bools.
+/// Returns an `Expression` that is true where the bools `a` and `b` both are.
 SHARDWISE_BINARY(operator&, And)
+/// Returns an `Expression` that is true where at least one of the bools `a` and `b` is.
 SHARDWISE_BINARY(operator|, Or)
+/// Returns an `Expression` that is true where the bools `x` are false.
 SHARDWISE_UNARY(operator!, Not)
 
-/// `x += y` is `assign(x, x + y)`, and so on.
+/// Adds `value` to `target` in place, as `assign(target, target + value)` does.
 SHARDWISE_IN_PLACE(operator+=, Add)
+/// Subtracts `value` from `target` in place, as `assign(target, target - value)` does.
 SHARDWISE_IN_PLACE(operator-=, Subtract)
+/// Multiplies `target` by `value` in place, as `assign(target, target * value)` does.
 SHARDWISE_IN_PLACE(operator*=, Multiply)
+/// Divides `target` by `value` in place, as `assign(target, target / value)` does.
 SHARDWISE_IN_PLACE(operator/=, Divide)
 
-/// Each returns an expression that applies the function to each element.
+/// Returns an `Expression` for the negative of each element.
 SHARDWISE_UNARY(operator-, Negate)
+/// Returns an `Expression` for the absolute value of each element.
 SHARDWISE_UNARY(abs, Abs)
+/// Returns an `Expression` for the square of each element.
 SHARDWISE_UNARY(square, Square)
+/// Returns an `Expression` for the square root of each element.
 SHARDWISE_UNARY(sqrt, Sqrt)
+/// Returns an `Expression` for 1 / sqrt(x) of each element.
 SHARDWISE_UNARY(rsqrt, Rsqrt)
+/// Returns an `Expression` for e to the power of each element.
 SHARDWISE_UNARY(exp, Exp)
+/// Returns an `Expression` for the natural logarithm of each element.
 SHARDWISE_UNARY(log, Log)
+/// Returns an `Expression` for the hyperbolic tangent of each element.
 SHARDWISE_UNARY(tanh, Tanh)
+/// Returns an `Expression` for the sine of each element, which is in radians.
 SHARDWISE_UNARY(sin, Sin)
+/// Returns an `Expression` for the cosine of each element, which is in radians.
 SHARDWISE_UNARY(cos, Cos)
+/// Returns an `Expression` for the error function of each element.
 SHARDWISE_UNARY(erf, Erf)
+/// Returns an `Expression` for 1 / (1 + exp(-x)) of each element.
 SHARDWISE_UNARY(sigmoid, Sigmoid)
+/// Returns an `Expression` for x * sigmoid(x) of each element.
 SHARDWISE_UNARY(silu, Silu)
-/// The tanh approximation.
+/// Returns an `Expression` for the GELU of each element, in its tanh approximation.
 SHARDWISE_UNARY(gelu, Gelu)
 
 #undef SHARDWISE_BINARY

@@ -85,54 +85,62 @@ decltype(auto) evaluated(X& x) {
 
 }  // namespace detail
 
-/// Returns the sums of `x` along `Dim`. It does not communicate, and throws as the top of this file says.
+/// Returns a new tensor of the sums of `x` along `Dim`, which is dropped. If `Dim` is sharded, the result is `Partial`.
+/// Integers and bools give an f64 result. It does not communicate. Throws `Error` on this rank if a view is invalid, or
+/// if an expression's shapes do not broadcast.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto sum(X&& x) {
   return detail::reduce_along<Dim, detail::op::Add>(x);
 }
 
-/// Returns the means along `Dim`. If that is sharded, each rank's sum is divided by the whole extent, so the result is
-/// a `Partial` sum.
+/// Returns the means of `x` along `Dim`, which is dropped. If that is sharded, each rank's sum is divided by the whole
+/// extent, so the result is a `Partial` sum. It does not communicate, and throws as `sum<Dim>` does.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto mean(X&& x) {
   return detail::reduce_along<Dim, detail::op::Add>(x, 0);
 }
 
-/// Returns the largest elements along `Dim`. Where there are none, as in an empty shard, the result is minus infinity.
+/// Returns the largest elements along `Dim`, which is dropped. If that is sharded, the result is `Partial` with `Max`.
+/// Where there are no elements, as in an empty shard, it is minus infinity. It does not communicate, and throws as
+/// `sum<Dim>` does.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto max(X&& x) {
   return detail::reduce_along<Dim, detail::op::Maximum>(x);
 }
 
-/// Returns the smallest elements along `Dim`. Where there are none, the result is infinity.
+/// Returns the smallest elements along `Dim`, which is dropped. If that is sharded, the result is `Partial` with `Min`.
+/// Where there are no elements, it is infinity. It does not communicate, and throws as `sum<Dim>` does.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto min(X&& x) {
   return detail::reduce_along<Dim, detail::op::Minimum>(x);
 }
 
-/// Returns the sums along `Dim` of `a * b`. One of the two may be a number or a plain buffer.
+/// Returns `sum<Dim>(a * b)`. One of the two may be a number or a plain buffer. It does not communicate.
 template <int Dim, class A, class B>
   requires OperandPair<A, B>
 [[nodiscard]] auto dot(A&& a, B&& b) {
   return sum<Dim>(a * b);
 }
 
-/// Returns how many elements along `Dim` are zero, as an f64 tensor.
+/// Returns how many elements along `Dim` are zero, as an f64 tensor that is placed as `sum<Dim>` would be. It does not
+/// communicate.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto count_zeros(X&& x) {
   const auto& value = detail::evaluated(x);
   return detail::reduce_along<Dim, detail::op::Add, double>(detail::mark_zeros(value));
 }
 
-/// Returns how many elements along `Dim` are infinite or NaN, as an f64 tensor.
+/// Returns how many elements along `Dim` are infinite or NaN, as an f64 tensor that is placed as `sum<Dim>` would be.
+/// It does not communicate.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto count_non_finite(X&& x) {
   const auto& value = detail::evaluated(x);
   return detail::reduce_along<Dim, detail::op::Add, double>(detail::mark_non_finite(value));
 }
 
-/// Returns the sums of squared deviations from the mean along `Dim`, divided by its extent minus `correction`.
-/// That is not linear, so `Dim` must not be sharded. It also throws `Error` for a negative `correction`.
+/// Returns the sums of squared deviations from the mean along `Dim`, divided by its extent minus `correction`. That is
+/// not linear, so `Dim` must not be sharded. It does not communicate. It throws as `sum<Dim>` does, and for a negative
+/// `correction`.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto variance(X&& x, int correction = 1) {
   if constexpr (detail::require_dim<HasDim<X, Dim>>() && detail::require_whole<WholeAlong<X, Dim>>()) {
@@ -143,7 +151,8 @@ template <int Dim, TensorLike X>
   }
 }
 
-/// Returns the p-norms along `Dim`, which must not be sharded. It also throws `Error` unless p > 0. p may be `inf`.
+/// Returns the p-norms along `Dim`, which must not be sharded. p may be `inf`. It does not communicate. It throws as
+/// `sum<Dim>` does, and unless p > 0.
 template <int Dim, TensorLike X>
 [[nodiscard]] auto norm(X&& x, const double& p = 2) {
   using T = typename detail::ExpressionOf<X&>::element_type;

@@ -33,8 +33,9 @@ template <int Dim, TensorLike X>
     return detail::logsumexp_rows<Dim>(nullptr, x);
 }
 
-/// The same where `Dim` may be sharded. Two numbers for each row cross between ranks, and the result is replicated
-/// along those axes. Collective over the ranks of one stage. Throws `Error` on all of them for bad input.
+/// Returns log(sum(exp(x))) along `Dim`, which is dropped and may be sharded. Two numbers for each row cross between
+/// ranks, and the result is replicated along the axes that shard `Dim`. Collective over the ranks of one stage. Throws
+/// `Error` on all of them for bad input.
 template <int Dim, AnyMesh M, AnyTensor X>
 [[nodiscard]] auto logsumexp(const M& mesh, const X& x) {
   if constexpr (detail::require_rows<Dim, X>() && detail::require_on_mesh<M, X>()) {

@@ -15,11 +15,12 @@
 
 namespace shardwise {
 
-/// The result of `top_k`: the elements from the largest down, and their int64 indices in the whole tensor.
+/// What `top_k` returns. NaN counts as the largest value, and of equal elements the one with the lower index comes
+/// first.
 template <class Values, class Indices>
 struct TopK {
-  Values values;
-  Indices indices;
+  Values values;    ///< The elements, from the largest down.
+  Indices indices;  ///< Their int64 indices along that dimension of the whole tensor.
 };
 
 namespace detail {
@@ -174,8 +175,9 @@ template <int Dim, TensorLike X>
   }
 }
 
-/// The same where `Dim` may be sharded. Each rank sends `k` candidates for each row, and the results are replicated
-/// along those axes. Collective over the ranks of one stage. Throws `Error` on all of them, also if their `k` differ.
+/// Returns the `k` largest elements along `Dim`, which may be sharded, and their indices, as a `TopK`. Each rank sends
+/// `k` candidates for each row, and the results are replicated along the axes that shard `Dim`. Collective over the
+/// ranks of one stage. Throws `Error` on all of them for bad input, or if their `k` differ.
 template <int Dim, AnyMesh M, AnyTensor X>
 [[nodiscard]] auto top_k(const M& mesh, const X& x, std::int64_t k) {
   if constexpr (detail::require_rows<Dim, X>() && detail::require_on_mesh<M, X>()) {
@@ -198,8 +200,9 @@ template <int Dim, TensorLike X>
   }
 }
 
-/// The same where `Dim` may be sharded. The result is replicated along those axes. Collective over the ranks of one
-/// stage. Throws `Error` on all of them for bad input.
+/// Returns the int64 index of the largest element along `Dim`, which is dropped and may be sharded. The result is
+/// replicated along the axes that shard `Dim`. Collective over the ranks of one stage. Throws `Error` on all of them
+/// for bad input.
 template <int Dim, AnyMesh M, AnyTensor X>
 [[nodiscard]] auto argmax(const M& mesh, const X& x) {
   if constexpr (detail::require_rows<Dim, X>() && detail::require_on_mesh<M, X>()) {

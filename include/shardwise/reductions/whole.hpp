@@ -176,7 +176,10 @@ auto mark_non_finite(X& x) {
 template <class X>
 concept Reducible = TensorLike<X> || PlainBuffer<X>;
 
-/// Returns the sum of the elements of `x`. It is collective, and throws as the top of this file says.
+/// Returns the sum of all elements of `x`, each counted once, and the same on all ranks. It is taken in double. The
+/// result is a float, or a double for f64, integers and bools, unless `Real` names a type.
+/// Collective over the ranks of one stage. Throws `Error` on all of them if an operand is invalid, if their calls
+/// differ, or if replicas do.
 template <class Real = void, AnyMesh M, Reducible X>
 [[nodiscard]] auto sum(const M& mesh, X&& x) {
   return static_cast<detail::NumberFor<Real, X&>>(detail::reduce_whole<detail::op::Add>(mesh, "sum", x).value);
@@ -229,8 +232,8 @@ template <AnyMesh M, Reducible X>
       detail::reduce_whole<detail::op::Add, C>(mesh, "count_zeros", detail::mark_zeros(x)).value);
 }
 
-/// Returns how many elements are infinite or NaN, like `count_zeros`. Replicas may differ: one such element in any copy
-/// makes the result positive.
+/// Returns how many elements are infinite or NaN, after rounding as `eval` would. It communicates and throws as `sum`
+/// does, but replicas may differ: one such element in any copy makes the result positive.
 template <AnyMesh M, Reducible X>
 [[nodiscard]] std::int64_t count_non_finite(const M& mesh, X&& x) {
   using C = detail::NumberFor<void, X&>;

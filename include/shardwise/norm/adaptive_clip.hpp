@@ -10,7 +10,7 @@
 
 namespace shardwise {
 
-/// What `NormOptions::adaptive` points to. Its kinds are `ZClip` and `AdaGC`, which train.hpp defines. Only the library
+/// The base of `ZClip` and `AdaGC`, which train.hpp defines. `NormOptions::adaptive` points to one. Only the library
 /// calls these members.
 class AdaptiveClip {
  public:
@@ -18,12 +18,13 @@ class AdaptiveClip {
   AdaptiveClip(const AdaptiveClip&) = delete;
   AdaptiveClip& operator=(const AdaptiveClip&) = delete;
 
+  /// Adds a line to `problems` for each option that is out of range.
   virtual void check_options(detail::Problems& problems) const = 0;
-  /// Adds the options and the state, which all ranks must share.
+  /// Adds the options and the state, which all ranks must share, to `signature`.
   virtual void add_to(detail::Signature& signature) const = 0;
   /// Begins a call, without communicating. Returns flags for this rank's `Agreement`.
   virtual std::uint64_t prepare(const detail::NormContext& context, detail::Problems& problems) = 0;
-  /// Null unless the clip needs more of the gradients than their global norm.
+  /// Returns the clip's own pass over the gradients, or null if it needs only their global norm.
   virtual detail::CustomPass* own_pass() { return nullptr; }
 
   /// Collective. Takes the fixed clip's decision on finite gradients, and returns the scale that replaces its own. The
@@ -33,8 +34,9 @@ class AdaptiveClip {
   /// Lets the state learn from the latest `adapt`. It cannot fail.
   virtual void commit() = 0;
 
+  /// Returns whether the latest `adapt` asks for the step to be skipped.
   [[nodiscard]] virtual bool skips_step() const { return false; }
-  /// The whole factor for each entry of the call's list. It is empty if the result of `adapt` serves them all.
+  /// Returns the whole factor for each entry of the call's list. It is empty if the result of `adapt` serves them all.
   [[nodiscard]] virtual std::span<const double> own_scales() const { return {}; }
   /// Multiplies the gradients by `own_scales`, and returns false if there are none.
   virtual bool scale_each(detail::GradTable& /*table*/) { return false; }

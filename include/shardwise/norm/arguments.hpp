@@ -127,11 +127,11 @@ concept Gradient = (!detail::any_is<G>(detail::unknown | detail::not_floating | 
 template <class G>
 concept WritableGradient = Gradient<G> && (!detail::any_is<G>(detail::read_only | detail::temporary));
 
-/// A gradient whose norm needs no other rank.
+/// The gradient `G` is not spread over ranks, so its norm needs no mesh.
 template <class G>
 concept PlainGradient = (!detail::any_is<G>(detail::needs_mesh));
 
-/// It holds no `Partial` tensor.
+/// The gradient `G` holds no `Partial` tensor.
 template <class G>
 concept Reduced = (!detail::any_is<G>(detail::partial_on_host | detail::partial_on_cuda));
 

@@ -33,39 +33,47 @@ auto clip_grad_norm(const Mesh<MeshAxes, B...>& mesh, const double& max_norm, No
   return detail::clip<Real, detail::Use::write>(mesh, max_norm, options, std::forward<G>(gradients)...);
 }
 
+/// Calls `clip_grad_norm` over `mesh` with the default `NormOptions`. Collective.
 template <class Real = float, class MeshAxes, class... B, class... G>
 auto clip_grad_norm(const Mesh<MeshAxes, B...>& mesh, const double& max_norm, G&&... gradients) {
   return detail::clip<Real, detail::Use::write>(mesh, max_norm, {}, std::forward<G>(gradients)...);
 }
 
-/// The same for plain tensors in this process alone.
+/// Clips plain `gradients` as `clip_grad_norm` over a mesh does, but in this process alone. It does not communicate.
+/// Throws `Error` for bad input, before any write.
 template <class Real = float, class... G>
 auto clip_grad_norm(const double& max_norm, NormOptions options, G&&... gradients) {
   return detail::clip<Real, detail::Use::write>(nullptr, max_norm, options, std::forward<G>(gradients)...);
 }
 
+/// Calls `clip_grad_norm` in this process alone, with the default `NormOptions`. It does not communicate.
 template <class Real = float, class... G>
 auto clip_grad_norm(const double& max_norm, G&&... gradients) {
   return detail::clip<Real, detail::Use::write>(nullptr, max_norm, {}, std::forward<G>(gradients)...);
 }
 
-/// Returns what `clip_grad_norm` would, but writes nothing. It is for optimizers that take a scale. Collective.
+/// Returns the norm and the scale that `clip_grad_norm` would, but writes nothing. It is for optimizers that take a
+/// scale. Collective over the mesh. Throws `Error` on all ranks for bad input or unequal replicas.
 template <class Real = float, class MeshAxes, class... B, class... G>
 [[nodiscard]] auto clip_scale(const Mesh<MeshAxes, B...>& mesh, const double& max_norm, NormOptions options,
                               G&&... gradients) {
   return detail::clip<Real, detail::Use::read>(mesh, max_norm, options, std::forward<G>(gradients)...);
 }
 
+/// Calls `clip_scale` over `mesh` with the default `NormOptions`. Collective.
 template <class Real = float, class MeshAxes, class... B, class... G>
 [[nodiscard]] auto clip_scale(const Mesh<MeshAxes, B...>& mesh, const double& max_norm, G&&... gradients) {
   return detail::clip<Real, detail::Use::read>(mesh, max_norm, {}, std::forward<G>(gradients)...);
 }
 
+/// Returns the norm and the scale that `clip_grad_norm` would for plain `gradients` in this process alone, but writes
+/// nothing. It does not communicate. Throws `Error` for bad input.
 template <class Real = float, class... G>
 [[nodiscard]] auto clip_scale(const double& max_norm, NormOptions options, G&&... gradients) {
   return detail::clip<Real, detail::Use::read>(nullptr, max_norm, options, std::forward<G>(gradients)...);
 }
 
+/// Calls `clip_scale` in this process alone, with the default `NormOptions`. It does not communicate.
 template <class Real = float, class... G>
 [[nodiscard]] auto clip_scale(const double& max_norm, G&&... gradients) {
   return detail::clip<Real, detail::Use::read>(nullptr, max_norm, {}, std::forward<G>(gradients)...);

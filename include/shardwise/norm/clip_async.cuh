@@ -11,21 +11,29 @@
 
 namespace shardwise {
 
-/// Receives asynchronous clips' results. Make it once, with the rank's GPU selected, and keep it for as long as
-/// a call or a graph that uses it may run.
+/// Receives the results of `clip_grad_norm_async` and `clip_scale_async`. Make it once, with the rank's GPU selected,
+/// and keep it for as long as a call or a graph that uses it may run. It inherits these members, none of which waits:
+///
+/// | Member | Returns |
+/// |---|---|
+/// | `device_data()` | The address of a `DeviceClip` in device memory, for kernels that follow in stream order |
+/// | `device_scale()` | The address of the scale as a float in device memory. It is 0 if the step is skipped. |
+/// | `device_skipped()` | The address of a bool in device memory that says whether the step is skipped |
+/// | `norm_ready()` | Whether the latest call or replay has got as far as its norm |
 class DeviceClipResult : public detail::DeviceResult {
  public:
   /// Waits for the latest call or replay and for the call's stream, and returns its result. It does not communicate.
   /// Throws the first error of any call since the host last took a result. A call that failed wrote nothing.
   [[nodiscard]] ClipResult get() { return take(detail::Awaited::call); }
 
-  /// The same, and it waits for another stream too.
+  /// Returns what `get()` does, and waits for `stream` too.
   [[nodiscard]] ClipResult get(CudaStream stream) {
     state_->follow(stream);
     return get();
   }
 
-  /// The same, but it waits only for the norm: neither for the scaling nor for anything that was enqueued later.
+  /// Returns what `get()` does, but waits only for the norm: neither for the scaling nor for anything that was enqueued
+  /// later.
   [[nodiscard]] ClipResult wait_for_norm() { return take(detail::Awaited::norm); }
 
   friend detail::AsyncResult& state_of(DeviceClipResult& result) { return *result.state_; }
@@ -97,42 +105,49 @@ auto clip_grad_norm_async(const Mesh<MeshAxes, B...>& mesh, DeviceClipResult& ou
   detail::clip_async<detail::Use::write>(mesh, out, max_norm, options, std::forward<G>(gradients)...);
 }
 
+/// Calls `clip_grad_norm_async` over `mesh` with the default `NormOptions`. Collective.
 template <class MeshAxes, class... B, class... G>
 auto clip_grad_norm_async(const Mesh<MeshAxes, B...>& mesh, DeviceClipResult& out, const double& max_norm,
                           G&&... gradients) {
   detail::clip_async<detail::Use::write>(mesh, out, max_norm, {}, std::forward<G>(gradients)...);
 }
 
-/// The same for plain tensors on one GPU.
+/// Enqueues `clip_grad_norm` for plain `gradients` on one GPU, and leaves its result in `out`. It neither waits nor
+/// communicates. An error suppresses the write, and is thrown by `out.get()`.
 template <class... G>
 auto clip_grad_norm_async(DeviceClipResult& out, const double& max_norm, NormOptions options, G&&... gradients) {
   detail::clip_async<detail::Use::write>(nullptr, out, max_norm, options, std::forward<G>(gradients)...);
 }
 
+/// Calls `clip_grad_norm_async` on one GPU, with the default `NormOptions`. It does not communicate.
 template <class... G>
 auto clip_grad_norm_async(DeviceClipResult& out, const double& max_norm, G&&... gradients) {
   detail::clip_async<detail::Use::write>(nullptr, out, max_norm, {}, std::forward<G>(gradients)...);
 }
 
-/// Enqueues `clip_scale`: the scale is left at `out.device_scale()` and `out.device_data()`, and no gradient is
-/// written.
+/// Enqueues `clip_scale`, and leaves the scale at `out.device_scale()` and `out.device_data()`. No gradient is written.
+/// Collective. An error is thrown by `out.get()`.
 template <class MeshAxes, class... B, class... G>
 auto clip_scale_async(const Mesh<MeshAxes, B...>& mesh, DeviceClipResult& out, const double& max_norm,
                       NormOptions options, G&&... gradients) {
   detail::clip_async<detail::Use::read>(mesh, out, max_norm, options, std::forward<G>(gradients)...);
 }
 
+/// Calls `clip_scale_async` over `mesh` with the default `NormOptions`. Collective.
 template <class MeshAxes, class... B, class... G>
 auto clip_scale_async(const Mesh<MeshAxes, B...>& mesh, DeviceClipResult& out, const double& max_norm,
                       G&&... gradients) {
   detail::clip_async<detail::Use::read>(mesh, out, max_norm, {}, std::forward<G>(gradients)...);
 }
 
+/// Enqueues `clip_scale` for plain `gradients` on one GPU, and leaves its result in `out`. It neither waits nor
+/// communicates. An error is thrown by `out.get()`.
 template <class... G>
 auto clip_scale_async(DeviceClipResult& out, const double& max_norm, NormOptions options, G&&... gradients) {
   detail::clip_async<detail::Use::read>(nullptr, out, max_norm, options, std::forward<G>(gradients)...);
 }
 
+/// Calls `clip_scale_async` on one GPU, with the default `NormOptions`. It does not communicate.
 template <class... G>
 auto clip_scale_async(DeviceClipResult& out, const double& max_norm, G&&... gradients) {
   detail::clip_async<detail::Use::read>(nullptr, out, max_norm, {}, std::forward<G>(gradients)...);

@@ -13,6 +13,7 @@ namespace shardwise {
 struct DeviceClip {
   /// What the gradients were, or are to be, multiplied by.
   double scale = 1;
+  /// The norm before clipping, with the loss scale divided out.
   float norm = 0;
   /// False if any element is NaN or infinite, and after an error: either way, skip the step.
   bool finite = true;

@@ -30,7 +30,8 @@ auto clip_grad_value(const Mesh<MeshAxes, B...>& mesh, const double& limit, G&&.
   }
 }
 
-/// The same without communication, so it throws on this rank only. It takes sharded views too.
+/// Clamps each of this rank's elements of `gradients` to [-limit, limit]. It takes sharded views too. It does not
+/// communicate, so it throws `Error` for bad input on this rank only.
 template <class... G>
 auto clip_grad_value(const double& limit, G&&... gradients) {
   if constexpr (detail::require_gradients<detail::Use::write, G...>() && detail::require_reduced<G...>()) {

@@ -26,18 +26,21 @@ template <class Real = float, class MeshAxes, class... B, class... G>
   return detail::run_norm<Real, detail::Use::read>(mesh, call, std::forward<G>(gradients)...).norm;
 }
 
+/// Calls `grad_norm` over `mesh` with the default `NormOptions`, and so returns the 2-norm. Collective.
 template <class Real = float, class MeshAxes, class... B, class... G>
 [[nodiscard]] auto grad_norm(const Mesh<MeshAxes, B...>& mesh, G&&... gradients) {
   return grad_norm<Real>(mesh, NormOptions{}, std::forward<G>(gradients)...);
 }
 
-/// The same for plain tensors in this process alone.
+/// Returns the norm of plain `gradients` as `grad_norm` over a mesh does, but in this process alone. It does not
+/// communicate. Throws `Error` for bad input.
 template <class Real = float, class... G>
 [[nodiscard]] auto grad_norm(NormOptions options, G&&... gradients) {
   const detail::NormCall call = detail::norm_call<Real>(options);
   return detail::run_norm<Real, detail::Use::read>(nullptr, call, std::forward<G>(gradients)...).norm;
 }
 
+/// Calls `grad_norm` in this process alone, with the default `NormOptions`. It does not communicate.
 template <class Real = float, class... G>
   requires(!(AnyMesh<G> || ...))
 [[nodiscard]] auto grad_norm(G&&... gradients) {

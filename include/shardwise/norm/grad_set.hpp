@@ -109,12 +109,14 @@ struct GradSetState {
 template <class M = void>
 class GradSet {
  public:
+  /// The type of its mesh, or void for a set with none.
   using mesh_type = M;
 
   GradSet()
     requires std::is_void_v<M>
   = default;
 
+  /// Makes an empty set for gradients on `mesh`, which it keeps alive. It does not communicate.
   template <std::same_as<M> Same>
   explicit GradSet(const Same& mesh) {
     state_->mesh = state_of(mesh);
@@ -140,7 +142,7 @@ class GradSet {
     }
   }
 
-  /// How many times `add` was called.
+  /// Returns how many times `add` was called.
   [[nodiscard]] std::size_t size() const { return state_->items.size(); }
 
   friend detail::GradSetState& state_of(const GradSet& set) { return *set.state_; }

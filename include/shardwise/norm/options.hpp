@@ -28,7 +28,7 @@ class CustomPass {
 
 }  // namespace detail
 
-/// What `NormOptions::statistics` points to. Its only kind is `GradStats`, which train.hpp defines.
+/// The base of `GradStats`, which train.hpp defines. `NormOptions::statistics` points to one.
 class GradStatsBase : public detail::CustomPass {
  protected:
   ~GradStatsBase() = default;
@@ -36,6 +36,7 @@ class GradStatsBase : public detail::CustomPass {
 
 class AdaptiveClip;
 
+/// The options of `grad_norm`, of the clips, and of the norm in an optimizer's step.
 struct NormOptions {
   /// The norm's order: any p > 0, or `inf`.
   double p = 2;
@@ -62,6 +63,7 @@ struct BasicClipResult {
   bool finite = true;
 };
 
+/// What a clip returns by default, with the norm as a float.
 using ClipResult = BasicClipResult<float>;
 
 namespace detail {

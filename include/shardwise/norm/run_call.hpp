@@ -10,7 +10,8 @@
 
 namespace shardwise {
 
-/// A mesh whose ranks can exchange records without the host, as an asynchronous call needs.
+/// The ranks of the mesh type `M` can combine their norms without the host, as an asynchronous call needs. That takes a
+/// CUDA back end, or `Solo`.
 template <class M>
 concept StaysOnDevice = Serves<M, Cuda> || std::is_same_v<typename M::host_backend, Solo>;
 
@@ -99,7 +100,8 @@ auto run_norm(const M& mesh, const NormCall& call, G&&... gradients) {
 
 }  // namespace detail
 
-/// The back end that carries the record of a norm or clip with these argument types.
+/// The type of the back end over which the ranks combine their sums, in a norm or clip of the gradients `G` on the mesh
+/// type `M`.
 template <class M, class... G>
 using norm_backend_t =
     std::conditional_t<detail::record_takes_host<M, G...>, typename M::host_backend, typename M::cuda_backend>;

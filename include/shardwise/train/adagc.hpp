@@ -16,13 +16,14 @@
 
 namespace shardwise {
 
+/// The options of `AdaGC`.
 struct AdaGCOptions {
   /// How much of a tensor's running norm each step keeps.
   double beta = 0.99;
   /// A tensor is clipped to this many times its running norm.
   double relative_limit = 1.04;
-  /// For its first gradients that are not zero, a tensor meets only `max_norm`. Its running norm starts as the least of
-  /// those clipped norms.
+  /// Until a tensor has had this many gradients that are not zero, only `max_norm` clips it. Its running norm starts as
+  /// the least of those clipped norms.
   int warmup_steps = 100;
 };
 
@@ -89,17 +90,20 @@ struct AdaGCState {
 class AdaGC final : public AdaptiveClip, detail::CustomPass {
  public:
   AdaGC() = default;
+  /// Makes a clip with these options and no running norms.
   explicit AdaGC(const AdaGCOptions& chosen) : options(chosen) {}
 
-  /// They may change between calls.
+  /// The options, which may change between calls.
   AdaGCOptions options;
 
-  /// The running norm of any rank's tensor. It is 0 until that tensor has had a gradient that is not zero.
+  /// Returns the running norm of the tensor `name`, whichever ranks hold it. It is 0 until that tensor has had a
+  /// gradient that is not zero.
   [[nodiscard]] double running_norm(std::string_view name) const { return state_->history_of(name).running_norm; }
-  /// How many tensors the latest call found above their own limits.
+  /// Returns how many tensors the latest call found above their own limits.
   [[nodiscard]] int clipped_tensors() const { return clipped_tensors_; }
 
-  /// One small value named "adagc", to save and to load into. A load replaces all names and their running norms.
+  /// Returns a dict with one small value named "adagc", to save and to load into. A load replaces all names and their
+  /// running norms.
   [[nodiscard]] StateDict state() { return detail::dict_of_clip("adagc", "U8", state_); }
 
  private:

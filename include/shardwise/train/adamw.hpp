@@ -10,22 +10,28 @@
 
 namespace shardwise {
 
+/// The update rule of `torch.optim.AdamW`, with its options and their defaults.
 struct AdamWOptions {
-  double lr = 1e-3;
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double eps = 1e-8;
-  double weight_decay = 1e-2;
-  /// For 16-bit parameters with no master weights, and for 16-bit state. The random bits depend only on the seed, the
-  /// step, the parameter's name and the element's index in the whole tensor.
+  double lr = 1e-3;            ///< The learning rate.
+  double beta1 = 0.9;          ///< How much of the gradients' running mean each step keeps.
+  double beta2 = 0.999;        ///< How much of the running mean of their squares each step keeps.
+  double eps = 1e-8;           ///< Added to the square root in the denominator.
+  double weight_decay = 1e-2;  ///< Each step multiplies the weights by 1 - lr * weight_decay.
+  /// Round stochastically, and not to nearest, in 16-bit parameters with no master weights and in 16-bit state. The
+  /// random bits depend only on the seed, the step, the parameter's name and the element's index in the whole tensor.
   bool stochastic_rounding = true;
+  /// The seed of stochastic rounding.
   std::uint64_t rounding_seed = 0;
 
+  /// Returns whether all options are equal.
   bool operator==(const AdamWOptions&) const = default;
 
+  /// The rule's name.
   static constexpr const char* name = "adamw";
+  /// The names of each parameter's state in a state dict.
   static constexpr const char* state[] = {"exp_avg", "exp_avg_sq"};
 
+  /// Reports each option that is out of range to `checks`.
   void check(OptionChecks& checks) const {
     checks.not_negative("lr", lr);
     checks.fraction("beta1", beta1);
@@ -34,12 +40,22 @@ struct AdamWOptions {
     checks.not_negative("weight_decay", weight_decay);
   }
 
+  /// The rule at one step, as `at_step` returns it.
   struct AtStep {
-    StepConstant rate, weight_kept, first_kept, first_added, second_kept, second_added, second_correction, eps;
+    StepConstant rate,      ///< lr / (1 - beta1^step).
+        weight_kept,        ///< 1 - lr * weight_decay.
+        first_kept,         ///< beta1.
+        first_added,        ///< 1 - beta1.
+        second_kept,        ///< beta2.
+        second_added,       ///< 1 - beta2.
+        second_correction,  ///< 1 / sqrt(1 - beta2^step).
+        eps;                ///< eps, but at least 2^-126.
 
-    /// The square root and the quotient would make too long a chain for a CPU to overlap with the next element's.
+    /// Says that the update is split into `begin_update` and `end_update`. In one part, the square root and the
+    /// quotient would make too long a chain for a CPU to overlap with the next element's.
     static constexpr bool updates_in_two_parts = true;
 
+    /// Updates the moments `first` and `second`, and sets `direction` and `root` for `end_update`.
     SHARDWISE_RULE void begin_update(auto& direction, auto& root, const auto& gradient, auto& first,
                                      auto& second) const {
       first = first_kept * first + first_added * gradient;
@@ -48,11 +64,13 @@ struct AdamWOptions {
       root = sqrt(second);
     }
 
+    /// Decays `weight`, and moves it by the results of `begin_update`.
     SHARDWISE_RULE void end_update(auto& weight, const auto& direction, const auto& root) const {
       weight = weight_kept * weight - rate * direction / (root * second_correction + eps);
     }
   };
 
+  /// Returns the rule with the bias corrections of `step`, which counts from 1.
   [[nodiscard]] SHARDWISE_HD AtStep at_step(double step) const {
     return {.rate = lr / bias_correction(beta1, step),
             .weight_kept = 1 - detail::rounded_product(lr, weight_decay),
@@ -65,11 +83,15 @@ struct AdamWOptions {
   }
 };
 
+/// The `AdamWOptions` that a new parameter group changes. Those that are not set are taken from group 0.
 template <>
 struct GroupOptions<AdamWOptions> {
+  /// @{
+  /// If set, it replaces the option of this name.
   std::optional<double> lr{}, beta1{}, beta2{}, eps{}, weight_decay{};
   std::optional<bool> stochastic_rounding{};
   std::optional<std::uint64_t> rounding_seed{};
+  /// @}
 
   /// Returns `o` with the options that are set here replaced.
   [[nodiscard]] AdamWOptions over(const AdamWOptions& o) const {

@@ -31,8 +31,7 @@ struct DoubleDouble {
 
 }  // namespace detail
 
-/// Returns 1 - beta^step, for a rule's `at_step`. The host's and the device's `pow` differ in their last bits, and a
-/// step must not.
+/// Returns 1 - beta^step, for a rule's `at_step`. Unlike `pow`, it gives the same bits on the host and on the GPU.
 SHARDWISE_HD inline double bias_correction(double beta, double step) {
   detail::DoubleDouble power{1, 0};
   detail::DoubleDouble square{beta, 0};

@@ -105,9 +105,11 @@ constexpr bool has_fitting_partials(std::span<const PlacementInfo> gradient, Axi
 
 }  // namespace detail
 
-/// All that a data-parallel trainer does between its backward pass and its next forward one. The trainer keeps whole
-/// weights and gradients, which this borrows, and each rank keeps one shard of the optimizer's state. `Partials` say
-/// what the gradient buffers hold, such as `Partial<dp>`.
+/// Reduces the ranks' gradients, clips them, updates the weights and refreshes them on all ranks. That is all that a
+/// data-parallel trainer does between its backward pass and its next forward one. The trainer keeps whole weights and
+/// gradients, which this borrows, and each rank keeps one shard of the optimizer's state. `Partials` say what the
+/// gradient buffers hold, such as `Partial<dp>`. A step has one or more rounds, each of which is one backward pass on
+/// each rank.
 template <class M, class Options, class... Partials>
 class DataParallel {
   using MeshAxes = typename M::axes;
@@ -125,7 +127,7 @@ class DataParallel {
       : DataParallel(optimizer, partials..., ShardStateOver<typename detail::PlacementTraits<Partials>::axis...>{},
                      options) {}
 
-  /// The same, with the state split along only some of the axes.
+  /// Wraps `optimizer` as the other constructor does, but splits its state along only the axes `Axis`.
   template <class... Axis>
   DataParallel(Optimizer<M, Options>& optimizer, Partials... /*partials*/, ShardStateOver<Axis...> /*axes*/,
                const DataParallelOptions& options = {})
@@ -181,8 +183,8 @@ class DataParallel {
     detail::enqueue_parallel_step(*core_, *optimizer_, out, options);
   }
 
-  /// The optimizer's state dict. Its entries are this rank's shards of whole, named tensors, so it loads under any
-  /// layout. Loading into it refreshes the trainer's weights.
+  /// Returns the optimizer's state dict. Its entries are this rank's shards of whole, named tensors, so it loads under
+  /// any layout. Loading into it refreshes the trainer's weights.
   [[nodiscard]] const StateDict& state() const { return core_->optimizer->state; }
 
  private:

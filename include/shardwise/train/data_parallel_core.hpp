@@ -17,6 +17,7 @@
 
 namespace shardwise {
 
+/// The options of `DataParallel`.
 struct DataParallelOptions {
   /// A bucket is closed once its gradients have this many bytes. It affects only when `ready` starts the work.
   std::size_t bucket_bytes = std::size_t{25} << 20;
@@ -24,7 +25,7 @@ struct DataParallelOptions {
   bool offload = false;
   /// Give 16-bit weights f32 masters. Without them, each update is rounded as the optimizer's options say.
   bool master_weights = true;
-  /// The mesh's present setting, unless one is given.
+  /// Whether the library or the back end adds up the gradients. By default it is the mesh's present setting.
   std::optional<Reductions> reductions{};
 };
 

@@ -12,6 +12,7 @@
 
 namespace shardwise {
 
+/// The options of `load_state`.
 struct LoadOptions {
   /// Copy tensors that are on the other device. Without this they are an error.
   bool move_between_devices = false;
@@ -264,8 +265,8 @@ void load_state(const M& mesh, const StateDict& target, const StateDict& source,
   });
 }
 
-/// A dict that owns a whole copy of each tensor, on the tensor's own device, and so outlives the mesh.
-/// Collective over the ranks of one stage.
+/// Returns a dict that owns a whole copy of each tensor of `state`, on the tensor's own device, and so outlives the
+/// mesh. Collective over the ranks of one stage. Throws `Error` on all of them if a tensor is `Ragged`.
 template <AnyMesh M>
 [[nodiscard]] StateDict gather_state(const M& mesh, const StateDict& state) {
   return detail::collectively(mesh, "gather_state", [&](detail::CollectiveCall& call) {

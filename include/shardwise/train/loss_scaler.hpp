@@ -8,15 +8,16 @@
 
 namespace shardwise {
 
-/// Multiply the loss by `scale`. Then either give this struct to `Optimizer::set_loss_scale`, or pass `scale` as
-/// `NormOptions::loss_scale` and call `update` with each step's result. All ranks get the same results, so their scales
-/// stay equal with no communication. To save one of your own, add it to a `StateDict`.
+/// A loss scale that adapts, to keep f16 gradients in range. Multiply the loss by `scale`. Then either give this struct
+/// to `Optimizer::set_loss_scale`, or pass `scale` as `NormOptions::loss_scale` and call `update` with each step's
+/// result. All ranks get the same results, so their scales stay equal with no communication. To save one of your own,
+/// add it to a `StateDict`.
 struct LossScaler {
-  double scale = 65536;
-  double growth = 2;
-  double backoff = 0.5;
-  int growth_interval = 2000;
-  int finite_steps = 0;
+  double scale = 65536;        ///< What to multiply the next loss by.
+  double growth = 2;           ///< The factor by which the scale grows.
+  double backoff = 0.5;        ///< The factor by which it shrinks.
+  int growth_interval = 2000;  ///< It grows after this many finite results in a row.
+  int finite_steps = 0;        ///< The finite results since it last grew or shrank.
 
   /// Multiplies `scale` by `backoff` if `result` is not finite, and by `growth` after `growth_interval` finite results
   /// in a row. It stays within [2^-24, 2^64].

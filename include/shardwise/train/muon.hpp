@@ -164,24 +164,27 @@ using IfCudaBlas = std::enable_if_t<std::is_same_v<typename Blas::device, Cuda>,
 
 }  // namespace detail
 
-/// The update rule of `torch.optim.Muon`, for matrices. Each is orthogonalised by one of the ranks that hold it.
-/// `ParamOptions` say how to see a parameter. It has no `step_async`.
+/// An optimizer for matrices, with the update rule of `torch.optim.Muon`. Each matrix's update is orthogonalised by one
+/// of the ranks that hold it. `ParamOptions` say how to read a parameter as matrices. It has no `step_async`.
 template <class M, class Options = MuonOptions>
 class Muon : public Optimizer<M, Options> {
  public:
-  /// For parameters on the host. It needs cblas.hpp.
+  /// Makes an optimizer for parameters on the host, which needs cblas.hpp. `options` are those of group 0. It does not
+  /// communicate.
   explicit Muon(const M& mesh, const Options& options = {}) : Optimizer<M, Options>(mesh, options) {
     constexpr bool has_cblas = requires { typename detail::DefaultBlas<Cpu, M>::type; };
     static_assert(has_cblas, "shardwise: Muon multiplies matrices; include cblas.hpp, or pass it a sw::Cublas.");
     if constexpr (has_cblas) use(std::make_shared<typename detail::DefaultBlas<Cpu, M>::type>());
   }
 
-  /// For parameters on the GPU. It borrows the handle that the `Cublas` has.
+  /// Makes an optimizer for parameters on the GPU. It borrows the handle of `blas`, which is a `Cublas`. `options` are
+  /// those of group 0. It does not communicate.
   template <class Blas, detail::IfCudaBlas<Blas> = true>
   Muon(const M& mesh, const Blas& blas, const Options& options = {}) : Optimizer<M, Options>(mesh, options) {
     use(std::make_shared<Blas>(blas.handle()));
   }
 
+  /// Makes an optimizer for parameters on the GPU, as `Muon(mesh, blas, options)` does.
   template <class Blas, detail::IfCudaBlas<Blas> = true>
   Muon(const M& mesh, const Options& options, const Blas& blas) : Muon(mesh, blas, options) {}
 

@@ -18,25 +18,30 @@ enum class MuonScale : std::uint8_t {
   match_adamw,
 };
 
-/// The options and defaults of `torch.optim.Muon`.
+/// The update rule of `torch.optim.Muon`, with its options and their defaults.
 struct MuonOptions {
-  double lr = 1e-3;
-  double weight_decay = 0.1;
-  double momentum = 0.95;
-  bool nesterov = true;
-  double eps = 1e-7;
-  int ns_steps = 5;
-  double ns_coefficients[3] = {3.4445, -4.775, 2.0315};
-  MuonScale scale = MuonScale::original;
-  /// As for AdamW.
+  double lr = 1e-3;           ///< The learning rate.
+  double weight_decay = 0.1;  ///< Each step multiplies the weights by 1 - lr * weight_decay.
+  double momentum = 0.95;     ///< How much of the gradients' running mean each step keeps.
+  bool nesterov = true;       ///< Use Nesterov momentum.
+  double eps = 1e-7;          ///< The least norm that a matrix is divided by. At least 1e-15.
+  int ns_steps = 5;           ///< The number of Newton-Schulz steps, from 1 to 99.
+  double ns_coefficients[3] = {3.4445, -4.775, 2.0315};  ///< The coefficients of each Newton-Schulz step.
+  MuonScale scale = MuonScale::original;                 ///< How the update is scaled for the matrix's shape.
+  /// Round 16-bit weights and state stochastically, as `AdamWOptions::stochastic_rounding` does.
   bool stochastic_rounding = true;
+  /// The seed of stochastic rounding.
   std::uint64_t rounding_seed = 0;
 
+  /// The rule's name.
   static constexpr const char* name = "muon";
+  /// The name of each parameter's state in a state dict.
   static constexpr const char* state[] = {"momentum_buffer"};
-  /// The sum of a matrix's squares must fit a float, even if the norm bounds only each of 2^40 elements.
+  /// A step is skipped if the clipped norm is above this. The sum of a matrix's squares must fit a float, even if the
+  /// norm bounds only each of 2^40 elements.
   static constexpr double largest_gradient = 0x1p40;
 
+  /// Reports each option that is out of range to `checks`.
   void check(OptionChecks& checks) const {
     checks.not_negative("lr", lr);
     checks.not_negative("weight_decay", weight_decay);
@@ -48,13 +53,19 @@ struct MuonOptions {
     checks.require(scale <= MuonScale::match_adamw, "scale is not a MuonScale");
   }
 
+  /// The numbers that both passes of a step use.
   struct Constants {
-    StepConstant kept, added, rate, weight_kept;
+    StepConstant kept,  ///< The share of the buffer that is kept: the momentum.
+        added,          ///< The factor of the gradient that is added to the buffer.
+        rate,           ///< The learning rate.
+        weight_kept;    ///< 1 - lr * weight_decay.
+    /// Whether to use Nesterov momentum.
     bool nesterov;
   };
 
   /// The first pass updates the momentum, and writes the matrix to be orthogonalised to scratch memory.
   struct Momentum : Constants {
+    /// Adds `gradient` to the running mean `buffer`, and sets `direction`.
     SHARDWISE_RULE void update(auto& direction, const auto& gradient, auto& buffer) const {
       buffer = kept * buffer + added * gradient;
       direction = nesterov ? added * gradient + kept * buffer : buffer;
@@ -63,15 +74,18 @@ struct MuonOptions {
 
   /// The second pass moves the weights along the orthogonalised matrix. It has the same constants as the first.
   struct Descent : Constants {
+    /// Decays `weight`, and moves it against `direction`.
     SHARDWISE_RULE void update(auto& weight, const auto& direction) const {
       weight = weight_kept * weight - rate * direction;
     }
   };
 
+  /// Returns the first pass, which is the same at every step.
   [[nodiscard]] SHARDWISE_HD Momentum at_step(double /*step*/) const {
     return {{momentum, 1 - momentum, lr, 1 - detail::scalar::rounded_product(lr, weight_decay), nesterov}};
   }
 
+  /// Returns the factor that `scale` gives the update of a matrix with these numbers of outputs and inputs.
   [[nodiscard]] double scale_for(std::int64_t outputs, std::int64_t inputs) const {
     const auto rows = static_cast<double>(outputs);
     const auto columns = static_cast<double>(inputs);
@@ -80,8 +94,11 @@ struct MuonOptions {
   }
 };
 
+/// The `MuonOptions` that a new parameter group changes. Those that are not set are taken from group 0.
 template <>
 struct GroupOptions<MuonOptions> {
+  /// @{
+  /// If set, it replaces the option of this name.
   std::optional<double> lr{}, weight_decay{}, momentum{};
   std::optional<bool> nesterov{};
   std::optional<double> eps{};
@@ -89,7 +106,9 @@ struct GroupOptions<MuonOptions> {
   std::optional<MuonScale> scale{};
   std::optional<bool> stochastic_rounding{};
   std::optional<std::uint64_t> rounding_seed{};
+  /// @}
 
+  /// Returns `o` with the options that are set here replaced.
   [[nodiscard]] MuonOptions over(MuonOptions o) const {
     o.lr = lr.value_or(o.lr);
     o.weight_decay = weight_decay.value_or(o.weight_decay);

@@ -206,7 +206,7 @@ class NormStreamState final : public CustomPass {
 template <class M>
 class NormStream {
  public:
-  /// `options` are those of the norm or clip that ends each round. It does not communicate.
+  /// Makes a stream over `mesh`. `options` are those of the norm or clip that ends each round. It does not communicate.
   explicit NormStream(const M& mesh, const NormOptions& options = {})
       : state_(std::make_unique<detail::NormStreamState>(state_of(mesh), grid_of(mesh), options)) {}
 
@@ -227,12 +227,15 @@ class NormStream {
     }
   }
 
-  /// These three are collective, and are `sw::grad_norm`, `sw::clip_scale` and `sw::clip_grad_norm` of all that was
-  /// fed.
+  /// Ends the round, and returns the norm of all that was fed. It communicates and throws as `sw::grad_norm` does.
   [[nodiscard]] float grad_norm() { return finish(detail::norm_call<float>(options())).norm; }
+  /// Ends the round, and returns the norm and the scale of all that was fed, with nothing written. It communicates and
+  /// throws as `sw::clip_scale` does.
   [[nodiscard]] ClipResult clip_scale(const double& max_norm) {
     return finish(detail::clip_call<detail::Use::read>(max_norm, options()));
   }
+  /// Ends the round, clips all that was fed to `max_norm`, and returns the norm and the scale. It communicates and
+  /// throws as `sw::clip_grad_norm` does.
   ClipResult clip_grad_norm(const double& max_norm) {
     return finish(detail::clip_call<detail::Use::write>(max_norm, options()));
   }

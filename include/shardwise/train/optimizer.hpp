@@ -55,7 +55,7 @@ constexpr auto require_async_steps() {
 
 }  // namespace detail
 
-/// Each rank holds the same elements of both tensors, on one device.
+/// Each rank holds the same elements of the tensors `A` and `B`, on one device.
 template <class A, class B>
 concept PlacedAlike =
     std::is_same_v<typename detail::ViewOf<A>::device, typename detail::ViewOf<B>::device> &&
@@ -70,7 +70,7 @@ class Optimizer {
   using Plain = typename detail::PlainRule<Options>::type;
 
  public:
-  /// `options` are those of group 0. It does not communicate.
+  /// Makes an optimizer with no parameters. `options` are those of group 0. It does not communicate.
   explicit Optimizer(const M& mesh, const Options& options = {})
       : core_(std::make_shared<detail::CoreWithOptions<Options>>(state_of(mesh), grid_of(mesh), options)) {}
 
@@ -80,7 +80,7 @@ class Optimizer {
   /// Adds a parameter group and returns its index. It has group 0's present options, apart from those in `changes`.
   int add_group(const GroupOptions<Plain>& changes) { return add_group(Options{changes.over(core_->groups[0])}); }
 
-  /// The same with a whole set of options.
+  /// Adds a parameter group with exactly these `options`, and returns its index.
   template <std::same_as<Options> Whole>
   int add_group(const Whole& options) {
     return core_->add_group(options);
@@ -94,8 +94,10 @@ class Optimizer {
   /// towards the norm, and it keeps its value, its state and its count of steps. Ranks that share it must all do so.
   void sit_out(std::string_view name) { set(name, &detail::TrainedParameter::sits_out, true); }
 
-  /// The same for all steps until `unfreeze`.
+  /// Leaves a parameter out of all steps until `unfreeze`, as `sit_out` does for one. Ranks that share it must all do
+  /// so. It does not communicate. Throws `Error` if there is no such parameter.
   void freeze(std::string_view name) { set(name, &detail::TrainedParameter::frozen, true); }
+  /// Lets a frozen parameter take part in steps again. It is otherwise like `freeze`.
   void unfreeze(std::string_view name) { set(name, &detail::TrainedParameter::frozen, false); }
 
   /// Adds a clip group and returns its index. Its parameters are clipped to `max_norm` by their own norm, at the cost
@@ -111,7 +113,8 @@ class Optimizer {
       detail::add_parameter(core_.get(), {name, options}, detail::as_view(parameter), detail::as_view(gradient));
   }
 
-  /// The same for f32 `master` weights with a 16-bit `copy`, which each step and each load rewrites.
+  /// Adds f32 `master` weights, to be updated from `gradient`, with a 16-bit `copy` that each step and each load
+  /// rewrites. It is otherwise like the `add` that takes no copy.
   template <TensorOrBuffer P, TensorOrBuffer G, TensorOrBuffer Copy>
   auto add(std::string_view name, P&& master, G&& gradient, Copy&& copy, const ParamOptions& options = {}) {
     constexpr bool narrows = dtype_of<typename detail::ViewOf<P>::element_type> == DType::f32 &&
@@ -130,7 +133,8 @@ class Optimizer {
   /// All ranks skip together, or throw `Error` together with nothing changed.
   StepResult step(const StepOptions& options = {}) { return take_step(options, nullptr); }
 
-  /// The same, with the norm that `stream` has summed. It must have been fed exactly this optimizer's gradients.
+  /// Takes one step as `step(options)` does, but with the norm that `stream` has summed. The stream must have been fed
+  /// exactly this optimizer's gradients.
   StepResult step(const StepOptions& options, NormStream<M>& stream) { return take_step(options, &state_of(stream)); }
 
   /// Enqueues `step`, with the same bits, for parameters that are all on the GPU, and leaves the result in `out`. It
@@ -151,9 +155,12 @@ class Optimizer {
   /// asynchronous steps so far, and does not communicate.
   void set_loss_scale(const double& scale) { core_->set_loss_scale({.scale = scale}, false); }
 
-  /// The same with a scale that each step updates. An asynchronous step does so on the GPU.
+  /// Gives all later steps and replays a loss scale that each step updates, starting from a copy of `scaler`. An
+  /// asynchronous step updates it on the GPU. It waits for the asynchronous steps so far, and does not communicate.
   void set_loss_scale(const LossScaler& scaler) { core_->set_loss_scale(scaler, true); }
 
+  /// Does not compile, since the optimizer would update its own copy and not the variable. Pass a temporary
+  /// `LossScaler`, and read `loss_scaler()`.
   template <std::same_as<LossScaler> Named>
   void set_loss_scale(Named& /*scaler*/) {
     static_assert(sizeof(Named) == 0,
@@ -169,16 +176,17 @@ class Optimizer {
     return core_->progress.scaler;
   }
 
-  /// Returns the address of that scale in device memory, for the kernel that scales the next loss. Call it after the
-  /// last `add`.
+  /// Returns the address in device memory of the scale from `set_loss_scale`, for the kernel that scales the next loss.
+  /// Call it after the last `add`. Throws `Error` if no loss scale has been set.
   [[nodiscard]] const float* device_loss_scale() {
     require_loss_scale("device_loss_scale");
     return on_device("device_loss_scale", [](auto& steps) { return steps.loss_scale(); });
   }
 
-  /// Views of each parameter under its name, of its state under names such as `name.exp_avg`, and of its count of steps
-  /// under `name.step`. The optimizer's own count is `step`. One that is rounded stochastically also has
-  /// `name.rounding_seed`, and `set_loss_scale` adds `loss_scaler`.
+  /// Returns views of the parameters and their state, to save and to load into. Each parameter is under its name, its
+  /// state under names such as `name.exp_avg`, and its count of steps under `name.step`. The optimizer's own count is
+  /// `step`. A parameter that is rounded stochastically also has `name.rounding_seed`, and `set_loss_scale` adds
+  /// `loss_scaler`.
   [[nodiscard]] const StateDict& state() const { return core_->state; }
 
   /// Lets the step use this rank's share of the host's cores, whatever OMP_NUM_THREADS says.
@@ -236,15 +244,17 @@ class Optimizer {
   detail::Unmoved<std::shared_ptr<detail::CoreWithOptions<Options>>> core_;  // a `ShardedParams` watches it
 };
 
-/// The update rule of `torch.optim.AdamW`.
+/// An `Optimizer` with the update rule of `torch.optim.AdamW`.
 template <class M>
 struct AdamW : Optimizer<M, AdamWOptions> {
+  /// Makes an optimizer with no parameters. `options` are those of group 0. It does not communicate.
   explicit AdamW(const M& mesh, const AdamWOptions& options = {}) : Optimizer<M, AdamWOptions>(mesh, options) {}
 };
 
-/// The update rule of `torch.optim.SGD`.
+/// An `Optimizer` with the update rule of `torch.optim.SGD`.
 template <class M>
 struct Sgd : Optimizer<M, SgdOptions> {
+  /// Makes an optimizer with no parameters. `options` are those of group 0. It does not communicate.
   explicit Sgd(const M& mesh, const SgdOptions& options = {}) : Optimizer<M, SgdOptions>(mesh, options) {}
 };
 

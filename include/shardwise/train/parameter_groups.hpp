@@ -18,11 +18,11 @@
 
 namespace shardwise {
 
-/// The groups that a parameter joins, and how Muon is to see it.
+/// The groups that a parameter joins, and how `Muon` reads it as matrices.
 struct ParamOptions {
-  /// From `add_group`; 0 has the constructor's options.
+  /// An index from `Optimizer::add_group`. Group 0 has the constructor's options.
   int group = 0;
-  /// From `add_clip_group`; 0 is clipped to the step's `max_norm`.
+  /// An index from `Optimizer::add_clip_group`. Clip group 0 is clipped to the step's `max_norm`.
   int clip_group = 0;
   /// For Muon: its columns are the outputs, and not its rows.
   bool transposed = false;

@@ -12,35 +12,39 @@
 
 namespace shardwise {
 
-/// Shards, gradients and optimizer state live on the device that computes.
+/// The policy of a `ShardedParams` whose shards, gradients and optimizer state live on `Device`, which also computes.
 template <class Device>
 struct Resident {
+  /// The device that holds the shards.
   using storage_device = Device;
 };
 
-/// Shards, gradients and optimizer state live on the host. If the mesh has a CUDA back end, they are pinned, and the
-/// GPU computes.
+/// The policy of a `ShardedParams` whose shards, gradients and optimizer state live on the host. If the mesh has a CUDA
+/// back end, they are pinned, and the GPU computes.
 struct Offloaded {
+  /// The device that holds the shards.
   using storage_device = Cpu;
 };
 
 /// Names one parameter of a `ShardedParams`. `T` is the type that it is computed in.
 template <class T, class Stored, class Gathered>
 struct Parameter {
+  /// The tensor type that `ShardedParams::gather` returns for it.
   using gathered_type = Gathered;
 
-  /// This rank's shard of the master weights, in f32 or f64, and of their gradient.
+  /// This rank's shard of the master weights, in f32 or f64.
   Stored value;
+  /// This rank's shard of their gradient, in the same type.
   Stored grad;
-  /// Of 16-bit parameters, the copy that is gathered; else the same as `value`.
+  /// The shard that is gathered. For a 16-bit parameter it is a rounded copy of `value`, and otherwise `value` itself.
   View<T, Stored::dims, typename Stored::device, typename Stored::layout> working;
 };
 
-/// The tensor `X` is on the device where the set keeps its shards.
+/// The tensor `X` is on the device where `Set`, a `ShardedParams`, keeps its shards.
 template <class Set, class X>
 concept StoredBy = std::is_same_v<typename detail::ExpressionOf<X>::device, typename Set::storage_device>;
 
-/// Ranks along the axis hold terms of a sum, or different shards, and not copies.
+/// The tensor `X` is `Partial` or sharded along `Axis`, so the ranks along it do not hold copies.
 template <class X, class Axis>
 concept SplitAlong = (detail::LayoutSpec::of<typename X::layout>().on(X::layout::axes::template index_of<Axis>).kind ==
                           detail::PlacementKind::partial ||

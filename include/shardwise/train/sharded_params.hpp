@@ -28,7 +28,9 @@ namespace shardwise {
 template <class M, class Axis, class Policy>
 class ShardedParams {
  public:
+  /// The device that holds the shards, their gradients and the optimizer's state.
   using storage_device = typename Policy::storage_device;
+  /// The device of gathered parameters, and of the gradients that `reduce_grad` takes.
   using compute_device = std::conditional_t<std::is_same_v<Policy, Offloaded> && Serves<M, Cuda>, Cuda, storage_device>;
 
   /// The type that `add` returns.
@@ -36,6 +38,7 @@ class ShardedParams {
   using Handle = Parameter<T, ViewOn<M, detail::ComputeType<T>, Dims, storage_device, P..., Shard<0, Axis>>,
                            TensorOn<M, T, Dims, compute_device, P...>>;
 
+  /// Makes an empty set on `mesh`. It does not communicate.
   explicit ShardedParams(const M& mesh)
       : mesh_(mesh), traffic_(state_of(mesh), grid_of(mesh), detail::operations_of<compute_device>, copies) {
     detail::bulk_backend<M, compute_device>();
@@ -71,7 +74,8 @@ class ShardedParams {
     return handle;
   }
 
-  /// Sets a parameter from a whole tensor or an expression, which must be on the device where the set lives.
+  /// Sets a parameter from a whole tensor or an expression, which must be on `storage_device`. It does not communicate.
+  /// Throws `Error` if the shapes do not fit, or if the parameter belongs to another set.
   template <class T, class Stored, class Gathered, class X>
   auto set(const Parameter<T, Stored, Gathered>& parameter, X&& value) {
     static_assert(StoredBy<ShardedParams, X&>,
@@ -84,8 +88,9 @@ class ShardedParams {
     }
   }
 
-  /// Call this after writing `value` through a pointer. After the library's own operations `gather` needs no such
-  /// call, but a plan that reads `working` does.
+  /// Rewrites a parameter's 16-bit copy, and marks any prefetch of it as stale. Call this after writing `value` through
+  /// a pointer. After the library's own operations `gather` needs no such call, but a plan that reads `working` does.
+  /// It does not communicate. Throws `Error` if the parameter belongs to another set.
   template <class T, class Stored, class Gathered>
   void refresh(const Parameter<T, Stored, Gathered>& parameter) {
     before_writing("refresh", parameter);
@@ -101,7 +106,7 @@ class ShardedParams {
     if constexpr (std::is_same_v<Policy, Offloaded>) optimizer.use_all_cores();
   }
 
-  /// Views of the master weights, by name.
+  /// Returns views of the master weights, by name.
   [[nodiscard]] const StateDict& state() const { return state_; }
 
   /// Returns the parameter on the computing device, whole along `Axis`. On CUDA it belongs to the mesh's stream.
@@ -143,8 +148,9 @@ class ShardedParams {
     reduce_grads(parameter, gradient, accumulate);
   }
 
-  /// The same for two tuples, as `std::tie` makes them, or two ranges. The ranks agree once, and small tensors share
-  /// messages. Ordered sums have the bits that `reduce_grad` gives. A parameter may be listed only once.
+  /// Does what `reduce_grad` does for each pair of `parameters` and `gradients`. They are two tuples, as `std::tie`
+  /// makes them, or two ranges, and a parameter may be listed only once. The ranks agree once, and small tensors share
+  /// messages. Ordered sums have the bits that `reduce_grad` gives.
   template <ParameterOrList Parameters, class Gradients>
   auto reduce_grads(const Parameters& parameters, const Gradients& gradients, bool accumulate = false) {
     const detail::OnMeshGpu selected(state_of(mesh_)->cuda.get());

@@ -80,21 +80,29 @@ struct StateData {
 
 }  // namespace detail
 
-/// One named tensor: its whole shape, and this rank's block.
+/// One named tensor of a `StateDict`: its whole shape, and this rank's block.
 class StateEntry {
  public:
+  /// Returns its name in the dict.
   [[nodiscard]] const std::string& name() const { return data_.view.name; }
+  /// Returns its element type.
   [[nodiscard]] DType dtype() const { return data_.view.memory.type; }
+  /// Returns whether it is a CUDA tensor.
   [[nodiscard]] bool on_cuda() const { return data_.view.memory.on_cuda; }
+  /// Returns the extents of the whole tensor.
   [[nodiscard]] std::span<const std::int64_t> shape() const { return data_.view.global_shape(); }
+  /// Returns the extents of this rank's block.
   [[nodiscard]] std::span<const std::int64_t> local_shape() const { return data_.view.local_shape(); }
+  /// Returns where this rank's block starts in the whole tensor.
   [[nodiscard]] std::span<const std::int64_t> local_offset() const {
     return std::span(data_.view.offset).first(data_.view.local.dims);
   }
+  /// Returns the strides of this rank's block, in elements.
   [[nodiscard]] std::span<const std::int64_t> strides() const {
     return std::span(data_.view.local.stride).first(data_.view.local.dims);
   }
-  /// For an optimizer's count of steps, this waits for its asynchronous steps.
+  /// Returns the address of this rank's block. For an optimizer's count of steps, it waits for the optimizer's
+  /// asynchronous steps. Throws `Error` if the library owned the memory and has freed it.
   [[nodiscard]] const void* data() const {
     if (data_.view.owner.expired()) detail::fail({"\"", name(), "\" ", detail::owner_is_gone});
     if (data_.before_use) data_.before_use();
@@ -112,7 +120,8 @@ class StateEntry {
   detail::StateData data_;
 };
 
-/// It borrows what is added to it.
+/// Named tensors and small values, to save or to load into. It borrows what is added to it, and none of its members
+/// communicates.
 class StateDict {
   using Values = std::map<std::string, detail::StateValue, std::less<>>;
 
@@ -138,6 +147,7 @@ class StateDict {
     }
   }
 
+  /// Adds an entry of another dict under its own name. Throws `Error` if the name is taken.
   void add(StateEntry entry) {
     const std::string name = entry.name();
     require_unused(name);
@@ -162,15 +172,17 @@ class StateDict {
   /// Removes a tensor or a small value, and returns whether there was one.
   bool erase(const std::string& name) { return entries_.erase(name) + values_.erase(name) > 0; }
 
-  /// Null if there is no such tensor.
+  /// Returns the tensor of this name, or null if there is none.
   [[nodiscard]] const StateEntry* find(std::string_view name) const {
     const auto found = entries_.find(name);
     return found != entries_.end() ? &found->second : nullptr;
   }
 
-  /// Pairs of a name and its tensor, sorted by name. Small values are not among them.
+  /// Returns an iterator over pairs of a name and its `StateEntry`, sorted by name. Small values are not among them.
   [[nodiscard]] auto begin() const { return entries_.begin(); }
+  /// Returns the iterator past the last tensor.
   [[nodiscard]] auto end() const { return entries_.end(); }
+  /// Returns the number of tensors, without the small values.
   [[nodiscard]] std::size_t size() const { return entries_.size(); }
 
   friend const Values& values_of(const StateDict& dict) { return dict.values_; }

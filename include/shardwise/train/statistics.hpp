@@ -21,18 +21,21 @@ struct TensorStats {
   std::string name;
   /// The 2-norm, within 1e-12.
   double norm = 0;
+  /// The largest absolute value of an element.
   double max_magnitude = 0;
+  /// How many elements are zero.
   std::int64_t zeros = 0;
   /// False if any copy has an element that is NaN or infinite.
   bool finite = true;
 };
 
-/// Pass its address as `NormOptions::statistics`. There is one entry for each argument, or each `add` to a set, so a
-/// list that is passed or added as one gives a group's statistics. Entries with no tensors on a rank are left out
-/// there, and the ranks of a stage must end up with the same names. It takes one more collective.
+/// Receives the `TensorStats` of each gradient in a norm, a clip or a step. Pass its address as
+/// `NormOptions::statistics`. There is one entry for each argument, or each `add` to a set, so a list that is passed or
+/// added as one gives a group's statistics. Entries with no tensors on a rank are left out there, and the ranks of a
+/// stage must end up with the same names. It takes further small collectives.
 class GradStats final : public GradStatsBase {
  public:
-  /// The latest call's entries, in the order of its arguments.
+  /// Returns the latest call's entries, in the order of its arguments.
   [[nodiscard]] std::span<const TensorStats> tensors() const { return tensors_; }
 
   /// Returns the entry of this name. Throws `Error` if there is none.

@@ -14,8 +14,9 @@
 
 namespace shardwise {
 
-/// Receives asynchronous steps' results. Make it once, with the rank's GPU selected, and keep it for as long as a step
-/// or a graph that uses it may run.
+/// Receives the results of `step_async`. Make it once, with the rank's GPU selected, and keep it for as long as a step
+/// or a graph that uses it may run. It also has the inherited members that `DeviceClipResult` lists, such as
+/// `device_scale()`.
 class DeviceStepResult : public detail::DeviceResult {
  public:
   /// Waits for the latest step or replay and for the step's stream, and returns its result. It does not communicate.
@@ -23,7 +24,8 @@ class DeviceStepResult : public detail::DeviceResult {
   /// It also throws if a group's options have been changed and not published.
   [[nodiscard]] StepResult get() { return take(detail::Awaited::call); }
 
-  /// The same, but it waits only for the norm: neither for the update nor for anything that was enqueued later.
+  /// Returns what `get()` does, but waits only for the norm: neither for the update nor for anything that was enqueued
+  /// later.
   [[nodiscard]] StepResult wait_for_norm() { return take(detail::Awaited::norm); }
 
  private:

@@ -11,10 +11,12 @@
 
 namespace shardwise {
 
+/// The options of one step of an optimizer.
 struct StepOptions {
   /// The limit for clip group 0. Infinity does not clip.
   double max_norm = inf;
-  /// With a `NormStream`, an option may be set here or there. Two different values are an error.
+  /// The options of the norm. With a `NormStream`, each may be set here or there, and two different values are an
+  /// error.
   NormOptions norm{};
   /// Skip the step if any clip group's norm is above this.
   double skip_above = inf;
@@ -22,25 +24,33 @@ struct StepOptions {
   bool zero_grads = false;
 };
 
-/// One result for each clip group. Up to four take no allocation.
+/// A read-only list with one `ClipResult` for each clip group of a step. Up to four take no allocation.
 class ClipResults {
  public:
   ClipResults() = default;
 
+  /// Copies `results`.
   explicit ClipResults(std::span<const ClipResult> results) : size_(results.size()) {
     if (size_ > few_.size()) many_.resize(size_);
     for (std::size_t i = 0; i < size_; ++i) (many_.empty() ? few_[i] : many_[i]) = results[i];
   }
 
+  /// Returns the address of the first result.
   [[nodiscard]] const ClipResult* data() const { return many_.empty() ? few_.data() : many_.data(); }
+  /// Returns the number of results.
   [[nodiscard]] std::size_t size() const { return many_.empty() ? detail::smaller(size_, few_.size()) : size_; }
+  /// Returns whether there are no results.
   [[nodiscard]] bool empty() const { return size_ == 0; }
+  /// Returns an iterator to the first result.
   [[nodiscard]] const ClipResult* begin() const { return data(); }
+  /// Returns the iterator past the last result.
   [[nodiscard]] const ClipResult* end() const { return data() + size(); }
+  /// Returns the result of clip group 0. Throws `Error` if there is none.
   [[nodiscard]] const ClipResult& front() const { return (*this)[0]; }
+  /// Returns the result of the last clip group. Throws `Error` if there is none.
   [[nodiscard]] const ClipResult& back() const { return (*this)[size() - 1]; }
 
-  /// Throws `Error` if there is no such clip group.
+  /// Returns the result of the clip group `index`. Throws `Error` if there is no such group.
   const ClipResult& operator[](std::size_t index) const {
     if (index >= size()) detail::fail({"the step had no clip group ", index});
     return data()[index];
@@ -54,7 +64,7 @@ class ClipResults {
 
 /// What a step returns. The norm and the scale are those of clip group 0.
 struct StepResult : ClipResult {
-  /// No parameter and no optimizer state was changed.
+  /// Whether the step was skipped, so that no parameter and no optimizer state was changed.
   bool skipped = false;
   /// Each clip group's result, starting with group 0.
   ClipResults clip_groups;

@@ -13,20 +13,24 @@
 
 namespace shardwise {
 
-/// A rule's `check` states what its options must be. A step reports each failure on all ranks, and changes nothing.
+/// What an update rule's `check` uses to state what its options must be. A step reports each failure on all ranks, and
+/// changes nothing.
 class OptionChecks {
  public:
+  /// Records failures in `problems`. Only the library makes one.
   explicit OptionChecks(detail::Problems& problems) : problems_(problems) {}
 
+  /// Requires `value`, the option called `name`, to be finite and 0 or more.
   void not_negative(const char* name, const double& value) {
     if (!is_not_negative(value)) problems_.add({name, " must be finite and 0 or more, but is ", value});
   }
 
-  /// In [0, 1).
+  /// Requires `value`, the option called `name`, to be in [0, 1).
   void fraction(const char* name, const double& value) {
     if (!is_not_negative(value) || value >= 1) problems_.add({name, " must be in [0, 1), but is ", value});
   }
 
+  /// Reports `message` as a failure unless `condition` holds.
   void require(bool condition, std::string_view message) {
     if (!condition) problems_.add({message});
   }
@@ -37,16 +41,18 @@ class OptionChecks {
   detail::Problems& problems_;
 };
 
-/// What a group changes of the optimizer's first group. A rule that does not specialise it changes nothing here: set
-/// the new group's options through `group(index)`.
+/// The options of `Rule` in which a new parameter group differs from group 0, for `Optimizer::add_group`. For a rule
+/// that does not specialise it, it is empty: set the new group's options through `Optimizer::group`.
 template <class Rule>
 struct GroupOptions {
+  /// Returns `first`, the options of group 0, unchanged.
   [[nodiscard]] Rule over(const Rule& first) const { return first; }
 };
 
-/// A rule whose state has the element type `T`.
+/// The update rule `Rule`, with state of the element type `T`. `with_state` makes one.
 template <class Rule, class T>
 struct WithState : Rule {
+  /// The element type of the state.
   using State = T;
 };
 

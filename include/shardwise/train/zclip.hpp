@@ -12,6 +12,7 @@
 
 namespace shardwise {
 
+/// The options of `ZClip`.
 struct ZClipOptions {
   /// How much of the running mean and variance each step keeps.
   double alpha = 0.97;
@@ -19,11 +20,11 @@ struct ZClipOptions {
   double z_threshold = 2.5;
   /// Added to the standard deviation in the z-score.
   double eps = 1e-6;
-  /// The first norms only give the mean and the variance.
+  /// This many first norms only give the mean and the variance, and are never spikes.
   int warmup_steps = 25;
   /// Skip the step on a spike, and do not only clip it.
   bool skips = false;
-  /// Later spikes of one run are clipped, so that training goes on.
+  /// Under `skips`, at most this many spikes in a row are skipped. Later ones are clipped, so that training goes on.
   int most_skips_in_a_row = 3;
   /// After this many spikes in a row, the next one is taken for a lasting shift, and starts a new warm-up.
   int most_spikes_in_a_row = 25;
@@ -78,20 +79,23 @@ struct ZClipState {
 class ZClip final : public AdaptiveClip {
  public:
   ZClip() = default;
+  /// Makes a clip with these options, at the start of its warm-up.
   explicit ZClip(const ZClipOptions& chosen) : options(chosen) {}
 
-  /// They may change between calls.
+  /// The options, which may change between calls.
   ZClipOptions options;
 
-  /// Whether the latest call found a spike that should be skipped. A step skips it by itself. `clip_grad_norm` has
-  /// clipped the gradients all the same, and leaves the skip to its caller.
+  /// Returns whether the latest call found a spike that should be skipped. A step skips it by itself. `clip_grad_norm`
+  /// has clipped the gradients all the same, and leaves the skip to its caller.
   [[nodiscard]] bool asks_to_skip() const { return asks_to_skip_; }
-  /// The latest call's z-score. It is 0 in a warm-up, and for a norm that is zero or not finite.
+  /// Returns the latest call's z-score. It is 0 in a warm-up, and for a norm that is zero or not finite.
   [[nodiscard]] double z_score() const { return z_score_; }
+  /// Returns the running mean of the norms.
   [[nodiscard]] double mean() const { return state_->mean; }
+  /// Returns the running variance of the norms.
   [[nodiscard]] double variance() const { return state_->variance; }
 
-  /// One small value named "zclip", to save and to load into.
+  /// Returns a dict with one small value named "zclip", to save and to load into.
   [[nodiscard]] StateDict state() { return detail::dict_of_clip("zclip", "F64", state_); }
 
  private:

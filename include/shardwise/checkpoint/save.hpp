@@ -33,10 +33,11 @@ void save(const M& mesh, const StateDicts& state, const std::filesystem::path& p
 /// A save that `save_async` has started. It keeps its mesh alive.
 class [[nodiscard]] PendingSave {
  public:
-  /// One with nothing to wait for.
+  /// Makes one with nothing to wait for.
   PendingSave() = default;
   PendingSave(PendingSave&&) noexcept = default;
 
+  /// Takes over the save of `other`, and waits for its own earlier one as the destructor does.
   PendingSave& operator=(PendingSave&& other) noexcept {
     PendingSave old(std::move(other));
     std::swap(mesh_, old.mesh_);
@@ -44,7 +45,7 @@ class [[nodiscard]] PendingSave {
     return *this;
   }
 
-  /// It waits for the save. An error that no call has thrown goes to stderr, and fails the mesh's next save or load.
+  /// Waits for the save. An error that no call has thrown goes to stderr, and fails the mesh's next save or load.
   ~PendingSave() {
     if (!outcome_) return;
     outcome_->join();
@@ -94,9 +95,9 @@ inline PendingSave start_save(const std::shared_ptr<MeshState>& mesh, const Grid
 }  // namespace detail
 
 /// Copies this rank's shards to the host, and then does what `save` does on a thread of its own. The state may be
-/// changed or destroyed as soon as it returns. Where no thread of ours may communicate, it writes before it returns.
-/// It first waits for the mesh's previous one. Collective over all stages. It throws `Error` for bad state dicts, and
-/// `wait` throws for the rest.
+/// changed or destroyed as soon as it returns. If the back end lets no such thread communicate, it writes before it
+/// returns. It first waits for the mesh's previous `save_async`. Collective over all stages. It throws `Error` for bad
+/// state dicts, and `PendingSave::wait` throws for the rest.
 template <AnyMesh M>
 PendingSave save_async(const M& mesh, const StateDicts& state, const std::filesystem::path& path,
                        const SaveOptions& options = {}) {

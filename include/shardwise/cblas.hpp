@@ -13,8 +13,9 @@
 
 namespace shardwise {
 
-/// Pass one to `matmul` for tensors on the host. Keep it between calls to reuse the scratch that 16-bit and oddly
-/// strided operands are copied to. The CBLAS library chooses its own threads.
+/// Lets `matmul` multiply tensors on the host, with a CBLAS library. Keep it between calls to reuse the scratch memory
+/// that 16-bit and oddly strided operands are copied to. Its inherited member `scratch_limit` bounds that memory, at 64
+/// MiB by default. The CBLAS library chooses its own threads.
 struct Cblas : detail::BlasScratch<Cpu> {
   /// Splits large products over this many of the OpenMP threads that other passes use. Set the CBLAS itself to one
   /// thread then. This is for a CBLAS with threads of its own, which would spin against OpenMP's between calls.

@@ -13,7 +13,8 @@
 
 namespace shardwise {
 
-/// Pass one to `matmul` for tensors on CUDA. Each product runs on its target's stream.
+/// Lets `matmul` multiply tensors on CUDA, with cuBLAS. Each product runs on its target's stream. Its inherited member
+/// `scratch_limit` bounds the memory that oddly strided operands are copied to, at 64 MiB by default.
 class Cublas : public detail::BlasScratch<Cuda> {
  public:
   /// Borrows the trainer's handle, and leaves its settings as they were after each product. Throws `Error` if it is
@@ -22,7 +23,7 @@ class Cublas : public detail::BlasScratch<Cuda> {
     if (handle == nullptr) detail::fail({"sw::Cublas needs a handle, but got a null one"});
   }
 
-  /// The trainer's.
+  /// Returns the trainer's handle.
   [[nodiscard]] cublasHandle_t handle() const { return handle_; }
 
  private:

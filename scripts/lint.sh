@@ -13,6 +13,7 @@ sources() { git ls-files --cached --others --exclude-standard "$@"; }
 
 sources '*.[ch]' '*.[ch]pp' '*.inl' '*.cu' '*.cuh' | xargs clang-format-22 --dry-run --Werror
 sources '*.sh' .ci/run | xargs shellcheck --external-sources --source-path=SCRIPTDIR --exclude=SC1091,SC2016,SC2034,SC2154
+scripts/reference.sh
 "$cache/lint/bin/ruff" check .
 "$cache/lint/bin/ruff" format --check .
 "$cache/lint/bin/mypy" bench scripts examples

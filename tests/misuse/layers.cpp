@@ -201,3 +201,22 @@ TEST_CASE("experts refuse choices, routings and rows that do not go together") {
     CHECK(std::ranges::equal(whole.elements(), Floats{2, 6, 0}));
   });
 }
+
+TEST_CASE("a backward call refuses another gain or input than the forward call's, but not a rounded copy") {
+  on_line(2, [](const Line& mesh) {
+    auto x = sw::zeros<float, sw::Shard<1, dp>>(mesh, sw::shape(2, 4));
+    sw::assign(x, Floats{1, 2, 3, 4});
+    auto gain = sw::zeros<float>(mesh, sw::shape(4));
+    sw::assign(gain, Floats{0.3F, 0.7F, 1.1F, 1.3F});
+    const Floats bias(4);
+    const auto rms = sw::rms_norm(mesh, x, gain);
+    const auto layer = sw::layer_norm(mesh, x, gain, bias);
+    check_error([&] { std::ignore = sw::layer_norm_backward(mesh, x, bias, layer, x); }, {"with the gain"});
+    // Only rank 1 holds the columns that differ.
+    check_error([&] { std::ignore = sw::rms_norm_backward(mesh, x, Floats{0.3F, 0.7F, 1.3F, 1.1F}, rms, x); },
+                {"with the gain"});
+    check_error([&] { std::ignore = sw::rms_norm_backward(mesh, sw::eval(-x), gain, rms, x); }, {"not that of"});
+    CHECK_NOTHROW(std::ignore = sw::rms_norm_backward(mesh, x, sw::cast<sw::bf16>(gain), rms, x));
+    CHECK_NOTHROW(std::ignore = sw::rms_norm_backward(mesh, x, sw::local_block<Rows>(gain), rms, x));
+  });
+}

@@ -70,32 +70,52 @@ Result allocate_for_rows(const ViewData& matrix) {
                           matrix.memory.stream);
 }
 
-/// Lets a backward call notice that it was given another input than the forward call.
+/// Lets a backward call notice that it was given another input than the forward call. On a GPU it holds only the shape,
+/// since looking at elements would take a wait, and an input that was computed again has another address.
 class InputSample {
  public:
   InputSample() = default;
 
-  /// On a GPU it holds only the shape, since looking at elements would take a wait.
   template <class X>
   explicit InputSample(const X& x) : rows_(x.local_shape()[0]), columns_(x.shape()[1]) {
     const ViewData& data = data_of(x);
-    for (int i = 0; !data.memory.on_cuda && data.count > 0 && i < 16; ++i) {
-      const std::int64_t offset = data.local.offset_of((data.count - 1) * i / 15);
-      const auto value = scalar::load_as<double>(static_cast<const NumberOf<X>*>(data.memory.data) + offset);
-      if (is_finite(value)) magnitudes_ += __builtin_fabs(value);
-    }
+    if (!data.memory.on_cuda && data.count > 0) read<NumberOf<X>>(data.memory.data, data.local);
+  }
+
+  /// Samples an expression of one vector at this rank's columns of `matrix`, so the vector's placements do not matter.
+  template <class E>
+  InputSample(const E& vector, const ViewData& matrix) {
+    if (matrix.memory.on_cuda || matrix.count == 0) return;
+    const Operand part = align(*operands_of(vector)[0], shifted(1), matrix);
+    read<NumberOf<E>>(part.data, {.dims = 1, .extent = {matrix.local.extent[1]}, .stride = {part.stride[1]}});
   }
 
   /// An input that was computed again, or stored in 16 bits, may differ a little.
   [[nodiscard]] bool matches(const InputSample& later) const {
-    return rows_ == later.rows_ && columns_ == later.columns_ &&
-           __builtin_fabs(later.magnitudes_ - magnitudes_) <= 0.01 * magnitudes_ + 1e-4;
+    double magnitude = 0;
+    double distance = 0;
+    for (int i = 0; i < count; ++i) {
+      magnitude += __builtin_fabs(values_[i]);
+      distance += __builtin_fabs(later.values_[i] - values_[i]);
+    }
+    return rows_ == later.rows_ && columns_ == later.columns_ && distance <= 0.01 * magnitude + 1e-4;
   }
 
  private:
+  static constexpr int count = 16;
+
+  template <class T>
+  void read(const void* data, const Strides& block) {
+    const std::int64_t last = block.count() - 1;
+    for (int i = 0; i < count; ++i) {
+      const auto value = scalar::load_as<double>(static_cast<const T*>(data) + block.offset_of(last * i / (count - 1)));
+      if (is_finite(value)) values_[i] = value;
+    }
+  }
+
   std::int64_t rows_ = 0;
   std::int64_t columns_ = 0;
-  double magnitudes_ = 0;
+  double values_[count] = {};
 };
 
 }  // namespace shardwise::detail

@@ -24,6 +24,7 @@ struct RmsNorm {
   Out out;
   Rows inverse_spread;
   detail::InputSample input;
+  detail::InputSample gain;
 };
 
 /// What `layer_norm` returns. The members after `out` are for the backward call.
@@ -33,6 +34,7 @@ struct LayerNorm {
   Rows inverse_spread;
   Rows mean;
   detail::InputSample input;
+  detail::InputSample gain;
 };
 
 /// The gradients of the gain and the bias are float (double for f64), and `Partial` along the axes that shard the rows.
@@ -94,13 +96,16 @@ auto checked_normalization(const M& mesh, const char* operation, const double& e
   }
 }
 
-template <class X, class Forward>
-void require_input_of(const Forward& forward, const X& x) {
+/// `gain` is an expression of one vector.
+template <class X, class G, class Forward>
+void require_inputs_of(const Forward& forward, const X& x, const G& gain) {
   require_aligned<std::is_same_v<decltype(forward.inverse_spread), RowValues<X>>>();
   if (!forward.input.matches(InputSample(x))) fail({"this forward result is not that of ", label_of(data_of(x))});
   ResultShape result_shape;
   result_shape.include(data_of(x), shifted(0));
   result_shape.include(data_of(forward.inverse_spread), shifted(0));
+  if (!forward.gain.matches(InputSample(gain, data_of(x))))
+    fail({"this forward result was not computed with the gain ", label_of(*operands_of(gain)[0])});
 }
 
 template <class M, class X, class G>
@@ -109,8 +114,8 @@ auto normalize_rms(const M& mesh, const X& x, const G& gain, const double& eps) 
     const auto gains = as_expression(gain);
     return checked_normalization(mesh, "rms_norm", eps, data_of(x), *operands_of(gains)[0], nullptr, {}, [&] {
       auto rows = normalize_rows(mesh, x, gains, nullptr, eps);
-      return RmsNorm<TensorLikeOf<X>, RowValues<X>>{std::move(rows.out), std::move(rows.inverse_spread),
-                                                    InputSample(x)};
+      return RmsNorm<TensorLikeOf<X>, RowValues<X>>{std::move(rows.out), std::move(rows.inverse_spread), InputSample(x),
+                                                    InputSample(gains, data_of(x))};
     });
   }
 }
@@ -124,7 +129,8 @@ auto normalize_layer(const M& mesh, const X& x, const G& gain, const B& bias, co
         mesh, "layer_norm", eps, data_of(x), *operands_of(gains)[0], operands_of(biases)[0], {}, [&] {
           auto rows = normalize_rows(mesh, x, gains, biases, eps);
           return LayerNorm<TensorLikeOf<X>, RowValues<X>>{std::move(rows.out), std::move(rows.inverse_spread),
-                                                          std::move(rows.mean).value(), InputSample(x)};
+                                                          std::move(rows.mean).value(), InputSample(x),
+                                                          InputSample(gains, data_of(x))};
         });
   }
 }
@@ -136,9 +142,9 @@ auto normalization_backward(const M& mesh, const char* operation, const X& x, co
                 require_aligned<LayoutSpec::of<typename X::layout>().has_placements_of(
                     LayoutSpec::of<typename D::layout>())>()) {
     const auto gains = as_expression(gain);
-    const auto check_input = [&] { require_input_of(forward, x); };
+    const auto check_inputs = [&] { require_inputs_of(forward, x, gains); };
     return checked_normalization(
-        mesh, operation, 0, data_of(x), *operands_of(gains)[0], &data_of(d_out), check_input, [&] {
+        mesh, operation, 0, data_of(x), *operands_of(gains)[0], &data_of(d_out), check_inputs, [&] {
           using Vector = typename NormalizationGradients<X, D>::Vector;
           if constexpr (requires { forward.mean; }) {
             auto of = normalize_rows_backward(mesh, x, gains, forward.inverse_spread, forward.mean, d_out);
@@ -167,7 +173,7 @@ template <AnyTensor X, TensorOrBuffer G>
 }
 
 /// Returns the gradients of `x` and `gain`, given what `rms_norm` returned for them and the gradient of its `out`. On
-/// the host it also throws `Error` if a sample of `x` has changed since then.
+/// the host it also throws `Error` if a sample of `x` or of `gain` has changed since then.
 template <AnyMesh M, AnyTensor X, TensorOrBuffer G, class Out, class Rows, AnyTensor D>
 [[nodiscard]] auto rms_norm_backward(const M& mesh, const X& x, const G& gain, const RmsNorm<Out, Rows>& forward,
                                      const D& d_out) {

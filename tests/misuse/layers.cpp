@@ -220,3 +220,20 @@ TEST_CASE("a backward call refuses another gain or input than the forward call's
     CHECK_NOTHROW(std::ignore = sw::rms_norm_backward(mesh, x, sw::local_block<Rows>(gain), rms, x));
   });
 }
+
+TEST_CASE("weighted targets own their temporaries, and notice that a named tensor is gone") {
+  on_line(2, [](const Line& mesh) {
+    const auto logits = packed_ones(mesh, {2, 2});
+    const auto kept = sw::weighted(Ints{0, 1}, sw::sum<1>(logits));
+    CHECK(sw::cross_entropy(mesh, logits, kept).total_weight == 8);
+
+    Ints targets{0, 1};
+    auto weights = std::optional(sw::sum<1>(logits));
+    const auto named = sw::weighted(targets, *weights);
+    targets[1] = -100;
+    *weights *= 3;
+    CHECK(sw::cross_entropy(mesh, logits, named, {.ignore_index = -100}).total_weight == 12);
+    weights.reset();
+    check_error([&] { std::ignore = sw::cross_entropy(mesh, logits, named, {.ignore_index = -100}); }, {"destroyed"});
+  });
+}

@@ -18,21 +18,40 @@ struct CrossEntropyOptions {
   double label_smoothing = 0;
 };
 
+namespace detail {
+
+/// How an argument is held beyond its statement. A named tensor is held as a view, which notices if its owner goes.
+template <class X>
+struct Held {
+  using type = std::conditional_t<std::is_lvalue_reference_v<X>, X, std::remove_const_t<X>>;
+  static X&& from(X&& x) { return static_cast<X&&>(x); }
+};
+
+template <AnyTensor X>
+struct Held<X&> {
+  using type = View<const typename X::element_type, X::dims, typename X::device, typename X::layout>;
+  static type from(X& x) { return Factory::make<type>(data_of(x)); }
+};
+
+}  // namespace detail
+
 /// Targets with a weight for each row. `weighted` makes it.
 template <class R, class W>
 struct WeightedTargets {
-  const R& targets;
-  const W& weights;
+  R targets;
+  W weights;
 };
 
 /// Pairs `targets` with `weights`, a vector with one element for each row, to pass to a loss in place of the targets.
-/// Each row's loss is multiplied by its weight, and a row of weight 0 is ignored. It refers to both arguments, so use
-/// it within the same statement.
-template <Indices R, AnyTensor W>
-[[nodiscard]] WeightedTargets<R, W> weighted(const R& targets, const W& weights) {
-  static_assert(W::dims == 1,
+/// Each row's loss is multiplied by its weight, and a row of weight 0 has no loss and no gradient. The result owns an
+/// argument that is a temporary, and refers to one that is named.
+template <class R, AnyTensor W>
+  requires Indices<std::remove_cvref_t<R>>
+[[nodiscard]] auto weighted(R&& targets, W&& weights) {
+  static_assert(detail::dims_of<W> == 1,
                 "shardwise: the weights have one element for each row; join their dimensions with sw::flatten.");
-  return {targets, weights};
+  return WeightedTargets<typename detail::Held<R>::type, typename detail::Held<W>::type>{
+      detail::Held<R>::from(std::forward<R>(targets)), detail::Held<W>::from(std::forward<W>(weights))};
 }
 
 namespace detail {

@@ -237,3 +237,23 @@ TEST_CASE("weighted targets own their temporaries, and notice that a named tenso
     check_error([&] { std::ignore = sw::cross_entropy(mesh, logits, named, {.ignore_index = -100}); }, {"destroyed"});
   });
 }
+
+TEST_CASE("the fused loss leaves the weight's gradient as it was if replicas differ") {
+  on_square(2, 2, [](const Square& mesh) {
+    auto x = sw::zeros<float, Rows>(mesh, sw::shape(4, 1));
+    sw::assign(x, 1);
+    x.data()[1] += static_cast<float>(mesh.coord(tp{}));  // only the last chunk differs
+    Floats table{1, 2};
+    const auto weight = sw::view(mesh, table, sw::shape(2, 1));
+    Floats gradient{5, 6};
+    const auto d_weight = sw::view<sw::Partial<dp>>(mesh, gradient, sw::shape(2, 1));
+    const auto learn = [&] {
+      std::ignore = sw::linear_cross_entropy(mesh, sw::Cblas{}, x, weight, Ints{0, 0}, d_weight, {.chunk_rows = 1});
+    };
+    check_error(learn, {"replicated tensors differ"});
+    CHECK(gradient == Floats{5, 6});
+    sw::assign(x, 1);
+    learn();
+    CHECK(gradient[1] == doctest::Approx(6 + 0.5 / (1 + std::exp(-1))));
+  });
+}

@@ -127,6 +127,21 @@ auto& unwrapped(G& gradients) {
   }
 }
 
+/// Returns the mean of the finished losses. This is also where replicas that differ are found, so if it throws, it
+/// first gives `d_weight` the values of `saved`.
+template <class M, class Rows, class D, class Saved>
+double mean_or_restore(const M& mesh, const char* operation, const Rows& loss, double total_weight,
+                       [[maybe_unused]] D& d_weight, [[maybe_unused]] const std::optional<Saved>& saved) {
+  try {
+    return reduce_whole<op::Add>(mesh, operation, loss).value / total_weight;
+  } catch (const Error&) {
+    if constexpr (AnyTensor<D>) {
+      if (saved) assign(d_weight, *saved);
+    }
+    throw;
+  }
+}
+
 /// `d_weight` is a null pointer if only the loss is wanted.
 template <class M, class Blas, class X, class W, class R, class D>
 auto fused_loss(const M& mesh, Blas& blas, const X& x, const W& weight, const R& targets, D&& d_weight,
@@ -145,6 +160,7 @@ auto fused_loss(const M& mesh, Blas& blas, const X& x, const W& weight, const R&
   std::optional<Chunks> chunks;
   std::optional<Rows> loss;
   std::optional<InputGradient> d_x;
+  std::optional<TensorLikeOf<std::conditional_t<learns, std::remove_cvref_t<D>, W>>> saved;
   collectively(mesh, operation, [&](CollectiveCall& call) {
     const auto prepare = [&] {
       require_in_order(data_of(weight), 0);
@@ -158,6 +174,11 @@ auto fused_loss(const M& mesh, Blas& blas, const X& x, const W& weight, const R&
       call.add_target(*target, 3);
       call.check();
       d_x.emplace(allocate<InputGradient>(frame_like(data, InputGradient::layout::placements), data.memory.stream));
+      if constexpr (learns) {
+        // Only ranks that repeat each other's whole work can end with different losses, so only they pay for a copy.
+        if (call.ranks_with_same(data.sharded | data.ragged | target->sharded, call.grid).size() > 1)
+          saved.emplace(eval(d_weight));
+      }
     };
     agree_on_operands(call,
                       {{"ignores an index", options.ignore_index.has_value()},
@@ -187,7 +208,7 @@ auto fused_loss(const M& mesh, Blas& blas, const X& x, const W& weight, const R&
       }
     });
   });
-  const double mean = reduce_whole<op::Add>(mesh, operation, *loss).value / weights.value;
+  const double mean = mean_or_restore(mesh, operation, *loss, weights.value, d_weight, saved);
   const auto kept = static_cast<std::int64_t>(weights.count);
   if constexpr (learns) {
     return LinearCrossEntropy<Rows, InputGradient>{std::move(*loss), kept, weights.value, mean, std::move(*d_x)};

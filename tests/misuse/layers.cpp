@@ -257,3 +257,18 @@ TEST_CASE("the fused loss leaves the weight's gradient as it was if replicas dif
     CHECK(gradient[1] == doctest::Approx(6 + 0.5 / (1 + std::exp(-1))));
   });
 }
+
+TEST_CASE("both losses count a row of weight 0 as kept, and one with the ignored target as not") {
+  on_line(2, [](const Line& mesh) {
+    const auto x = packed_ones(mesh, {3, 3});
+    const Floats own{0, 2, 5};
+    const auto targets = sw::weighted(Ints{0, 1, -100}, sw::view<Rows>(mesh, own, sw::shape(6)));
+    const auto check = [](const auto& loss) {
+      CHECK(loss.kept_rows == 4);
+      CHECK(loss.total_weight == 4);
+    };
+    check(sw::cross_entropy(mesh, x, targets, {.ignore_index = -100}));
+    check(sw::linear_cross_entropy(mesh, sw::Cblas{}, x, sw::zeros<float>(mesh, sw::shape(2, 2)), targets,
+                                   {.ignore_index = -100}));
+  });
+}

@@ -20,8 +20,8 @@ struct CrossEntropy {
   Rows peak;
   Rows sum;
   Rows weight;
-  /// Over the whole batch: how many rows are not ignored, the sum of their weights, and the sum of their losses divided
-  /// by that, which is NaN if there are none.
+  /// Over the whole batch: how many rows do not have the ignored target, the sum of their weights, and the sum of their
+  /// losses divided by that, which is NaN if there are none.
   std::int64_t kept_rows = 0;
   double total_weight = 0;
   double mean_loss = 0;

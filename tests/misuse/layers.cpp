@@ -272,3 +272,19 @@ TEST_CASE("both losses count a row of weight 0 as kept, and one with the ignored
                                    {.ignore_index = -100}));
   });
 }
+
+TEST_CASE("what only some ranks get wrong in a local call is reported on all by a collective one") {
+  on_line(2, [](const Line& mesh) {
+    // Rank 1 has one row, so its strides allow the merge, and those of rank 0 do not.
+    const auto rows = sw::zeros<float, Rows>(mesh, sw::shape(3, 2));
+    const auto flat = sw::flatten(sw::transpose(rows));
+    CHECK(flat.local_size() == (mesh.rank() == 0 ? 0 : 2));
+    check_error([&] { std::ignore = sw::sum(mesh, flat); }, {"rank 0", "strides"});
+
+    auto table = sw::zeros<float>(mesh, sw::shape(2, 1));
+    auto slices = sw::zeros<float>(mesh, sw::shape(2, 1));
+    sw::assign(slices, 1);
+    sw::index_add<0>(table, Ints{0, mesh.rank()}, slices);
+    check_error([&] { std::ignore = sw::grad_norm(mesh, table); }, {"differ"});
+  });
+}

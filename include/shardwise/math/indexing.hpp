@@ -209,7 +209,8 @@ template <int Dim, AnyTensor X, Indices R>
 /// order, in float (double for f64), so the result never varies. A range holds the indices of this rank's slices. The
 /// target has the source's placements, but is `Partial` along the axes that shard the source's `Dim`, and may be
 /// sharded along its own. It does not communicate, but waits for indices that are on a GPU. Throws `Error` for an index
-/// out of range, and has then written nothing.
+/// out of range, and has then written nothing. Ranks that hold the same slices must pass the same indices, which it
+/// cannot check.
 template <int Dim, AnyTensor Target, Indices R, AnyTensor Source>
 auto index_add(Target&& target, const R& indices, const Source& source, const IndexAddOptions& options = {}) {
   using To = std::remove_cvref_t<Target>;

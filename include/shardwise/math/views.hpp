@@ -103,7 +103,8 @@ inline bool cuts_alike(const ViewData& view, int dim, std::int64_t outer, std::i
   return true;
 }
 
-/// Gives the dimension that `dim` and the next one become the extents of the ranks' blocks of both.
+/// Works out how the ranks divide the dimension that `flatten` makes of `dim` and the next one. A rank's extent in it
+/// is the product of its extents in those two. If the second is sharded, it also records both for `unflatten`.
 SHARDWISE_COLD inline void join_divisions(Geometry& to, const ViewData& from, int dim) {
   if (from.is_interleaved(dim) || from.is_interleaved(dim + 1))
     return static_cast<void>(to.problem = has_interleaved_rows);
@@ -231,7 +232,8 @@ template <int Dim, AnyTensor X>
 
 /// Returns a view of `x` with the dimensions `First` to `Last` merged into one, which all their shards pass to. If any
 /// but the first is sharded, as in a batch of sharded sequences, the ranks' rows interleave. A call that needs their
-/// order, such as a gather, then throws until `unflatten` has restored the dimensions.
+/// order, such as a gather, then throws until `unflatten` has restored the dimensions. Each rank judges its own
+/// strides, so the view may be invalid on some ranks only; a call that takes the mesh then throws on all.
 template <int First, int Last, AnyTensor X>
 [[nodiscard]] auto flatten(X&& x) {
   if constexpr (!detail::require_dim<HasDim<X, First> && HasDim<X, Last> && First <= Last>()) {

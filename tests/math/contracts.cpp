@@ -31,6 +31,10 @@ static_assert(!sw::LinearInPartials<op::Add, Pending, float> &&
               !sw::LinearInPartials<op::Add, Pending, V<sw::Partial<dp, sw::Avg>>>);
 static_assert(!sw::LinearInPartials<op::Multiply, Pending, Pending> &&
               !sw::LinearInPartials<op::Divide, float, Pending>);
+static_assert(sw::LinearInPartials<op::Multiply, Pending, V<sw::Partial<tp>>>);
+static_assert(!sw::LinearInPartials<op::Multiply, Pending, V<sw::Partial<tp, sw::Avg>>> &&
+              !sw::LinearInPartials<op::Multiply, Pending, V<sw::Partial<dp>, sw::Partial<tp>>> &&
+              !sw::LinearInPartials<op::Divide, Pending, V<sw::Partial<tp>>>);
 static_assert(!sw::LinearInPartials<op::Exp, Pending> &&
               !sw::LinearInPartials<op::Negate, V<sw::Partial<dp, sw::Max>>>);
 static_assert(!sw::OnOneDevice<V<>, sw::ViewOn<Square, float, 2, sw::Cuda>> &&
@@ -240,5 +244,47 @@ TEST_CASE("a target too large for the cache is filled exactly, however its rows 
     const auto columns = sw::redistribute<sw::Shard<1, dp>>(mesh, sw::local_block<Rows>(whole));
     const auto again = sw::redistribute<sw::Replicate<dp>>(mesh, columns);
     CHECK(std::memcmp(again.data(), whole.data(), whole.elements().size_bytes()) == 0);
+  });
+}
+
+TEST_CASE("a product of tensors that are Partial along different axes is Partial along both") {
+  on_meshes<Rig>(1, [](Rig& rig, std::uint64_t seed, const Extent& extent) {
+    const Index shape{extent(5), extent(40)};
+    const Whole a = Whole::random(shape, seed);
+    const Whole b = Whole::random({shape[1]}, seed + 1);
+    const Whole product(shape, [&](const Index& at) { return a(at) * b(at); });
+    expect(rig, sw::eval(place<float, 2, sw::Partial<dp>>(rig, a) * place<float, 1, sw::Partial<tp>>(rig, b)), product);
+    expect(
+        rig,
+        sw::eval(place<float, 2, sw::Partial<dp, sw::Avg>>(rig, a) * place<float, 1, sw::Partial<tp, sw::Avg>>(rig, b)),
+        product);
+  });
+}
+
+TEST_CASE("a product that Cblas splits among threads is that of one thread") {
+  on_line(1, [](const Line& mesh) {
+    const auto random = [&](std::int64_t batch, std::int64_t rows, std::int64_t columns) {
+      auto stack = sw::zeros<float>(mesh, sw::shape(batch, rows, columns));
+      fill_from(data_of(stack), Whole::random({batch, rows, columns}, 1000 * rows + columns));
+      return stack;
+    };
+    sw::Cblas threaded;
+    threaded.threads = 3;
+    // The sums are exact in any order. Adding to the target shows a part that is computed twice.
+    const auto check = [&](const auto& a, const auto& b) {
+      auto expected = random(a.shape()[0], a.shape()[1], b.shape()[2]);
+      auto found = sw::eval(expected);
+      sw::matmul_into(sw::Cblas{}, expected, a, b, {.accumulate = true});
+      sw::matmul_into(threaded, found, a, b, {.accumulate = true});
+      CHECK(std::ranges::equal(found.elements(), expected.elements()));
+    };
+    // These have work for three threads, and split the batch, the rows and the columns.
+    constexpr std::int64_t k = 101;
+    for (const auto& [batch, m, n] : {sw::shape(6, 53, 59), sw::shape(2, 131, 67), sw::shape(2, 67, 131)}) {
+      check(random(batch, m, k), random(batch, k, n));
+      const auto a = random(batch, k, m);
+      const auto b = random(batch, n, k);
+      check(sw::transpose(a), sw::transpose(b));
+    }
   });
 }

@@ -13,6 +13,7 @@
 
 namespace shardwise {
 
+/// These are the options of `index_add`.
 struct IndexAddOptions {
   /// Slices with this index are not added. It may lie outside the target.
   std::optional<std::int64_t> ignore_index{};

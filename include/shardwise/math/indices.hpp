@@ -14,15 +14,15 @@
 
 namespace shardwise {
 
-/// This rank's indices, of any integer type, in host memory.
+/// This is a sized range in host memory that holds this rank's indices, of any integer type.
 template <class R>
 concept TokenRange = std::ranges::sized_range<R> && std::integral<std::ranges::range_value_t<R>>;
 
-/// A view or a tensor of integers, on either device.
+/// This is a view or a tensor of integers, on either device.
 template <class X>
 concept IndexTensor = AnyTensor<X> && IntegerElement<typename X::element_type>;
 
-/// A range of this rank's indices, or a tensor of indices, which has placements.
+/// Indices are passed as a range of this rank's own, or as a tensor of integers, which has placements.
 template <class R>
 concept Indices = TokenRange<R> || IndexTensor<R>;
 

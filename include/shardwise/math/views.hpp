@@ -11,11 +11,11 @@
 
 namespace shardwise {
 
-/// The tensor has a dimension `Dim`, counting from 0.
+/// The tensor type `X` has a dimension `Dim`, counting from 0.
 template <class X, int Dim>
 concept HasDim = (Dim >= 0 && Dim < std::remove_cvref_t<X>::dims);
 
-/// Each rank holds the whole of this dimension.
+/// No axis shards dimension `Dim` of the tensor type `X`, so each rank holds the whole of it.
 template <class X, int Dim>
 concept WholeAlong = (detail::LayoutSpec::of<typename std::remove_cvref_t<X>::layout>().nest(Dim) == 0);
 
@@ -189,7 +189,8 @@ inline constexpr int dims_of = std::remove_cvref_t<X>::dims;
 
 }  // namespace detail
 
-/// Returns a view of `x` with the dimensions `A` and `B` swapped.
+/// Returns a view of `x` with the dimensions `A` and `B` swapped, along with their shards. It neither copies nor
+/// communicates.
 template <int A, int B, AnyTensor X>
 [[nodiscard]] auto transpose(X&& x) {
   if constexpr (detail::require_dim<HasDim<X, A> && HasDim<X, B>>()) {
@@ -201,13 +202,14 @@ template <int A, int B, AnyTensor X>
   }
 }
 
-/// The same for the last two dimensions.
+/// Returns a view of `x` with its last two dimensions swapped, along with their shards. It neither copies nor
+/// communicates.
 template <AnyTensor X>
 [[nodiscard]] auto transpose(X&& x) {
   return transpose<detail::dims_of<X> - 2, detail::dims_of<X> - 1>(std::forward<X>(x));
 }
 
-/// Returns a view of `x` with a new dimension of extent 1 before `Dim`.
+/// Returns a view of `x` with a new dimension of extent 1 before `Dim`. It neither copies nor communicates.
 template <int Dim, AnyTensor X>
 [[nodiscard]] auto unsqueeze(X&& x) {
   if constexpr (detail::require_dim<Dim >= 0 && Dim <= detail::dims_of<X>>()) {
@@ -216,7 +218,9 @@ template <int Dim, AnyTensor X>
   }
 }
 
-/// Returns a view of the indices [begin, end) of dimension `Dim`, which must not be sharded.
+/// Returns a view of `x` that has the indices from `begin` up to, but not including, `end` along dimension `Dim`, which
+/// must not be sharded. It neither copies nor communicates. If those indices are out of range, the view is invalid, and
+/// the call that uses it throws `Error`.
 template <int Dim, AnyTensor X>
 [[nodiscard]] auto slice(X&& x, std::int64_t begin, std::int64_t end) {
   if constexpr (detail::require_dim<HasDim<X, Dim>>() && detail::require_whole<WholeAlong<X, Dim>>()) {
@@ -232,8 +236,9 @@ template <int Dim, AnyTensor X>
 
 /// Returns a view of `x` with the dimensions `First` to `Last` merged into one, which all their shards pass to. If any
 /// but the first is sharded, as in a batch of sharded sequences, the ranks' rows interleave. A call that needs their
-/// order, such as a gather, then throws until `unflatten` has restored the dimensions. Each rank judges its own
-/// strides, so the view may be invalid on some ranks only; a call that takes the mesh then throws on all.
+/// order, such as a gather, then throws until `unflatten` has restored the dimensions. `flatten` neither copies nor
+/// communicates. If a rank's strides do not allow the merge, its view is invalid. A call that uses the view then throws
+/// `Error` on all ranks if it takes the mesh, and otherwise only on that rank.
 template <int First, int Last, AnyTensor X>
 [[nodiscard]] auto flatten(X&& x) {
   if constexpr (!detail::require_dim<HasDim<X, First> && HasDim<X, Last> && First <= Last>()) {
@@ -257,15 +262,18 @@ template <int First, int Last, AnyTensor X>
   }
 }
 
-/// The same for all dimensions.
+/// Returns a view of `x` with all its dimensions merged into one, as `flatten<First, Last>` does for some. It neither
+/// copies nor communicates. If this rank's strides do not allow the merge, the view is invalid, and the call that uses
+/// it throws `Error`.
 template <AnyTensor X>
 [[nodiscard]] auto flatten(X&& x) {
   return flatten<0, detail::dims_of<X> - 1>(std::forward<X>(x));
 }
 
 /// Returns a view of `x` in which dimension `Dim`, of extent n, becomes two, of extents `outer` and n / outer. Its
-/// shards pass to the first of the two, and must cut between its indices. To undo a `flatten` whose second dimension
-/// was sharded, name the axes that sharded it as `InnerAxes`.
+/// shards pass to the first of the two. To undo a `flatten` whose second dimension was sharded, name the axes that
+/// sharded it as `InnerAxes`. It neither copies nor communicates. If `outer` does not divide n, or if a shard ends
+/// inside one of the `outer` parts, the view is invalid, and the call that uses it throws `Error`.
 template <int Dim, class... InnerAxes, AnyTensor X>
 [[nodiscard]] auto unflatten(X&& x, std::int64_t outer) {
   using L = typename std::remove_cvref_t<X>::layout;

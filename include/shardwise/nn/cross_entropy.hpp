@@ -10,31 +10,36 @@
 
 namespace shardwise {
 
-/// What `cross_entropy` returns. Each tensor has one number for each row, and is sharded as the logits' rows are.
+/// This is what `cross_entropy` returns. Keep it for `cross_entropy_backward`. Each tensor has one number for each row,
+/// and is sharded as the logits' rows are.
 template <class Rows>
 struct CrossEntropy {
-  /// Each row's loss, times its weight.
+  /// This holds each row's loss, times its weight.
   Rows loss;
-  /// For the gradient: each row's largest logit, its sum of exp(logit - largest), and its weight, or 0 if it is
-  /// ignored.
+  /// This holds each row's largest logit.
   Rows peak;
+  /// This holds each row's sum of exp(logit - peak).
   Rows sum;
+  /// This holds each row's weight, which is 0 for a row with the ignored target.
   Rows weight;
-  /// Over the whole batch: how many rows do not have the ignored target, the sum of their weights, and the sum of their
-  /// losses divided by that, which is NaN if there are none.
+  /// This counts the rows of the whole batch that do not have the ignored target, including those of weight 0.
   std::int64_t kept_rows = 0;
+  /// This is the sum of the kept rows' weights over the whole batch. Without weights, it equals `kept_rows`.
   double total_weight = 0;
+  /// This is the sum of the whole batch's losses divided by `total_weight`, or NaN if no row has any weight.
   double mean_loss = 0;
-  /// The backward call compares its options, targets and logits with these.
+  /// The backward call uses these options of the forward call.
   CrossEntropyOptions options{};
+  /// The backward call compares its targets with this hash.
   std::uint64_t targets_hash = 0;
+  /// The backward call compares its logits with this sample.
   detail::InputSample logits{};
 };
 
-/// Returns the loss -log softmax(logits)[target] of each row, their mean, and what the backward call needs. `logits` is
-/// [rows, vocabulary]. `targets` is a range with an index for each of this rank's rows, a tensor of indices on either
-/// device, or `weighted` of one of those. Collective over the ranks of one stage. Throws `Error` on all of them for bad
-/// input, such as an index out of range.
+/// Returns a `CrossEntropy` with the loss -log softmax(logits)[target] of each row, and their mean. `logits` is
+/// [rows, vocabulary], and both dimensions may be sharded. `targets` is a range with an index for each of this rank's
+/// rows, a tensor of indices on either device, or `weighted` of one of those. It is collective over the ranks of one
+/// stage, and throws `Error` on all of them for bad input, such as an index out of range.
 template <AnyMesh M, AnyTensor X, LossTargets R>
 [[nodiscard]] auto cross_entropy(const M& mesh, const X& logits, const R& targets,
                                  const CrossEntropyOptions& options = {}) {

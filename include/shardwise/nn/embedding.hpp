@@ -10,6 +10,7 @@
 
 namespace shardwise {
 
+/// These are the options of `embedding_backward`.
 struct EmbeddingOptions {
   /// This row of the table gets no gradient. A negative one counts from the end, as in PyTorch.
   std::optional<std::int64_t> padding_idx{};
@@ -61,14 +62,18 @@ auto look_up(const M& mesh, const X& table, const R& tokens, const ViewData& des
 }  // namespace detail
 
 /// Returns the rows of a [vocabulary, width] `table` for a tensor of `tokens`, as a [tokens, width] tensor whose rows
-/// are placed as the tokens are. They may be on either device. A sharded vocabulary gives a `Partial` result.
-/// Collective over the ranks of one stage, though no bulk data moves. Throws `Error` on all for an index out of range.
+/// are placed as the tokens are. The tokens may be on either device. A sharded vocabulary gives a `Partial` result, so
+/// no rows move between ranks. It is collective over the ranks of one stage, and throws `Error` on all of them for an
+/// index out of range, or if ranks that share tokens pass different ones.
 template <AnyMesh M, AnyTensor X, IndexTensor R>
 [[nodiscard]] auto embedding(const M& mesh, const X& table, const R& tokens) {
   return detail::look_up<typename R::layout>(mesh, table, tokens, data_of(tokens));
 }
 
-/// The same for `count` tokens with the placements `P`, of which the range `tokens` holds this rank's.
+/// Returns the rows of a [vocabulary, width] `table` for `count` tokens with the placements `P`, as a [count, width]
+/// tensor. The range `tokens` holds this rank's part of them. A sharded vocabulary gives a `Partial` result, so no rows
+/// move between ranks. It is collective over the ranks of one stage, and throws `Error` on all of them for an index out
+/// of range, for a range of the wrong length, or if ranks that share tokens pass different ones.
 template <class... P, AnyMesh M, AnyTensor X, TokenRange R>
 [[nodiscard]] auto embedding(const M& mesh, const X& table, const R& tokens, std::int64_t count) {
   using L = LayoutOn<M, 1, P...>;

@@ -16,11 +16,13 @@
 
 namespace shardwise {
 
-/// What `combine_rows_backward` returns. `d_gates` is float (double for f64), and `Partial` along each axis that splits
-/// the rows' columns or on which they are `Partial`.
+/// This is what `combine_rows_backward` returns.
 template <class Rows, class Gates>
 struct CombineGradients {
+  /// The gradient of the routed rows has the element type and placements of `d_out`.
   Rows d_rows;
+  /// The gradient of the gates is float (double for f64), and is `Partial` along each axis that splits the rows'
+  /// columns or on which the rows are `Partial`.
   Gates d_gates;
 };
 
@@ -182,8 +184,10 @@ auto sum_routed_rows(const M& mesh, const char* operation, const RoutingPlan& pl
 }  // namespace detail
 
 /// Returns a copy of each row of `x` [tokens, width] for each expert that its token chose, on that expert's rank. There
-/// is no padding: the result is sharded with the extents that the routing gives it. A rank's rows are grouped by
-/// expert, and within a group are in the tokens' order.
+/// is no padding: the result is sharded with the extents that `routing` gives it. A rank's rows are grouped by expert,
+/// and within a group are in the tokens' order. Any matrix with a row for each token may be sent, so it cannot tell if
+/// `routing` was made for another batch of the same size. It is collective over the ranks of one stage, and throws
+/// `Error` on all of them if their routings differ, or if a tensor does not fit the routing.
 template <AnyMesh M, class Axis, class L, AnyTensor X>
 [[nodiscard]] auto dispatch_rows(const M& mesh, const Routing<Axis, L>& routing, const X& x) {
   if constexpr (detail::require_routed<M, L, X>()) {
@@ -204,23 +208,29 @@ template <AnyMesh M, class Axis, class L, AnyTensor X>
   }
 }
 
-/// Returns the gradient of the input of `dispatch_rows`: for each token, the sum of its rows of `d_rows`.
+/// Returns the gradient of the input of `dispatch_rows`, given `d_rows`, the gradient of its result. For each token,
+/// that is the sum of its rows of `d_rows`. It is collective over the ranks of one stage, and throws `Error` on all of
+/// them if their routings differ, or if a tensor does not fit the routing.
 template <AnyMesh M, class Axis, class L, AnyTensor D>
 [[nodiscard]] auto dispatch_rows_backward(const M& mesh, const Routing<Axis, L>& routing, const D& d_rows) {
   if constexpr (detail::require_routed<M, L, D>())
     return detail::sum_routed_rows(mesh, "dispatch_rows_backward", plan_of(routing), d_rows, nullptr);
 }
 
-/// Returns, for each token, the sum of its experts' `rows` times their `gates`, which have the shape of the choices.
-/// The terms are added in the order of the choices, in float (double for f64), so the layout does not change the
-/// result.
+/// Returns, for each token, the sum of its experts' `rows` times their `gates`. `rows` is computed from what
+/// `dispatch_rows` returned for `routing`, and `gates` has the shape of the choices. The terms are added in the order
+/// of the choices, in float (double for f64), so the layout does not change the result. It is collective over the ranks
+/// of one stage, and throws `Error` on all of them if their routings differ, or if a tensor does not fit the routing.
 template <AnyMesh M, class Axis, class L, AnyTensor X, AnyTensor G>
 [[nodiscard]] auto combine_rows(const M& mesh, const Routing<Axis, L>& routing, const X& rows, const G& gates) {
   if constexpr (detail::require_routed<M, L, X, G>())
     return detail::sum_routed_rows(mesh, "combine_rows", plan_of(routing), rows, gates);
 }
 
-/// Returns the gradients of the `rows` and the `gates` of `combine_rows`, given `d_out`, that of its result.
+/// Returns the gradients of the `rows` and the `gates` of `combine_rows`, given `d_out`, the gradient of its result. It
+/// takes nothing from the forward call, so it cannot tell if that call had other values in `rows` or `gates`. It is
+/// collective over the ranks of one stage, and throws `Error` on all of them if their routings differ, or if a tensor
+/// does not fit the routing.
 template <AnyMesh M, class Axis, class L, AnyTensor X, AnyTensor G, AnyTensor D>
 [[nodiscard]] auto combine_rows_backward(const M& mesh, const Routing<Axis, L>& routing, const X& rows, const G& gates,
                                          const D& d_out) {

@@ -71,9 +71,10 @@ void multiply_groups(Blas& blas, const RoutingPlan& plan, const Space<3>& all, i
 
 }  // namespace detail
 
-/// Returns each routed row of `rows` [n, in] times its expert's matrix in `weights` [experts, in, out]. The matrices'
-/// other placements and `blas` are as for `matmul`, and `transpose(weights)` gives the gradient of the rows. Throws
-/// `Error` if the rows are not those of the routing, or if the shapes do not fit.
+/// Returns each routed row of `rows` [n, in] times its expert's matrix in `weights` [experts, in, out]. `blas` is a
+/// `Cblas` or a `Cublas`. The routing's axis shards the experts, and the matrices' other placements are as for
+/// `matmul`. Pass the result's gradient and `transpose(weights)` to get the gradient of the rows. It does not
+/// communicate, and throws `Error` on this rank if the rows are not those of `routing`, or if the shapes do not fit.
 template <class Blas, class Axis, class L, AnyTensor X, AnyTensor W>
 [[nodiscard]] auto grouped_matmul(Blas&& blas, const Routing<Axis, L>& routing, const X& rows, const W& weights) {
   if constexpr (detail::require_experts<Axis, L, W, X>()) {
@@ -101,8 +102,10 @@ template <class Blas, class Axis, class L, AnyTensor X, AnyTensor W>
 }
 
 /// Writes the gradient of the weights of `grouped_matmul` to `d_weights`, given its `rows` and `d_out`, the gradient of
-/// its result. An expert with no rows gets zeros. The target is `Partial` along any other axis that shards the tokens,
-/// and is otherwise as for `matmul_into`. It throws as `grouped_matmul` does, and has then written nothing.
+/// its result. With `options.accumulate` it adds that gradient instead. The gradient of an expert with no rows is zero.
+/// `d_weights` is `Partial` along any axis but the routing's that shards the tokens, and may be float for 16-bit
+/// operands. It does not communicate, and throws `Error` on this rank, before it writes anything, if the rows are not
+/// those of `routing`, if the shapes do not fit, or if `d_weights` overlaps an operand.
 template <class Blas, AnyTensor Target, class Axis, class L, AnyTensor X, AnyTensor D>
 auto grouped_matmul_backward_into(Blas&& blas, Target&& d_weights, const Routing<Axis, L>& routing, const X& rows,
                                   const D& d_out, MatmulOptions options = {}) {

@@ -12,25 +12,32 @@
 
 namespace shardwise {
 
+/// These are the options of `linear_cross_entropy`.
 struct LinearCrossEntropyOptions {
-  /// These two are as for `cross_entropy`.
+  /// Rows with this target have no loss and no gradient.
   std::optional<std::int64_t> ignore_index{};
+  /// This share of each target's probability, from 0 to 1, is spread evenly over the vocabulary.
   double label_smoothing = 0;
   /// The gradients are those of this times the sum of the losses. By default they are those of the mean loss.
   std::optional<double> scale{};
-  /// How many of a rank's rows have logits at one time. By default it is a third of them, or a sixth for 16-bit
+  /// This many of a rank's rows have logits at one time. By default it is a third of them, or a sixth for 16-bit
   /// operands, but at least 128 rows and at most 1 GiB.
   std::optional<std::int64_t> chunk_rows{};
 };
 
-/// What `linear_cross_entropy` returns. The first four members are as in `CrossEntropy`.
+/// This is what `linear_cross_entropy` returns.
 template <class Rows, class Gradient = std::nullptr_t>
 struct LinearCrossEntropy {
+  /// This holds each row's loss, times its weight.
   Rows loss;
+  /// This counts the rows of the whole batch that do not have the ignored target, including those of weight 0.
   std::int64_t kept_rows = 0;
+  /// This is the sum of the kept rows' weights over the whole batch. Without weights, it equals `kept_rows`.
   double total_weight = 0;
+  /// This is the sum of the whole batch's losses divided by `total_weight`, or NaN if no row has any weight.
   double mean_loss = 0;
-  /// The gradient of the input. It is `Partial` along the axes that shard the vocabulary.
+  /// The gradient of the input is `Partial` along the axes that shard the vocabulary. It is a null pointer if the call
+  /// had no `d_weight`.
   Gradient d_x;
 };
 
@@ -229,10 +236,15 @@ constexpr bool require_output_layer() {
 
 }  // namespace detail
 
-/// Returns the cross-entropy of the logits `x` [rows, width] times the transpose of `weight` [vocabulary, width], and
-/// the gradient of `x`. It adds the gradient of `weight` to `d_weight`, which has the weight's placements, is `Partial`
-/// along the axes that shard the rows, and may be float for 16-bit operands. `blas` is as for `matmul`, and `targets`
-/// as for `cross_entropy`. Collective over the ranks of one stage. Throws `Error` on all of them for bad input.
+/// Returns a `LinearCrossEntropy` with the loss of an output layer and the gradient of `x`, and adds the gradient of
+/// `weight` to `d_weight`. The logits are `x` [rows, width] times the transpose of `weight` [vocabulary, width], and
+/// are formed a chunk of rows at a time. `blas` is a `Cblas` or a `Cublas`. `targets` is a range with an index for each
+/// of this rank's rows, a tensor of indices on either device, or `weighted` of one of those. `d_weight` has the
+/// weight's placements, is `Partial` along the axes that shard the rows, and may be float for 16-bit operands. If a
+/// mesh axis shards neither the rows nor the vocabulary, the call holds a copy of `d_weight` while it runs. It is
+/// collective over the ranks of one stage, and throws `Error` on all of them for bad input, such as an index out of
+/// range. `d_weight` is then unchanged, unless the fault is that the vocabulary's shards have different row weights
+/// with the same sum.
 template <AnyMesh M, class Blas, AnyTensor X, AnyTensor W, LossTargets R, AnyTensor D>
 [[nodiscard]] auto linear_cross_entropy(const M& mesh, Blas&& blas, const X& x, const W& weight, const R& targets,
                                         D&& d_weight, const LinearCrossEntropyOptions& options = {}) {
@@ -240,7 +252,11 @@ template <AnyMesh M, class Blas, AnyTensor X, AnyTensor W, LossTargets R, AnyTen
     return detail::fused_loss(mesh, blas, x, weight, targets, d_weight, options);
 }
 
-/// The same without gradients, for evaluation.
+/// Returns a `LinearCrossEntropy` with the loss of an output layer and no gradients, for evaluation. The logits are `x`
+/// [rows, width] times the transpose of `weight` [vocabulary, width], and are formed a chunk of rows at a time. `blas`
+/// is a `Cblas` or a `Cublas`. `targets` is a range with an index for each of this rank's rows, a tensor of indices on
+/// either device, or `weighted` of one of those. It is collective over the ranks of one stage, and throws `Error` on
+/// all of them for bad input, such as an index out of range.
 template <AnyMesh M, class Blas, AnyTensor X, AnyTensor W, LossTargets R>
 [[nodiscard]] auto linear_cross_entropy(const M& mesh, Blas&& blas, const X& x, const W& weight, const R& targets,
                                         const LinearCrossEntropyOptions& options = {}) {

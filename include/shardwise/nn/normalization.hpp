@@ -13,41 +13,57 @@
 
 namespace shardwise {
 
+/// These are the options of `rms_norm` and `layer_norm`.
 struct NormalizationOptions {
-  /// It is added to each row's mean square, or variance, before the root is taken.
+  /// This is added to each row's mean square, or variance, before the root is taken.
   double eps = 1e-5;
 };
 
-/// What `rms_norm` returns. The members after `out` are for the backward call.
+/// This is what `rms_norm` returns. Keep it for `rms_norm_backward`.
 template <class Out, class Rows>
 struct RmsNorm {
+  /// The normalized rows have the shape, element type and placements of the input.
   Out out;
+  /// This holds 1 / sqrt(mean square + eps) for each row.
   Rows inverse_spread;
+  /// The backward call compares its `x` with this sample.
   detail::InputSample input;
+  /// The backward call compares its gain with this sample.
   detail::InputSample gain;
 };
 
-/// What `layer_norm` returns. The members after `out` are for the backward call.
+/// This is what `layer_norm` returns. Keep it for `layer_norm_backward`.
 template <class Out, class Rows>
 struct LayerNorm {
+  /// The normalized rows have the shape, element type and placements of the input.
   Out out;
+  /// This holds 1 / sqrt(variance + eps) for each row.
   Rows inverse_spread;
+  /// This holds the mean of each row.
   Rows mean;
+  /// The backward call compares its `x` with this sample.
   detail::InputSample input;
+  /// The backward call compares its gain with this sample.
   detail::InputSample gain;
 };
 
-/// The gradients of the gain and the bias are float (double for f64), and `Partial` along the axes that shard the rows.
+/// This is what `rms_norm_backward` returns.
 template <class Matrix, class Vector>
 struct RmsNormGradients {
+  /// The gradient of the input has the element type and placements of `d_out`.
   Matrix d_x;
+  /// The gradient of the gain is float (double for f64), and is `Partial` along the axes that shard the rows.
   Vector d_gain;
 };
 
+/// This is what `layer_norm_backward` returns.
 template <class Matrix, class Vector>
 struct LayerNormGradients {
+  /// The gradient of the input has the element type and placements of `d_out`.
   Matrix d_x;
+  /// The gradient of the gain is float (double for f64), and is `Partial` along the axes that shard the rows.
   Vector d_gain;
+  /// The gradient of the bias is float (double for f64), and is `Partial` along the axes that shard the rows.
   Vector d_bias;
 };
 
@@ -161,50 +177,72 @@ auto normalization_backward(const M& mesh, const char* operation, const X& x, co
 }  // namespace detail
 
 /// Divides each row of `x` by the root of its mean square, and multiplies it by `gain`, which has an element for each
-/// column. The result's `out` has the type and placements of `x`. It communicates and throws as this file's top says.
+/// column. Returns an `RmsNorm`. The columns may be sharded. It is collective over the ranks of one stage, and throws
+/// `Error` on all of them if the shapes do not fit, or if `eps` is negative or not finite.
 template <AnyMesh M, AnyTensor X, TensorOrBuffer G>
 [[nodiscard]] auto rms_norm(const M& mesh, const X& x, const G& gain, const NormalizationOptions& options = {}) {
   return detail::normalize_rms(mesh, x, gain, options.eps);
 }
 
+/// Divides each row of `x` by the root of its mean square, and multiplies it by `gain`, which has an element for each
+/// column. Returns an `RmsNorm`. The columns must not be sharded. It does not communicate, and throws `Error` on this
+/// rank if the shapes do not fit, or if `eps` is negative or not finite.
 template <AnyTensor X, TensorOrBuffer G>
 [[nodiscard]] auto rms_norm(const X& x, const G& gain, const NormalizationOptions& options = {}) {
   return detail::normalize_rms(nullptr, x, gain, options.eps);
 }
 
-/// Returns the gradients of `x` and `gain`, given what `rms_norm` returned for them and the gradient of its `out`. On
-/// the host it also throws `Error` if a sample of `x` or of `gain` has changed since then.
+/// Returns the gradients of `x` and `gain`, as `RmsNormGradients`. `forward` is what `rms_norm` returned for this `x`
+/// and `gain`, and `d_out` is the gradient of its `out`. The columns may be sharded. It is collective over the ranks of
+/// one stage, and throws `Error` on all of them if the shapes do not fit. On the host it also throws if a sample of `x`
+/// or of `gain` has changed since the forward call.
 template <AnyMesh M, AnyTensor X, TensorOrBuffer G, class Out, class Rows, AnyTensor D>
 [[nodiscard]] auto rms_norm_backward(const M& mesh, const X& x, const G& gain, const RmsNorm<Out, Rows>& forward,
                                      const D& d_out) {
   return detail::normalization_backward(mesh, "rms_norm_backward", x, gain, forward, d_out);
 }
 
+/// Returns the gradients of `x` and `gain`, as `RmsNormGradients`. `forward` is what `rms_norm` returned for this `x`
+/// and `gain`, and `d_out` is the gradient of its `out`. The columns must not be sharded. It does not communicate, and
+/// throws `Error` on this rank if the shapes do not fit. On the host it also throws if a sample of `x` or of `gain` has
+/// changed since the forward call.
 template <AnyTensor X, TensorOrBuffer G, class Out, class Rows, AnyTensor D>
 [[nodiscard]] auto rms_norm_backward(const X& x, const G& gain, const RmsNorm<Out, Rows>& forward, const D& d_out) {
   return detail::normalization_backward(nullptr, "rms_norm_backward", x, gain, forward, d_out);
 }
 
-/// Subtracts each row's mean, divides by its standard deviation, multiplies by `gain` and adds `bias`. It is otherwise
-/// like `rms_norm`.
+/// Subtracts each row's mean from `x`, divides by the row's standard deviation, multiplies by `gain` and adds `bias`.
+/// The last two have an element for each column. Returns a `LayerNorm`. The columns may be sharded. It is collective
+/// over the ranks of one stage, and throws `Error` on all of them if the shapes do not fit, or if `eps` is negative or
+/// not finite.
 template <AnyMesh M, AnyTensor X, TensorOrBuffer G, TensorOrBuffer B>
 [[nodiscard]] auto layer_norm(const M& mesh, const X& x, const G& gain, const B& bias,
                               const NormalizationOptions& options = {}) {
   return detail::normalize_layer(mesh, x, gain, bias, options.eps);
 }
 
+/// Subtracts each row's mean from `x`, divides by the row's standard deviation, multiplies by `gain` and adds `bias`.
+/// The last two have an element for each column. Returns a `LayerNorm`. The columns must not be sharded. It does not
+/// communicate, and throws `Error` on this rank if the shapes do not fit, or if `eps` is negative or not finite.
 template <AnyTensor X, TensorOrBuffer G, TensorOrBuffer B>
 [[nodiscard]] auto layer_norm(const X& x, const G& gain, const B& bias, const NormalizationOptions& options = {}) {
   return detail::normalize_layer(nullptr, x, gain, bias, options.eps);
 }
 
-/// Returns the gradients of `x`, `gain` and the bias, and is otherwise like `rms_norm_backward`.
+/// Returns the gradients of `x`, `gain` and the bias, as `LayerNormGradients`. `forward` is what `layer_norm` returned
+/// for this `x` and `gain`, and `d_out` is the gradient of its `out`. The columns may be sharded. It is collective over
+/// the ranks of one stage, and throws `Error` on all of them if the shapes do not fit. On the host it also throws if a
+/// sample of `x` or of `gain` has changed since the forward call.
 template <AnyMesh M, AnyTensor X, TensorOrBuffer G, class Out, class Rows, AnyTensor D>
 [[nodiscard]] auto layer_norm_backward(const M& mesh, const X& x, const G& gain, const LayerNorm<Out, Rows>& forward,
                                        const D& d_out) {
   return detail::normalization_backward(mesh, "layer_norm_backward", x, gain, forward, d_out);
 }
 
+/// Returns the gradients of `x`, `gain` and the bias, as `LayerNormGradients`. `forward` is what `layer_norm` returned
+/// for this `x` and `gain`, and `d_out` is the gradient of its `out`. The columns must not be sharded. It does not
+/// communicate, and throws `Error` on this rank if the shapes do not fit. On the host it also throws if a sample of `x`
+/// or of `gain` has changed since the forward call.
 template <AnyTensor X, TensorOrBuffer G, class Out, class Rows, AnyTensor D>
 [[nodiscard]] auto layer_norm_backward(const X& x, const G& gain, const LayerNorm<Out, Rows>& forward, const D& d_out) {
   return detail::normalization_backward(nullptr, "layer_norm_backward", x, gain, forward, d_out);

@@ -171,22 +171,25 @@ class RoutingPlanner {
 
 }  // namespace detail
 
-/// Where each token's rows go, as `route_to_experts` found. `Axis` shards the experts, and `L` is the layout of the
-/// tokens. It holds no tensor, and its copies share one plan.
+/// This says which rank each token's rows go to. `route_to_experts` makes it. `Axis` shards the experts, and `L` is the
+/// layout of the tokens. It holds no tensor, and none of its members communicates.
 template <class Axis, class L>
 class Routing {
  public:
+  /// This is the layout of the tokens.
   using layout = L;
 
-  // Moving would leave a routing without a plan, so it copies.
+  /// Shares the other routing's plan, which is cheap. A move copies too, so that no routing is left without a plan.
   Routing(const Routing&) = default;
+  /// Shares the other routing's plan in place of its own.
   Routing& operator=(const Routing&) = default;
 
-  /// How many rows each expert gets from all ranks together, as a load-balancing loss needs.
+  /// Returns how many rows each expert gets from all ranks together, as a load-balancing loss needs.
   [[nodiscard]] std::span<const std::int64_t> counts() const { return plan_->counts; }
-  /// Where the rows of each of this rank's experts start in its block, and then where the last one's end.
+  /// Returns where the rows of each of this rank's experts start in its block, and then where the last one's end.
   [[nodiscard]] std::span<const std::int64_t> local_starts() const { return plan_->groups; }
 
+  /// Returns the plan, which is for the library's own calls.
   friend const detail::RoutingPlan& plan_of(const Routing& routing) { return *routing.plan_; }
 
  private:
@@ -198,9 +201,9 @@ class Routing {
 };
 
 /// Returns the routing for `choices`, an integer matrix on either device that names the same number of experts for each
-/// token. The `experts` are sharded over `Axis` as a tensor's dimension would be, and that axis must shard the tokens
-/// too. Collective over the ranks of one stage, which exchange their counts. Throws `Error` on all of them for an index
-/// out of range, or if ranks that hold the same tokens chose differently.
+/// token. There are `experts` of them in all. They are sharded over `Axis` as a tensor's dimension would be, and that
+/// axis must shard the tokens too. It is collective over the ranks of one stage, and throws `Error` on all of them for
+/// an index out of range, or if ranks that hold the same tokens chose differently.
 template <class Axis, AnyMesh M, IndexTensor X>
 [[nodiscard]] auto route_to_experts(const M& mesh, const X& choices, std::int64_t experts) {
   static_assert(X::dims == 2,

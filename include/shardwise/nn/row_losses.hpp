@@ -11,6 +11,7 @@
 
 namespace shardwise {
 
+/// These are the options of `cross_entropy`.
 struct CrossEntropyOptions {
   /// Rows with this target have no loss and no gradient.
   std::optional<std::int64_t> ignore_index{};
@@ -35,16 +36,19 @@ struct Held<X&> {
 
 }  // namespace detail
 
-/// Targets with a weight for each row. `weighted` makes it.
+/// This pairs the targets of a loss with a weight for each row. `weighted` makes it.
 template <class R, class W>
 struct WeightedTargets {
+  /// This holds the index of the correct class for each row.
   R targets;
+  /// Each row's loss is multiplied by its element of this vector.
   W weights;
 };
 
 /// Pairs `targets` with `weights`, a vector with one element for each row, to pass to a loss in place of the targets.
 /// Each row's loss is multiplied by its weight, and a row of weight 0 has no loss and no gradient. The result owns an
-/// argument that is a temporary, and refers to one that is named.
+/// argument that is a temporary, and refers to one that is named, which must outlive it. It neither communicates nor
+/// checks anything; the loss does both.
 template <class R, AnyTensor W>
   requires Indices<std::remove_cvref_t<R>>
 [[nodiscard]] auto weighted(R&& targets, W&& weights) {
@@ -63,7 +67,7 @@ inline constexpr bool is_weighted<WeightedTargets<R, W>> = true;
 
 }  // namespace detail
 
-/// A range of this rank's targets, a tensor of targets, or what `weighted` returns.
+/// A loss takes its targets as a range of this rank's indices, as a tensor of indices, or as what `weighted` returns.
 template <class T>
 concept LossTargets = Indices<T> || detail::is_weighted<T>;
 

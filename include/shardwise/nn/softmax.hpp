@@ -36,7 +36,8 @@ auto softmax_rows_backward(const M& mesh, const Y& y, const D& d_y) {
 }  // namespace detail
 
 /// Returns the softmax of `x` along `Dim`, as a new tensor of the same element type and layout. `Dim` may be sharded.
-/// Collective over the ranks of one stage. Throws `Error` on all of them for bad input.
+/// It is collective over the ranks of one stage, and throws `Error` on all of them if `x` is invalid or if their calls
+/// differ.
 template <int Dim, AnyMesh M, AnyTensor X>
 [[nodiscard]] auto softmax(const M& mesh, const X& x) {
   return detail::collectively(mesh, "softmax", [&](detail::CollectiveCall& call) {
@@ -45,8 +46,9 @@ template <int Dim, AnyMesh M, AnyTensor X>
   });
 }
 
-/// Returns the gradient of softmax's input, from its output `y` and that output's gradient `d_y`.
-/// Collective over the ranks of one stage. Throws `Error` on all of them for bad input, such as unequal shapes.
+/// Returns the gradient of the input of a softmax along `Dim`, from its output `y` and that output's gradient `d_y`.
+/// `Dim` may be sharded. It is collective over the ranks of one stage, and throws `Error` on all of them if the shapes
+/// differ.
 template <int Dim, AnyMesh M, AnyTensor Y, AnyTensor D>
 [[nodiscard]] auto softmax_backward(const M& mesh, const Y& y, const D& d_y) {
   return detail::collectively(mesh, "softmax_backward", [&](detail::CollectiveCall& call) {
@@ -56,12 +58,15 @@ template <int Dim, AnyMesh M, AnyTensor Y, AnyTensor D>
   });
 }
 
-/// The same two along a dimension that is not sharded. They do not communicate, so they throw on this rank only.
+/// Returns the softmax of `x` along `Dim`, as a new tensor of the same element type and layout. `Dim` must not be
+/// sharded. It does not communicate, and throws `Error` on this rank if `x` is invalid.
 template <int Dim, AnyTensor X>
 [[nodiscard]] auto softmax(const X& x) {
   if constexpr (detail::require_whole<WholeAlong<X, Dim>>()) return detail::softmax_rows<Dim>(nullptr, x);
 }
 
+/// Returns the gradient of the input of a softmax along `Dim`, from its output `y` and that output's gradient `d_y`.
+/// `Dim` must not be sharded. It does not communicate, and throws `Error` on this rank if the shapes differ.
 template <int Dim, AnyTensor Y, AnyTensor D>
 [[nodiscard]] auto softmax_backward(const Y& y, const D& d_y) {
   if constexpr (detail::require_whole<WholeAlong<Y, Dim> && WholeAlong<D, Dim>>() &&

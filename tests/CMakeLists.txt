@@ -76,7 +76,8 @@ add_on_each_backend(unit_tests asan tsan)
 add_test_program(math_tests -O0 math/moving.cpp comm/submesh.cpp comm/plans.cpp math/local.cpp math/layer.cpp math/contracts.cpp
                  train/step.cpp train/parallel.cpp train/parallel_layouts.cpp train/contracts.cpp train/edges.cpp
                  train/transformer.cpp manual.cpp
-                 misuse/agreement.cpp misuse/layers.cpp misuse/lifetimes.cpp misuse/optimizer.cpp misuse/parallel.cpp misuse/precision.cpp)
+                 misuse/agreement.cpp misuse/layers.cpp misuse/lifetimes.cpp misuse/optimizer.cpp misuse/parallel.cpp misuse/precision.cpp
+                 train/manual.cpp)
 target_link_libraries(math_tests PRIVATE shardwise::cblas)
 add_on_each_backend(math_tests asan tsan)
 add_on_each_instruction_set(math_tests)

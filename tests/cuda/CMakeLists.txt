@@ -1,5 +1,5 @@
 # These run both on a GPU and on the emulator.
-set(sources laws.cu norm.cu shapes.cu graphs.cu step.cu parallel.cu checkpoint.cu optimizers.cu host_code.cpp)
+set(sources laws.cu norm.cu shapes.cu graphs.cu step.cu parallel.cu checkpoint.cu optimizers.cu manual.cu host_code.cpp)
 # These use emulator/control.hpp, so they run only on the emulator.
 set(emulator_only_sources counted.cu costs.cu nccl_rules.cpp)
 # These test the emulator itself, and use none of the library.

@@ -51,6 +51,19 @@ static_assert(sw::f16::format::underflow == 0x1p-25 && sw::f16::format::overflow
 
 }  // namespace
 
+TEST_CASE("strides and extents take integers of any type") {
+  const auto mesh = sw::make_mesh<dp>({std::size_t{1}}, sw::Solo{});
+  Floats buffer(6);
+  const unsigned one = 1;
+  const std::vector<std::size_t> listed{3, 1};
+  const std::vector<std::int64_t> wide{3, 1};
+  for (const sw::ViewOptions& options : {sw::ViewOptions{.strides = {buffer.size() / 2, one}}, {.strides = listed},
+                                         {.strides = wide}, {.strides = {wide.begin(), wide.end()}}}) {
+    CHECK(sw::view(mesh, buffer, sw::shape(2, 2), options).strides() == sw::shape(3, 1));
+  }
+  CHECK(sw::view<sw::Shard<0, dp>>(mesh, buffer, sw::shape(6), {.extents = {buffer.size()}}).local_size() == 6);
+}
+
 TEST_CASE("the last axis varies fastest") {
   on_square(2, 2, [](const Square& mesh) {
     CHECK(mesh.rank() == 2 * mesh.coord(dp{}) + mesh.coord(tp{}));

@@ -12,6 +12,7 @@
 
 #include "../core/axes.hpp"
 #include "../core/factory.hpp"
+#include "../core/integer_list.hpp"
 #include "backend.hpp"
 #include "mesh_state.hpp"
 
@@ -24,15 +25,6 @@ using BackendFor =
     std::tuple_element_t<1 + first_true({std::is_same_v<typename B::device, Device>...}), std::tuple<void, B...>>;
 
 }  // namespace detail
-
-/// The number of ranks along one axis, as `make_mesh` and `reshape` take it. An array of these, unlike `std::array`,
-/// does not compile with too few values.
-struct MeshExtent {
-  /// Converts from any integer type.
-  template <std::integral Integer>
-  MeshExtent(Integer extent) : value(static_cast<std::int64_t>(extent)) {}
-  std::int64_t value;  ///< The number of ranks.
-};
 
 /// Says in a submesh's type that it spans the axes `A`, out of the `MeshAxes` of its whole mesh.
 template <class MeshAxes, class... A>
@@ -190,7 +182,7 @@ using bulk_backend_t = typename decltype(detail::bulk_backend<M, Device>())::typ
 /// varies fastest. `backends` are a host back end, a CUDA one, or both.
 /// Collective. Throws `Error` on all ranks if the extents differ between them or do not multiply to their number.
 template <class... A, std::size_t N, class... B>
-auto make_mesh(const MeshExtent (&extents)[N], B... backends) {
+auto make_mesh(const AnyInteger (&extents)[N], B... backends) {
   static_assert(OneBackendPerDevice<B...>,
                 "shardwise: these are not a mesh's back ends; pass one for the host, one for CUDA, or one of each.");
   if constexpr (OneBackendPerDevice<B...> && detail::require_extents<sizeof...(A), N>()) {
@@ -213,7 +205,7 @@ concept KeepsStages =
 /// name it again with its extent, or leave it out and give axes that divide the ranks of one stage. It does not
 /// communicate. Throws `Error` if the extents do not multiply to the number of ranks, or change the number of stages.
 template <class... A, class Span, class... B, std::size_t N>
-auto reshape(const Mesh<Span, B...>& mesh, const MeshExtent (&extents)[N]) {
+auto reshape(const Mesh<Span, B...>& mesh, const AnyInteger (&extents)[N]) {
   using MeshAxes = typename Mesh<Span, B...>::axes;
   static_assert(Mesh<Span, B...>::outer_axes == 0,
                 "shardwise: a submesh cannot be reshaped; reshape its mesh, and take a submesh of that.");

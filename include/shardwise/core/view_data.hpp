@@ -13,6 +13,7 @@
 #include "division.hpp"
 #include "element.hpp"
 #include "error.hpp"
+#include "integer_list.hpp"
 #include "lifetime.hpp"
 #include "placement.hpp"
 #include "rank_group.hpp"
@@ -25,7 +26,7 @@ struct ViewOptions {
   /// For `Tied`: the stages that hold a copy.
   std::vector<int> stages{};
   /// The local block's strides in elements, one for each dimension. Row-major and dense if empty.
-  std::vector<std::int64_t> strides{};
+  Int64List strides{};
   /// The buffer may be longer than the local block. What follows the block is never read or written.
   bool padded = false;
   /// The tensor's name, for error messages and statistics. Ranks that share a tensor must give it the same name.
@@ -38,7 +39,7 @@ struct ViewOptions {
   /// For `Shard`: the extent of each rank's block along the first sharded dimension, in place of pieces of ceil(n / k).
   /// All ranks pass the same list. If several axes shard that dimension, it has an entry for each block of the
   /// outermost ones, and the remaining axes cut those blocks evenly.
-  std::vector<std::int64_t> extents{};
+  Int64List extents{};
 };
 
 namespace detail {

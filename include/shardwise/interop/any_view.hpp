@@ -51,7 +51,7 @@ struct AnyPlacement {
 /// A whole tensor's shape and placements, for when they are known only at run time.
 struct AnyLayout {
   /// The extents of the whole tensor. If it is empty, the local block is the whole.
-  std::vector<std::int64_t> shape{};
+  Int64List shape{};
   /// At most one placement for each axis. An axis that has none is replicated.
   std::vector<AnyPlacement> placements{};
   /// For `tied`: the stages that hold a copy.

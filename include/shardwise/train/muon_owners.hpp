@@ -33,7 +33,7 @@ struct MuonParameter {
   [[nodiscard]] std::int64_t outputs() const { return options.transposed ? columns() : rows(); }
   [[nodiscard]] std::int64_t inputs() const { return options.transposed ? rows() : columns(); }
   [[nodiscard]] std::vector<std::int64_t> parts() const {
-    return options.split.empty() ? std::vector<std::int64_t>{outputs()} : options.split;
+    return options.split.empty() ? Int64List{outputs()} : options.split;
   }
 
   /// Roughly in multiplications, for one matrix of a stack.

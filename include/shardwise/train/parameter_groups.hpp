@@ -27,7 +27,7 @@ struct ParamOptions {
   /// For Muon: its columns are the outputs, and not its rows.
   bool transposed = false;
   /// For Muon: it is several matrices with these numbers of outputs, as fused query, key and value weights are.
-  std::vector<std::int64_t> split{};
+  Int64List split{};
   /// For Muon: it has three dimensions, and the first counts matrices, such as those of experts.
   bool stacked = false;
 };

@@ -48,6 +48,7 @@ endif()
 shardwise_add_c_library()
 
 if(PROJECT_IS_TOP_LEVEL)
+  target_compile_options(shardwise_c PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wshadow;-Wconversion>")
   if(SHARDWISE_EXAMPLES)
     add_subdirectory(examples)
   endif()

@@ -63,6 +63,14 @@ function(add_test_program name optimisation)
   endif()
 endfunction()
 
+# The tests instantiate most of the library's templates, which is where these warnings would arise.
+function(check_library_warnings program header)
+  if(SHARDWISE_UNITY)
+    target_compile_options(${program} PRIVATE -Wshadow -Wconversion "-DCHECKED_HEADER=<shardwise/${header}>"
+                                              "SHELL:-include ${PROJECT_SOURCE_DIR}/tests/support/warnings.hpp")
+  endif()
+endfunction()
+
 # Tests of logic build unoptimised, which is several times quicker. Tests of arithmetic build as users do.
 add_test_program(unit_tests -O0 core/types.cpp comm/threads.cpp comm/scale.cpp norm/field_cases.cpp norm/contracts.cpp
                  core/overlap.cpp interop/adapters.cpp)
@@ -79,6 +87,7 @@ add_test_program(math_tests -O0 math/moving.cpp comm/submesh.cpp comm/plans.cpp 
                  misuse/agreement.cpp misuse/layers.cpp misuse/lifetimes.cpp misuse/optimizer.cpp misuse/parallel.cpp misuse/precision.cpp
                  train/manual.cpp)
 target_link_libraries(math_tests PRIVATE shardwise::cblas)
+check_library_warnings(math_tests train.hpp)
 add_on_each_backend(math_tests asan tsan)
 add_on_each_instruction_set(math_tests)
 

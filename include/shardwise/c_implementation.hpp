@@ -2,6 +2,9 @@
 // file with nvcc. The CMake target shardwise::c has such a file.
 #pragma once
 
+#include "core/prologue.inl"
+#if defined(SHARDWISE_HAS_CXX20)
+
 #include "c/backends.hpp"
 #include "c/grads.hpp"
 #include "c/parallel.hpp"
@@ -9,3 +12,6 @@
 #if defined(SHARDWISE_WITH_CHECKPOINT)
 #include "c/checkpoint.hpp"
 #endif
+
+#endif
+#include "core/epilogue.inl"

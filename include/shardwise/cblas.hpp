@@ -1,6 +1,9 @@
 // The library with matrix products on the host. Link a CBLAS.
 #pragma once
 
+#include "core/prologue.inl"
+#if defined(SHARDWISE_HAS_CXX20)
+
 #include <cblas.h>
 
 #include <cstdint>
@@ -96,3 +99,6 @@ template <class Out = void, AnyTensor A, AnyTensor B>
 }
 
 }  // namespace shardwise
+
+#endif
+#include "core/epilogue.inl"

@@ -1,6 +1,9 @@
 // The library with matrix products on CUDA. Link cuBLAS, and compile with nvcc.
 #pragma once
 
+#include "core/prologue.inl"
+#if defined(SHARDWISE_HAS_CXX20)
+
 #include <cublas_v2.h>
 
 #include <memory>
@@ -100,3 +103,6 @@ class Cublas : public detail::BlasScratch<Cuda> {
 };
 
 }  // namespace shardwise
+
+#endif
+#include "core/epilogue.inl"

@@ -1,6 +1,9 @@
 // The library with its CUDA kernels. Include it in files that nvcc compiles, all for the same architectures.
 #pragma once
 
+#include "core/prologue.inl"
+#if defined(SHARDWISE_HAS_CXX20)
+
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -32,3 +35,6 @@ struct detail::PassesFor<Cuda> {
 };
 
 }  // namespace shardwise
+
+#endif
+#include "core/epilogue.inl"

@@ -1,6 +1,9 @@
 // Everything that needs only the standard library.
 #pragma once
 
+#include "core/prologue.inl"
+#if defined(SHARDWISE_HAS_CXX20)
+
 #include "backends/any_host.hpp"
 #include "backends/threads.hpp"
 #include "collectives/barrier.hpp"
@@ -37,3 +40,6 @@
 #include "reductions/logsumexp.hpp"
 #include "reductions/top_k.hpp"
 #include "reductions/whole.hpp"
+
+#endif
+#include "core/epilogue.inl"

@@ -1,6 +1,9 @@
 // The library with the training step: optimizers, data parallelism, statistics, sharded parameters and state dicts.
 #pragma once
 
+#include "core/prologue.inl"
+#if defined(SHARDWISE_HAS_CXX20)
+
 #include "shardwise.hpp"
 #include "train/adagc.hpp"
 #include "train/data_parallel.hpp"
@@ -18,3 +21,6 @@
 #include "kernels/cuda/messages.cuh"
 #include "train/step_async.cuh"
 #endif
+
+#endif
+#include "core/epilogue.inl"

@@ -9,6 +9,7 @@ set_target_properties(checkpoint_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BAT
 target_sources(checkpoint_tests PRIVATE released.cpp)
 target_compile_definitions(checkpoint_tests PRIVATE VERSION_1_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/version_1")
 target_link_libraries(checkpoint_tests PRIVATE shardwise::checkpoint)
+check_library_warnings(checkpoint_tests checkpoint.hpp)
 add_on_each_backend(checkpoint_tests asan tsan)
 add_dependencies(asan_programs checkpoint_tests)
 add_dependencies(tsan_programs checkpoint_tests)

@@ -12,6 +12,8 @@ HERE = Path(__file__).resolve().parent
 INCLUDE = HERE.parents[1] / "include"
 mode, compiler, *extra = sys.argv[1:]
 BASE = [compiler, "-std=c++20", f"-I{INCLUDE}", "-Wall", "-Wextra", *extra]
+if mode != "misuse":
+    BASE += ["-Wshadow", "-Wconversion"]
 # Precompiling these saves the most. The largest comes first.
 WIDELY_INCLUDED = [
     "norm/run_call.hpp",
@@ -101,6 +103,20 @@ def check_headers(scratch, alone, together, bases):
     return len(alone) + 2, failures
 
 
+def check_older_standards(scratch):
+    source = scratch / "old.cpp"
+    entries = sorted([*INCLUDE.glob("shardwise/*.hpp"), *INCLUDE.glob("shardwise/*.cuh")])
+    source.write_text(including(entries))
+    errors = [line for line in build("-std=c++17", "-fsyntax-only", source).stderr.splitlines() if "error:" in line]
+    one_error = len(errors) == 1 and "<shardwise/shardwise.h>" in errors[0]
+    failures = [] if one_error else [f"C++17 should give one error that names the C header, but gives: {errors[:3]}"]
+    source.write_text("#include <shardwise/shardwise.h>\n#if SHARDWISE_VERSION < 100\n#error\n#endif\n")
+    every_part = [f"-DSHARDWISE_WITH_{part}" for part in ("GLOO", "NCCL", "CHECKPOINT")]
+    for standard in ("c++11", "c++17"):
+        failures += must_build(standard, f"-std={standard}", "-Wpedantic", "-fsyntax-only", *every_part, source)
+    return failures
+
+
 def buildable(header):
     """Whether the flags reach the header's own dependencies."""
     needs = {"cuda": "-DWITH_CUDA", "nccl": "-DWITH_CUDA", "torch": "-DWITH_TORCH"}
@@ -123,6 +139,7 @@ with tempfile.TemporaryDirectory() as directory:
         public = [header for header in every if header.parent == INCLUDE / "shardwise"]
         if mode == "public":
             checked, problems = check_headers(Path(directory), public, public, bases=[])
+            problems += check_older_standards(Path(directory))
         else:
             # The other mode has compiled each public header alone.
             inner = [header for header in every if header not in public]

@@ -5,6 +5,7 @@ endif()
 
 add_test_program(optimizer_tests -O0 laws.cpp combined.cpp adaptive.cpp)
 target_link_libraries(optimizer_tests PRIVATE shardwise::cblas shardwise::checkpoint)
+check_library_warnings(optimizer_tests train.hpp)
 add_on_each_backend(optimizer_tests asan)
 add_on_each_instruction_set(optimizer_tests)
 add_dependencies(asan_programs optimizer_tests)

@@ -125,9 +125,9 @@ MoveContext move_context(const M& mesh) {
   constexpr bool can_convert =
       std::is_same_v<Source, Target> || (shardwise::Element<Source> && shardwise::Element<Target>);
   static_assert(can_convert, "shardwise: a move converts only between floating-point types; call sw::cast first.");
-  using Sums = MoveKernels::Sums;
-  constexpr Sums sums =
-      route.reduced == 0 ? Sums::none : (from.pends_linearly() ? Sums::ordered_or_native : Sums::ordered);
+  using Kind = MoveKernels::Sums;
+  constexpr Kind sums =
+      route.reduced == 0 ? Kind::none : (from.pends_linearly() ? Kind::ordered_or_native : Kind::ordered);
   return {*state_of(mesh), grid_of(mesh),
           MoveKernels::of<typename X::device, Source, std::conditional_t<can_convert, Target, Source>, sums>(), route,
           To::placements};

@@ -54,7 +54,6 @@ class Array : ArrayBytes {
   [[nodiscard]] T* end() const { return data() + size_; }
   [[nodiscard]] int size() const { return static_cast<int>(size_); }
   [[nodiscard]] bool empty() const { return size_ == 0; }
-  operator std::span<const T>() const { return {data(), size_}; }
   T& operator[](std::size_t index) const { return data()[index]; }
 
   [[nodiscard]] T& back() const { return data()[size_ - 1]; }

@@ -322,13 +322,13 @@ struct ViewData {
     bool unchanged = true;
     for (const Division& division : inherited) {
       const int dim = dim_of(division);
-      std::size_t count = 0;
+      std::size_t shards = 0;
       for (const PlacementInfo& p : placements) {
         if (p.kind != PlacementKind::shard || p.dim != dim) continue;
-        unchanged &= count < division.axes.size() && division.axes[count] == p.axis;
-        ++count;
+        unchanged &= shards < division.axes.size() && division.axes[shards] == p.axis;
+        ++shards;
       }
-      unchanged &= count == division.axes.size() && division.bounds.back() == shape[dim];
+      unchanged &= shards == division.axes.size() && division.bounds.back() == shape[dim];
     }
     if (unchanged) return static_cast<void>(divisions = inherited);
     for (const Division& division : inherited) {

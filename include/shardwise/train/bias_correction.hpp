@@ -24,8 +24,8 @@ struct DoubleDouble {
     double rest = -product;
     for (int i = 0; i < 4; ++i) rest = opaque(rest + rounded_product(a_parts[i / 2], b_parts[i % 2]));
     rest = opaque(rest + opaque(rounded_product(a.high, b.low) + rounded_product(a.low, b.high)));
-    const double high = opaque(product + rest);
-    return {high, opaque(rest - opaque(high - product))};
+    const double sum = opaque(product + rest);
+    return {sum, opaque(rest - opaque(sum - product))};
   }
 };
 

@@ -198,7 +198,7 @@ template <class Rule, int States, class P, class G, class... Copy>
 TrainedParameter& add_with_rule(const std::shared_ptr<CoreWithOptions<Rule>>& core, const NewParameter& added,
                                 const P& parameter, const G& gradient, const Copy&... copy) {
   using Device = typename P::device;
-  using Method = UpdateMethod<typename PlainRule<Rule>::type>;
+  using Update = UpdateMethod<typename PlainRule<Rule>::type>;
   using State = typename StateTypeOf<Rule, NumberOf<P>>::type;
   using Kind = UpdateKind<StepOf<typename PlainRule<Rule>::type>, States, NumberOf<P>, NumberOf<G>,
                           FirstKnown<NumberOf<Copy>..., void>, State>;
@@ -248,15 +248,15 @@ TrainedParameter& add_with_rule(const std::shared_ptr<CoreWithOptions<Rule>>& co
   core->written.add(of_trainer);
   const BatchKey key{.group = added.options.group,
                      .clip_group = added.options.clip_group,
-                     .kernels = Method::template kernels<Device, Kind>(),
+                     .kernels = Update::template kernels<Device, Kind>(),
                      .stream = data_of(parameter).memory.stream,
                      .traits = {.clears_gradients = added.managed != nullptr,
                                 .is_data_parallel = is_shard,
-                                .has_custom_update = Method::is_custom}};
+                                .has_custom_update = Update::is_custom}};
   TrainedParameter& trained = core->add(added.name, views.all(), key, added.managed);
   trained.first_written = first_written;
   trained.end_written = core->written.entries().size();
-  if constexpr (Method::is_custom) Method::template add<Device, Kind>(*core, trained, views.all(), added.options);
+  if constexpr (Update::is_custom) Update::template add<Device, Kind>(*core, trained, views.all(), added.options);
   return trained;
 }
 

@@ -225,20 +225,20 @@ class ShardedParams {
         "rank's own gradient as sw::view<sw::Partial<axis>>(mesh, ...).");
     static_assert(X::dims == Stored::dims,
                   "shardwise: a gradient has its parameter's dimensions; make its view with that shape.");
-    using Sum = View<typename Stored::element_type, Stored::dims, compute_device, typename Stored::layout>;
+    using Summed = View<typename Stored::element_type, Stored::dims, compute_device, typename Stored::layout>;
     if constexpr (detail::require_elements<Element<typename X::element_type>>() &&
-                  detail::require_move<M, const Sum&, const X&>())
-      list<X, Sum>(parameter, data_of(gradient), data_of(parameter.grad));
+                  detail::require_move<M, const Summed&, const X&>())
+      list<X, Summed>(parameter, data_of(gradient), data_of(parameter.grad));
   }
 
   /// Takes a sum that was not written straight into `grad`.
   template <class Stored>
   void deliver(const Stored& grad, detail::NewTensor made, bool accumulate) {
-    using Sum = Tensor<typename Stored::element_type, Stored::dims, compute_device, typename Stored::layout>;
+    using Summed = Tensor<typename Stored::element_type, Stored::dims, compute_device, typename Stored::layout>;
     const auto typed = [](detail::NewTensor tensor) {
-      return detail::Factory::make<Sum>(std::move(tensor.data), std::move(tensor.storage));
+      return detail::Factory::make<Summed>(std::move(tensor.data), std::move(tensor.storage));
     };
-    Sum sum = typed(std::move(made));
+    Summed sum = typed(std::move(made));
     if constexpr (copies) {
       if (accumulate) sum += typed(traffic_.earlier_gradient(data_of(grad)));
       release_on(sum, traffic_.download(data_of(grad), data_of(sum)));

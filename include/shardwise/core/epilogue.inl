@@ -1,0 +1,2 @@
+// Closes each header that users include, and gives them back their own warnings.
+#pragma GCC diagnostic pop

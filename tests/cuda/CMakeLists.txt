@@ -18,7 +18,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 
 # nvcc spends half a minute on the library in each unit, so files share units. The norm's tests keep their own, which
 # shows that cuda.cuh is enough for them, and that two units with the same kernels link and run together.
-set(kernel_sources ${sources} ${emulator_only_sources})
+set(kernel_sources ${sources} ${emulator_only_sources} c_interface.cu)
 list(FILTER kernel_sources INCLUDE REGEX "[.]cu$")
 set_source_files_properties(${kernel_sources} PROPERTIES UNITY_GROUP library)
 set_source_files_properties(norm.cu shapes.cu PROPERTIES UNITY_GROUP norm)
@@ -46,16 +46,27 @@ add_cuda_objects(cuda_on_hardware OFF on_hardware.cpp)
 set(emulated cuda_emulator cuda_report_faults)
 
 # Results must not depend on fast-math. This build makes real code too, which fails on a spill, and compute_90 PTX.
-add_cuda_objects(cuda_fast_math "${CMAKE_CUDA_ARCHITECTURES}" ${sources})
-add_cuda_objects(cuda_fast_math_counted 90-virtual ${emulator_only_sources})
-foreach(target cuda_fast_math cuda_fast_math_counted)
-  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--use_fast_math>)
-endforeach()
+add_cuda_objects(cuda_fast_math "${CMAKE_CUDA_ARCHITECTURES}" ${sources} c_interface.cu)
+target_compile_options(cuda_fast_math PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--use_fast_math>)
 add_cuda_program(cuda_tests cuda_fast_math cuda_on_hardware shardwise::nccl shardwise::cublas)
-add_cuda_program(cuda_emulated_fast_math cuda_fast_math cuda_fast_math_counted cuda_on_emulator ${emulated})
+add_cuda_program(cuda_emulated_fast_math cuda_fast_math cuda_on_emulator ${emulated})
+
+# Both programs take the object of shardwise::c, since that target would bring the real runtime along. Its host code is
+# not what they test, and optimising it would take minutes.
+target_compile_definitions(cuda_fast_math PRIVATE $<TARGET_PROPERTY:shardwise_c,INTERFACE_COMPILE_DEFINITIONS>)
+target_compile_options(shardwise_c PRIVATE --no-compress --use_fast_math -Xcompiler=-O0)
+foreach(program cuda_tests cuda_emulated_fast_math)
+  target_sources(${program} PRIVATE $<TARGET_OBJECTS:shardwise_c>)
+endforeach()
+
+option(SHARDWISE_EVERY_CUDA_BUILD "Build every CUDA test both with and without fast-math" OFF)
+if(SHARDWISE_EVERY_CUDA_BUILD)
+  add_cuda_objects(cuda_fast_math_counted 90-virtual ${emulator_only_sources})
+  target_compile_options(cuda_fast_math_counted PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--use_fast_math>)
+  target_link_libraries(cuda_emulated_fast_math PRIVATE cuda_fast_math_counted)
+endif()
 
 # This build is for sm_80, and puts the host code under AddressSanitizer. The laws take most of its time.
-option(SHARDWISE_EVERY_CUDA_BUILD "Build the laws of the tensor math without fast-math too" OFF)
 set(plain_sources ${sources})
 if(NOT SHARDWISE_EVERY_CUDA_BUILD)
   list(REMOVE_ITEM plain_sources laws.cu)

@@ -7,9 +7,12 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
 consume() {
-  cmake -S "$root/tests/packaging/consumer" -B "$1" "$2" >/dev/null
-  cmake --build "$1" >/dev/null
-  "$1/consumer"
+  for project in consumer c_consumer; do
+    # The C implementation is several times quicker to build unoptimised.
+    cmake -S "$root/tests/packaging/$project" -B "$1/$project" "$2" -DCMAKE_BUILD_TYPE=None >/dev/null
+    cmake --build "$1/$project" >/dev/null
+    "$1/$project/consumer"
+  done
 }
 
 echo "find_package, installed with every optional dependency hidden"

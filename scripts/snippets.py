@@ -1,4 +1,4 @@
-"""Keeps the docs' C++ snippets equal to code that the tests compile: snippets.py [--check]
+"""Keeps the docs' C and C++ snippets equal to code that the tests compile: snippets.py [--check]
 
 In Markdown, `<!-- from: FILE -->` or `<!-- from: FILE#NAME -->` precedes a code block. In FILE, a named snippet lies
 between the lines `// [NAME]` and `// [/NAME]`.
@@ -11,17 +11,17 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-BLOCK = re.compile(r"(?:<!-- from: (\S+?)(?:#(\S+))? -->\n)?```cpp\n.*?```\n", re.DOTALL)
+BLOCK = re.compile(r"(?:<!-- from: (\S+?)(?:#(\S+))? -->\n)?```(c|cpp)\n.*?```\n", re.DOTALL)
 
 
 def current(block: re.Match[str]) -> str:
-    path, name = block.groups()
+    path, name, language = block.groups()
     if path is None:
         sys.exit(f"this snippet names no source:\n{block[0]}")
     code = (ROOT / path).read_text()
     if name:
         code = textwrap.dedent(code.split(f"// [{name}]\n")[1].split(f"// [/{name}]")[0].rstrip() + "\n")
-    return f"<!-- from: {path}{'#' + name if name else ''} -->\n```cpp\n{code}```\n"
+    return f"<!-- from: {path}{'#' + name if name else ''} -->\n```{language}\n{code}```\n"
 
 
 def main() -> None:

@@ -16,12 +16,15 @@ if mode != "misuse":
     BASE += ["-Wshadow", "-Wconversion"]
 # Precompiling these saves the most. The largest comes first.
 WIDELY_INCLUDED = [
+    "train/state_dict.hpp",
     "norm/run_call.hpp",
     "collectives/move_calls.hpp",
     "agreement/agree.hpp",
     "math/operands.hpp",
+    "kernels/measure/measurement.hpp",
     "comm/channel.hpp",
     "core/layout.hpp",
+    "core/bits.hpp",
 ]
 
 

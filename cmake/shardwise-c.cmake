@@ -29,7 +29,7 @@ function(shardwise_add_c_library)
   add_library(shardwise::c ALIAS shardwise_c)
   set_target_properties(shardwise_c PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_SCAN_FOR_MODULES OFF)
   # With no build type the kernels would be unoptimised, and many times slower.
-  target_compile_options(shardwise_c BEFORE PRIVATE $<$<CONFIG:>:-O2>)
+  target_compile_options(shardwise_c BEFORE PRIVATE $<$<CONFIG:>:$<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:-Xcompiler=>-O2>)
   # The links are private, so that the trainer's own files keep their standard.
   target_link_libraries(shardwise_c PRIVATE shardwise::shardwise)
   target_include_directories(shardwise_c INTERFACE $<TARGET_PROPERTY:shardwise::shardwise,INTERFACE_INCLUDE_DIRECTORIES>)

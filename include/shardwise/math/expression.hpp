@@ -2,47 +2,15 @@
 #pragma once
 
 #include <array>
-#include <tuple>
 #include <type_traits>
 #include <utility>
 
 #include "../comm/report.hpp"
+#include "leaves.hpp"
 #include "operands.hpp"
 #include "promotion.hpp"
 
 namespace shardwise {
-namespace detail {
-
-namespace exposed {
-
-/// A named operand of an expression that may outlive its statement.
-struct CopiedLeaf {
-  ViewData view;
-  friend const ViewData& data_of(const CopiedLeaf& leaf) { return leaf.view; }
-};
-
-}  // namespace exposed
-
-template <class Leaf>
-const ViewData* leaf_data(const Leaf& leaf) {
-  if constexpr (std::is_pointer_v<Leaf>) {
-    return leaf;
-  } else {
-    return &data_of(leaf);
-  }
-}
-
-/// Turns a leaf that points at a named operand into one that has its own view of it.
-template <class Leaf>
-decltype(auto) lasting(Leaf& leaf) {
-  if constexpr (std::is_pointer_v<Leaf>) {
-    return exposed::CopiedLeaf{*leaf};
-  } else {
-    return std::move(leaf);
-  }
-}
-
-}  // namespace detail
 
 /// A pointwise computation that has not been run, such as `a + b`. It holds views of its named operands, and owns its
 /// temporary ones. Operands broadcast as in NumPy. `eval`, `assign` and the reductions run it in one pass, and throw
@@ -59,8 +27,8 @@ struct Expression {
   using layout = L;
   static constexpr int dims = Dims;  ///< The result's number of dimensions.
 
-  Formula formula;               ///< The operations, and the numbers among their operands.
-  std::tuple<Leaves...> leaves;  ///< The operands that are tensors.
+  Formula formula;                     ///< The operations, and the numbers among their operands.
+  detail::LeavesOf<Leaves...> leaves;  ///< The operands that are tensors.
 };
 
 namespace detail {
@@ -72,9 +40,18 @@ inline constexpr bool is_expression<Expression<F, T, Dims, Device, L, Leaves...>
 
 template <class E>
 auto operands_of(const E& expression) {
-  return std::apply(
-      [](const auto&... leaf) { return std::array<const ViewData*, sizeof...(leaf)>{leaf_data(leaf)...}; },
-      expression.leaves);
+  return data_of_each(expression.leaves);
+}
+
+template <class T, int Dims, class Device, class L, class Formula, class Indices, class... Leaves>
+auto expression_from(const Formula& formula, LeafList<Indices, Leaves...>&& leaves) {
+  return Expression<Formula, T, Dims, Device, L, Leaves...>{formula, std::move(leaves)};
+}
+
+/// Its types are deduced, since nvcc walks an alias such as `E::layout` through all of `E`, once for each use.
+template <class Formula, class T, int Dims, class Device, class L, class... Old, class List>
+auto with_leaves(const Expression<Formula, T, Dims, Device, L, Old...>& expression, List&& leaves) {
+  return expression_from<T, Dims, Device, L>(expression.formula, std::forward<List>(leaves));
 }
 
 template <class X>
@@ -107,20 +84,16 @@ auto as_expression(X&& x) {
   } else if constexpr (is_expression<Bare> && !std::is_lvalue_reference_v<X>) {
     return Bare(std::forward<X>(x));
   } else if constexpr (is_expression<Bare>) {
-    const auto borrow = [&](auto... leaf) {
-      return Expression<typename Bare::formula_type, typename Bare::element_type, Bare::dims, typename Bare::device,
-                        typename Bare::layout, decltype(leaf)...>{x.formula, {leaf...}};
-    };
-    return std::apply(borrow, operands_of(x));
+    return with_leaves(x, borrowed(x.leaves));
   } else if constexpr (AnyTensor<X>) {
     using T = std::remove_const_t<typename Bare::element_type>;
     using Leaf = std::conditional_t<std::is_lvalue_reference_v<X>, const ViewData*, Bare>;
     using Result =
         Expression<Input<Number<dtype_of<T>>>, T, Bare::dims, typename Bare::device, typename Bare::layout, Leaf>;
     if constexpr (std::is_lvalue_reference_v<X>) {
-      return Result{{}, std::tuple<Leaf>(&data_of(x))};
+      return Result{{}, {{&data_of(x)}}};
     } else {
-      return Result{{}, std::tuple<Leaf>(std::forward<X>(x))};
+      return Result{{}, {{std::forward<X>(x)}}};
     }
   } else {
     return as_expression(view(Factory::make<Topology<Axes<>>>(Grid{}), std::forward<X>(x)));
@@ -222,10 +195,8 @@ auto join_expressions(Op op, E... parts) {
   using Real = Number<dtype_of<Promoted<ValueKind::single, typename E::element_type...>>>;
   using T = Promoted<result_kind<Op>(kind), typename E::element_type...>;
   const auto formula = applied(op, fitted_argument<Op, kind, Real>(parts.formula)...);
-  return [&]<class... Leaves>(std::tuple<Leaves...>&& leaves) {
-    return Expression<std::remove_const_t<decltype(formula)>, T, Broadcast<E...>::dims,
-                      FirstKnown<typename E::device...>, L, Leaves...>{formula, std::move(leaves)};
-  }(std::tuple_cat(std::move(parts.leaves)...));
+  return expression_from<T, Broadcast<E...>::dims, FirstKnown<typename E::device...>, L>(
+      formula, concatenated(std::move(parts.leaves)...));
 }
 
 template <class Op, class... X>
@@ -242,13 +213,7 @@ template <class Op, class... X>
 auto make_expression(Op op, X&&... operands) {
   if constexpr (!std::is_void_v<decltype(combine(op, std::forward<X>(operands)...))>) {
     auto joined = combine(op, std::forward<X>(operands)...);
-    using E = decltype(joined);
-    const auto keep = [&](auto&... leaf) {
-      return Expression<typename E::formula_type, typename E::element_type, E::dims, typename E::device,
-                        typename E::layout, std::remove_cvref_t<decltype(lasting(leaf))>...>{joined.formula,
-                                                                                             {lasting(leaf)...}};
-    };
-    return std::apply(keep, joined.leaves);
+    return with_leaves(joined, lasting(joined.leaves));
   }
 }
 

@@ -22,7 +22,7 @@ struct Cost {
   double bytes_per_load;
 };
 
-Cost cost_of(const GpuRank& rank, const char* kernel, const std::function<void()>& call, double elements = length) {
+Cost cost_of(const GpuRank& rank, const char* kernel, sw::FunctionRef<void()> call, double elements = length) {
   SHARDWISE_CUDA(cudaStreamSynchronize, rank.stream);
   emulator::reset_kernel_counts();
   call();

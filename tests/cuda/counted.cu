@@ -8,7 +8,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-emulator::Counts counted(const std::function<void()>& calls) {
+emulator::Counts counted(sw::FunctionRef<void()> calls) {
   emulator::counts() = {};
   calls();
   return emulator::counts();

@@ -45,7 +45,7 @@ class OnDevice {
 /// Captures what `enqueue` puts on a stream, to replay it there.
 class Graph {
  public:
-  Graph(cudaStream_t stream, const std::function<void()>& enqueue) : stream_(stream) {
+  Graph(cudaStream_t stream, sw::FunctionRef<void()> enqueue) : stream_(stream) {
     SHARDWISE_CUDA(cudaStreamBeginCapture, stream, cudaStreamCaptureModeGlobal);
     enqueue();
     SHARDWISE_CUDA(cudaStreamEndCapture, stream, &graph_);

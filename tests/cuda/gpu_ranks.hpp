@@ -15,7 +15,7 @@ struct GpuRank {
 
 /// On the emulator, ranks are threads. On a GPU they are the launcher's processes, so a test
 /// runs only in a launch of its size.
-void on_gpus(int ranks, const std::function<void(GpuRank&)>& body);
+void on_gpus(int ranks, sw::FunctionRef<void(GpuRank&)> body);
 
 /// The trainer's own communicator, of one rank.
 inline ncclComm_t lone_communicator() {

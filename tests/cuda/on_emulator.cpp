@@ -3,7 +3,7 @@
 
 #include "gpu_ranks.hpp"
 
-void on_gpus(int ranks, const std::function<void(GpuRank&)>& body) {
+void on_gpus(int ranks, sw::FunctionRef<void(GpuRank&)> body) {
   sw::run_ranks(ranks, [&](const sw::Threads& threads) {
     SHARDWISE_CUDA(cudaSetDevice, threads.rank());
     const auto nccl = sw::Nccl::through(threads, sw::detail::make_stream().release(), std::chrono::seconds(120));

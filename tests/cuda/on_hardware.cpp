@@ -27,7 +27,7 @@ struct BodyCounts {
 
 }  // namespace
 
-void on_gpus(int ranks, const std::function<void(GpuRank&)>& body) {
+void on_gpus(int ranks, sw::FunctionRef<void(GpuRank&)> body) {
   static const sw::Nccl nccl = connect();
   static BodyCounts bodies;
   if (nccl.size() != ranks) {

@@ -12,7 +12,7 @@ struct CudaRig {
   cudaStream_t stream;
   sw::Cublas blas;
 
-  static void run(int dp_size, int tp_size, const std::function<void(CudaRig&)>& body) {
+  static void run(int dp_size, int tp_size, sw::FunctionRef<void(CudaRig&)> body) {
     on_gpus(dp_size * tp_size, [&](GpuRank& rank) {
       const auto stream = sw::detail::make_stream();
       cublasHandle_t handle = nullptr;

@@ -7,7 +7,7 @@ struct HostRig {
   static constexpr int long_extent = 300;
   Square mesh;
 
-  static void run(int dp_size, int tp_size, const std::function<void(HostRig&)>& body) {
+  static void run(int dp_size, int tp_size, sw::FunctionRef<void(HostRig&)> body) {
     on_square(dp_size, tp_size, [&](const Square& mesh) {
       HostRig rig{mesh};
       body(rig);

@@ -11,7 +11,7 @@
 using Index = std::vector<std::int64_t>;
 
 /// Calls `visit(index)` for each index of a shape, row-major.
-inline void for_each_index(const Index& shape, const std::function<void(const Index&)>& visit) {
+inline void for_each_index(const Index& shape, sw::FunctionRef<void(const Index&)> visit) {
   Index at(shape.size());
   for (auto left = std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>()); left > 0;
        --left) {
@@ -27,7 +27,7 @@ struct Whole {
   Index shape;
   std::vector<double> values;
 
-  Whole(Index extents, const std::function<double(const Index&)>& element) : shape(std::move(extents)) {
+  Whole(Index extents, sw::FunctionRef<double(const Index&)> element) : shape(std::move(extents)) {
     for_each_index(shape, [&](const Index& at) { values.push_back(element(at)); });
   }
 
@@ -74,8 +74,7 @@ inline double local_term(const sw::detail::ViewData& view, double value, std::in
 }
 
 /// Calls `visit(element, index in the whole)` for a host tensor's dense local block.
-inline void for_each_local(const sw::detail::ViewData& view,
-                           const std::function<void(std::byte*, const Index&)>& visit) {
+inline void for_each_local(const sw::detail::ViewData& view, sw::FunctionRef<void(std::byte*, const Index&)> visit) {
   auto* element = static_cast<std::byte*>(view.memory.data);
   for_each_index({view.local_shape().begin(), view.local_shape().end()}, [&](Index at) {
     for (std::size_t dim = 0; dim < at.size(); ++dim) at[dim] += view.offset[dim];
@@ -145,7 +144,7 @@ using Extent = std::function<std::int64_t(int)>;
 /// Runs `body(rig, seed, extent)` on several meshes. `extent(most)` draws a length, the same on all ranks, and often a
 /// tiny one.
 template <class Rig>
-void on_meshes(int rounds, const std::function<void(Rig&, std::uint64_t, const Extent&)>& body) {
+void on_meshes(int rounds, sw::FunctionRef<void(Rig&, std::uint64_t, const Extent&)> body) {
   constexpr std::pair<int, int> sizes[] = {{1, 1}, {2, 1}, {1, 2}, {1, 3}, {4, 1}, {2, 2}};
   for (const auto& [dp_size, tp_size] : sizes) {
     Rig::run(dp_size, tp_size, [&, salt = 10 * dp_size + tp_size](Rig& rig) {

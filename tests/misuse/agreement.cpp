@@ -10,7 +10,7 @@ using Rows = sw::Shard<0, dp>;
 using Indices = std::vector<int>;
 
 /// Runs `call(false)` on rank 0 and `call(true)` on rank 1, which must fail on both, and then `call(false)` on both.
-void check_refused(const Line& mesh, std::string_view why, const std::function<void(bool)>& call) {
+void check_refused(const Line& mesh, std::string_view why, sw::FunctionRef<void(bool)> call) {
   CAPTURE(why);
   check_error([&] { call(mesh.rank() == 1); }, {why});
   call(false);

@@ -70,7 +70,7 @@ TEST_CASE("interleaved rows are refused wherever their order matters") {
     const auto rows = sw::flatten<0, 1>(batch);
     auto in_order = packed_ones(mesh, {4, 4});
     const auto whole = sw::zeros<float>(mesh, sw::shape(8, 2));
-    const auto refused = [](const std::function<void()>& call) { check_error(call, {"interleave", "unflatten"}); };
+    const auto refused = [](sw::FunctionRef<void()> call) { check_error(call, {"interleave", "unflatten"}); };
     refused([&] { std::ignore = sw::redistribute<sw::Replicate<dp>>(mesh, rows); });
     refused([&] { std::ignore = sw::gather(mesh, 0, rows); });
     refused([&] { sw::redistribute_into(mesh, in_order, rows); });

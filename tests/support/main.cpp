@@ -78,16 +78,16 @@ void on_ranks(int ranks, const RankBody& body) {
   FAIL("this program was built without the back end ", backend_name());
 }
 
-void on_line(int ranks, const std::function<void(const Line&)>& body) {
+void on_line(int ranks, sw::FunctionRef<void(const Line&)> body) {
   on_ranks(ranks, [&](const TestBackend& backend) { body(sw::make_mesh<dp>({ranks}, backend)); });
 }
 
-void on_square(int dp_size, int tp_size, const std::function<void(const Square&)>& body) {
+void on_square(int dp_size, int tp_size, sw::FunctionRef<void(const Square&)> body) {
   on_ranks(dp_size * tp_size,
            [&](const TestBackend& backend) { body(sw::make_mesh<dp, tp>({dp_size, tp_size}, backend)); });
 }
 
-std::string error_of(const std::function<void()>& call) {
+std::string error_of(sw::FunctionRef<void()> call) {
   try {
     call();
   } catch (const sw::Error& error) {
@@ -97,7 +97,7 @@ std::string error_of(const std::function<void()>& call) {
   return {};
 }
 
-void check_error(const std::function<void()>& call, std::initializer_list<std::string_view> parts) {
+void check_error(sw::FunctionRef<void()> call, std::initializer_list<std::string_view> parts) {
   const std::string message = error_of(call);
   for (const std::string_view part : parts) {
     CHECK_MESSAGE(message.find(part) != std::string::npos, "\"", std::string(part), "\" is not in: ", message);

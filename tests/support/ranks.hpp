@@ -88,7 +88,8 @@ struct ExchangeOnly {
 /// "threads", "gloo" or "mpi".
 std::string_view backend_name();
 
-using RankBody = std::function<void(const TestBackend&)>;
+// A std::function for each of the tests' many lambdas would make them slower to compile.
+using RankBody = sw::FunctionRef<void(const TestBackend&)>;
 
 /// Over MPI, up to four ranks.
 void on_ranks(int ranks, const RankBody& body);
@@ -96,14 +97,14 @@ void on_ranks(int ranks, const RankBody& body);
 using Line = sw::Mesh<sw::Axes<dp>, TestBackend>;
 using Square = sw::Mesh<sw::Axes<dp, tp>, TestBackend>;
 
-void on_line(int ranks, const std::function<void(const Line&)>& body);
-void on_square(int dp_size, int tp_size, const std::function<void(const Square&)>& body);
+void on_line(int ranks, sw::FunctionRef<void(const Line&)> body);
+void on_square(int dp_size, int tp_size, sw::FunctionRef<void(const Square&)> body);
 
 /// What `call` throws as an `sw::Error`. The test fails if it does not.
-std::string error_of(const std::function<void()>& call);
+std::string error_of(sw::FunctionRef<void()> call);
 
 /// Checks that `call` throws an `sw::Error` that contains every one of `parts`.
-void check_error(const std::function<void()>& call, std::initializer_list<std::string_view> parts);
+void check_error(sw::FunctionRef<void()> call, std::initializer_list<std::string_view> parts);
 
 /// The element for this rank.
 template <class T>

@@ -21,7 +21,7 @@ class FunctionRef<Result(Arguments...)> {
     requires(!std::is_same_v<Callable, FunctionRef>)
   FunctionRef(const Callable& callable)
       : call_([](const void* target, Arguments... arguments) -> Result {
-          return (*static_cast<const Callable*>(target))(arguments...);
+          return static_cast<Result>((*static_cast<const Callable*>(target))(arguments...));
         }),
         callable_(&callable) {}
 

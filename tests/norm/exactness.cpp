@@ -241,6 +241,20 @@ TEST_CASE("subnormal norms are rounded once") {
   }
 }
 
+TEST_CASE("each bf16 value has its own square, in each lane of a vector") {
+  std::vector<sw::bf16> lanes(128);
+  int wrong = 0;
+  for (std::uint64_t bits = 0; bits < 1 << 16; ++bits) {
+    sw::bf16& lane = lanes[(bits + (bits >> 7)) % lanes.size()];
+    lane = from_bits<sw::bf16>(bits);
+    const std::uint64_t magnitude = (bits & 0x7fff) << 16;
+    const std::uint64_t norm = bits_of(sw::grad_norm(lanes));
+    wrong += (magnitude > 0x7f800000 ? (norm & 0x7fffffff) <= 0x7f800000 : norm != magnitude) ? 1 : 0;
+    lane = {};
+  }
+  CHECK(wrong == 0);
+}
+
 TEST_CASE("the exact pass is exact on any data, on several threads") {
   namespace d = sw::detail;
   std::mt19937_64 random(5);

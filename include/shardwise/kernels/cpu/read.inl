@@ -11,8 +11,23 @@ SHARDWISE_KERNEL Doubles add_term(Doubles sum, Doubles x) {
   return Squared ? multiply_add(x, x, sum) : sum + magnitude(x);
 }
 
+/// Adds the squares of one vector of bf16 to four sums, without the slow conversions to double. Moved under a double's
+/// exponent, an element's bits are worth x / 2^896. With the exponent's top three bits set, they are worth x * 2^896.
+/// The product of those two is exact unless x is subnormal, and is then off by less than 2^-252.
+SHARDWISE_KERNEL void add_squares_by_bits(const bf16* at, Doubles* sums) {
+  constexpr int position = 45;
+  const auto fours = load<Ulongs>(at);
+  const Ulongs moved[4] = {fours << position, fours << (position - 16), fours << (position - 32),
+                           fours >> (48 - position)};
+  SHARDWISE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const Ulongs small = moved[i] & (std::uint64_t{0x7fff} << position);
+    sums[i] = multiply_add(as<Doubles>(small), as<Doubles>(small | (std::uint64_t{7} << 60)), sums[i]);
+  }
+}
+
 /// Eight accumulators cover two arithmetic units with four cycles of latency each.
-template <class T, bool Squared>
+template <class T, bool Squared, bool ByBits = Squared && std::is_same_v<T, bf16>>
 SHARDWISE_KERNEL double sum_of(DenseRun run) {
   constexpr int accumulators = 8;
   constexpr int step = accumulators * double_lanes;
@@ -22,15 +37,25 @@ SHARDWISE_KERNEL double sum_of(DenseRun run) {
   Doubles sum[accumulators] = {};
   for (; count >= step; count -= step, at += step) {
     prefetch_ahead<step * sizeof(T)>(at, run.prefetch_bytes);
-    SHARDWISE_UNROLL
-    for (int i = 0; i < accumulators; ++i) sum[i] = add_term<Squared>(sum[i], load_doubles(at + i * double_lanes));
+    if constexpr (ByBits) {
+      add_squares_by_bits(at, sum);
+      add_squares_by_bits(at + step / 2, sum + accumulators / 2);
+    } else {
+      SHARDWISE_UNROLL
+      for (int i = 0; i < accumulators; ++i) sum[i] = add_term<Squared>(sum[i], load_doubles(at + i * double_lanes));
+    }
   }
   Doubles total = ((sum[0] + sum[1]) + (sum[2] + sum[3])) + ((sum[4] + sum[5]) + (sum[6] + sum[7]));
   for (; count >= double_lanes; count -= double_lanes, at += double_lanes) {
     total = add_term<Squared>(total, load_doubles(at));
   }
   if (count > 0) total = add_term<Squared>(total, load_doubles(PaddedTail<T, double_lanes>(at, count).value));
-  return lane_sum(total);
+  const double result = lane_sum(total);
+  if constexpr (ByBits) {
+    // In a larger sum, the errors of a block of subnormal elements come to less than 2^-62 of it.
+    if (bits_of(result) - 1 < bits_of(0x1p-180)) return sum_of<T, true, false>(run);
+  }
+  return result;
 }
 
 template <class T>

@@ -12,6 +12,9 @@ namespace shardwise::detail {
 /// Readers take at most this many elements a call: one period of the sketch, and 8 KB once widened.
 inline constexpr int block_size = sketch_period;
 
+/// So many blocks' sums of squares may be added up plainly, on top of the additions within a block.
+inline constexpr int most_blocks_in_a_sum = 64;
+
 /// A block as doubles, with room to round its length up to whole steps of the widest vectors.
 struct alignas(64) WideBlock {
   static constexpr int step = 16;

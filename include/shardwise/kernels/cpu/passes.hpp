@@ -87,6 +87,39 @@ class RunReader {
   Sums& sums_;
 };
 
+/// The usual case, which is dense f32 or 16-bit elements whose squares alone are wanted. It adds many blocks' sums
+/// before it passes them on, since for a small tensor a compensated addition costs as much as the kernel.
+class SquaresOfFloats {
+ public:
+  explicit SquaresOfFloats(Sums& sums) : sums_(sums) {}
+
+  static bool can_take(const PieceRange& range, const MeasureTask& task) {
+    const Piece& piece = range.piece;
+    return task.order == Order::two && range.strides == nullptr && piece.type != DType::f64 && piece.counted() &&
+           !task.skips(piece) && !task.wants_sketch(piece) && !task.wants_hash(piece);
+  }
+
+  void add(const PieceRange& range, const BlockKernels& kernels) {
+    const int size = size_of(range.piece.type);
+    for (std::int64_t first = range.begin; first < range.end; first += block_size) {
+      const auto count = static_cast<int>(smaller<std::int64_t>(range.end - first, block_size));
+      sum_ += kernels.squares({static_cast<std::byte*>(range.piece.data) + first * size, count});
+      if (++blocks_ == most_blocks_in_a_sum) flush();
+    }
+  }
+
+  void flush() {
+    sums_.add_squares_of_floats(sum_);
+    sum_ = 0;
+    blocks_ = 0;
+  }
+
+ private:
+  Sums& sums_;
+  double sum_ = 0;
+  int blocks_ = 0;
+};
+
 /// Returns one element type's kernels. Typed calls register these, so that only the types in use are compiled.
 using KernelSource = const BlockKernels& (*)();
 using KernelSources = std::array<KernelSource, dtype_count>;
@@ -119,7 +152,16 @@ class HostPasses {
     run_workers(workers_, [&](int worker) {
       Measurement mine;
       const WorkerShare share(list, worker, workers_);
-      for (int i = share.first(); i <= share.last(); ++i) measure(share.part_of(i), task, mine);
+      SquaresOfFloats squares(mine.counted);
+      for (int i = share.first(); i <= share.last(); ++i) {
+        const PieceRange part = share.part_of(i);
+        if (SquaresOfFloats::can_take(part, task)) {
+          squares.add(part, kernels_for(part.piece.type));
+        } else {
+          measure(part, task, mine);
+        }
+      }
+      squares.flush();
       (worker == 0 ? total : partials_[worker - 1].measurement) = mine;
     });
     for (int worker = 1; worker < workers_; ++worker) total.add(partials_[worker - 1].measurement, task.p);

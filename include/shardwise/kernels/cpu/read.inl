@@ -31,7 +31,7 @@ template <class T, bool Squared, bool ByBits = Squared && std::is_same_v<T, bf16
 SHARDWISE_KERNEL double sum_of(DenseRun run) {
   constexpr int accumulators = 8;
   constexpr int step = accumulators * double_lanes;
-  static_assert(block_size / step + 2 * accumulators + double_lanes <= max_plain_additions);
+  static_assert(block_size / step + 2 * accumulators + double_lanes + most_blocks_in_a_sum <= max_plain_additions);
   const T* at = static_cast<const T*>(run.data);
   int count = run.count;
   Doubles sum[accumulators] = {};

@@ -1,7 +1,6 @@
 // Named gradients, checked once and used every step.
 #pragma once
 
-#include <atomic>
 #include <concepts>
 #include <memory>
 #include <string>
@@ -47,8 +46,6 @@ struct GradSetState {
   bool stale = true;
   bool unverified = true;
   GradTable table;
-  /// No other table of the process has had this number.
-  std::uint64_t table_version = 0;
   /// Other sets, whose gradients follow this one's.
   Array<GradSetState*> parts;
 
@@ -91,8 +88,6 @@ struct GradSetState {
   GradTable& current() {
     if (stale || finds_anew || !table.problems.empty() || table.list.any_expired()) {
       table.build({mesh ? &grid : nullptr, mesh.get()}, [this](GradList& list) { add_to(list); });
-      static std::atomic<std::uint64_t> tables = 0;
-      table_version = ++tables;
       stale = false;
     } else {
       table.set_threads(mesh.get());

@@ -1,6 +1,7 @@
 // A call's gradients as a list, and then as a checked table of pieces for each device, with the passes over them.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -57,6 +58,8 @@ struct GradList : private TensorList {
   }
 };
 
+inline std::atomic<std::uint64_t> tables_built = 0;
+
 /// One device's share of a table.
 struct Pieces {
   Array<Piece> pieces;
@@ -84,10 +87,13 @@ struct GradTable : CheckedList {
   bool has_copies_on_host = false;
   bool counts_f64 = false;
   bool has_narrow_elements = false;
+  /// Each build takes a number that no other table of the process has had.
+  std::uint64_t version = 0;
 
   /// Refills the list by `fill(list)`, checks it, and makes it ready for the passes.
   template <class Fill>
   void build(const CallScope& scope, Fill fill) {
+    version = ++tables_built;
     refill(list, [&] {
       fill(list);
       arrange(scope);

@@ -92,7 +92,7 @@ class BlockingStep {
     for (const StepMember& member : members_) {
       for (const ClipGroup& group : member.core->clip_groups) {
         group.gradients->current();
-        versions = mix(versions, group.gradients->table_version);
+        versions = mix(versions, group.gradients->table.version);
       }
       all.parts.push_back(member.core->clip_groups[0].gradients.get());
     }

@@ -51,6 +51,13 @@ class GradStats final : public GradStatsBase {
  private:
   using TensorSums = detail::TensorSums;
 
+  /// An entry of the table that counts towards a group.
+  struct Member {
+    int entry;
+    int group;
+    bool is_first_in_stage;
+  };
+
   detail::Measurement measure(const detail::NormContext& context, const detail::MeasureTask& plain) override {
     detail::MeasureTask task = plain;
     task.tensor_sums = true;
@@ -62,55 +69,66 @@ class GradStats final : public GradStatsBase {
   }
 
   void after_agreement(const detail::NormContext& context) override {
-    const std::uint64_t names = group_pieces(context.table);
+    if (table_version_ != context.table.version) list_groups(context.table);
+    add_up_groups(context.table);
     if (context.channel != nullptr) {
-      require_same_names(context, names);
+      require_same_names(context, names_);
       fold_groups(context.mesh->within_stage ? *context.mesh->within_stage : *context.channel);
     }
     const auto loss_scale = detail::Wide::of(context.call.options.loss_scale);
+    const bool is_unscaled = context.call.options.loss_scale == 1;
+    const auto unscaled = [&](detail::Wide value) { return detail::bit_cast<double>(double_bits(value / loss_scale)); };
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
       const TensorSums& tensor_sums = groups_[i];
       TensorStats& stats = tensors_[i];
-      const auto unscaled = [&](detail::Wide value) {
-        return detail::bit_cast<double>(stats.finite ? double_bits(value / loss_scale) : tensor_sums.peak);
-      };
       stats.finite = tensor_sums.peak < detail::infinity_bits;
-      stats.norm = unscaled(two_norm(tensor_sums.squares));
-      stats.max_magnitude = unscaled(detail::Wide::of(detail::bit_cast<double>(stats.finite ? tensor_sums.peak : 0)));
       stats.zeros = tensor_sums.zeros;
+      stats.norm = stats.max_magnitude = detail::bit_cast<double>(tensor_sums.peak);
+      if (!stats.finite) continue;
+      if (is_unscaled && tensor_sums.squares.unit == 1) {
+        stats.norm = __builtin_sqrt(detail::opaque(tensor_sums.squares.high));
+      } else {
+        stats.norm = unscaled(two_norm(tensor_sums.squares));
+        stats.max_magnitude = unscaled(detail::Wide::of(stats.max_magnitude));
+      }
     }
   }
 
-  /// Returns a hash of the groups' names.
-  std::uint64_t group_pieces(const detail::GradTable& table) {
-    groups_.clear();
+  /// Works out the groups, their names and their members, which change only with the table.
+  void list_groups(const detail::GradTable& table) {
+    members_.clear();
     std::uint64_t names = 0;
+    int groups = 0;
     int group_start = 0;
     for (int i = 0; i < table.states.size(); ++i) {
       const detail::Entry& entry = table.list.entries[i];
       if (entry.position.item <= 0) {
         group_start = i;
-        groups_.push_back({});
-        names = detail::mix(names, detail::hash_of_text(name_group(groups_.size() - 1, entry)));
+        names = detail::mix(names, detail::hash_of_text(name_group(groups++, entry)));
       }
       const detail::EntryState& entry_state = table.states[i];
       const int original = table.original_of(i);
       if (entry_state.piece < 0 || (original != i && original >= group_start)) continue;
-      const TensorSums& tensor_sums = pieces_.of(entry_state);
-      const bool first_in_stage = entry_state.list_position.sharing < 0 ||
-                                  table.sharings.kinds[entry_state.list_position.sharing].copies.is_first_in_stage();
-      groups_.back().add(first_in_stage
-                             ? tensor_sums
-                             : TensorSums{{}, tensor_sums.peak >= detail::infinity_bits ? tensor_sums.peak : 0});
+      const int sharing = entry_state.list_position.sharing;
+      members_.push_back({i, groups - 1, sharing < 0 || table.sharings.kinds[sharing].copies.is_first_in_stage()});
     }
-    tensors_.resize(groups_.size());
-    if (names != indexed_names_ || by_name_.size() != tensors_.size()) {
+    tensors_.resize(groups);
+    if (names != names_ || by_name_.size() != tensors_.size()) {
       by_name_.resize(tensors_.size());
       std::iota(by_name_.begin(), by_name_.end(), 0);
       std::ranges::sort(by_name_, {}, [this](int i) { return std::pair(std::string_view(tensors_[i].name), i); });
-      indexed_names_ = names;
+      names_ = names;
     }
-    return names;
+    table_version_ = table.version;
+  }
+
+  void add_up_groups(const detail::GradTable& table) {
+    groups_.assign(tensors_.size(), {});
+    for (const Member& member : members_) {
+      const TensorSums& sums = pieces_.of(table.states[member.entry]);
+      groups_[member.group].add(
+          member.is_first_in_stage ? sums : TensorSums{{}, sums.peak >= detail::infinity_bits ? sums.peak : 0});
+    }
   }
 
   const std::string& name_group(std::size_t group, const detail::Entry& entry) {
@@ -156,7 +174,9 @@ class GradStats final : public GradStatsBase {
 
   std::vector<TensorStats> tensors_;
   std::vector<int> by_name_;  // indices into `tensors_`
-  std::uint64_t indexed_names_ = 0;
+  std::uint64_t names_ = 0;   // a hash of them
+  std::uint64_t table_version_ = 0;
+  detail::Array<Member> members_;
   detail::PieceSums pieces_;
   detail::Array<TensorSums> groups_;
 };

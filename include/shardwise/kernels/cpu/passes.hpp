@@ -87,6 +87,8 @@ class RunReader {
   Sums& sums_;
 };
 
+using RunVisitor = void (*)(DenseRun run, Sums& sums);
+
 /// The usual case, which is dense f32 or 16-bit elements whose squares alone are wanted. It adds many blocks' sums
 /// before it passes them on, since for a small tensor a compensated addition costs as much as the kernel.
 class SquaresOfFloats {
@@ -99,11 +101,13 @@ class SquaresOfFloats {
            !task.skips(piece) && !task.wants_sketch(piece) && !task.wants_hash(piece);
   }
 
-  void add(const PieceRange& range, const BlockKernels& kernels) {
+  void add(const PieceRange& range, const BlockKernels& kernels, RunVisitor visit = nullptr) {
     const int size = size_of(range.piece.type);
     for (std::int64_t first = range.begin; first < range.end; first += block_size) {
       const auto count = static_cast<int>(smaller<std::int64_t>(range.end - first, block_size));
-      sum_ += kernels.squares({static_cast<std::byte*>(range.piece.data) + first * size, count});
+      const DenseRun run{static_cast<std::byte*>(range.piece.data) + first * size, count};
+      sum_ += kernels.squares(run);
+      if (visit != nullptr) visit(run, sums_);
       if (++blocks_ == most_blocks_in_a_sum) flush();
     }
   }
@@ -128,8 +132,6 @@ template <DType Type>
 const BlockKernels& kernels_of() {
   return SHARDWISE_DISPATCH(block_kernels<Number<Type>>);
 }
-
-using RunVisitor = void (*)(DenseRun run, Sums& sums);
 
 class HostPasses {
  public:
@@ -176,6 +178,11 @@ class HostPasses {
   void measure(const PieceRange& range, const MeasureTask& task, Sums& sums, Measurement& total,
                RunVisitor visit) const {
     const Piece& piece = range.piece;
+    if (SquaresOfFloats::can_take(range, task)) {
+      SquaresOfFloats squares(sums);
+      squares.add(range, kernels_for(piece.type), visit);
+      return squares.flush();
+    }
     if (!task.wants_sketch(piece)) {
       const std::uint32_t hash = read(range, task, sums, nullptr, visit);
       if (hash != 0) total.hash += hash * hash_factor(piece.copy);

@@ -76,7 +76,7 @@ struct Sums {
 
   SHARDWISE_HD void add(const Sums& other, double p) {
     squares.add(other.squares, 2);
-    powers.add(other.powers, p);
+    if (!is_zero(other.powers.high)) powers.add(other.powers, p);
     peak = larger(peak, other.peak);
     zeros += other.zeros;
   }
@@ -117,7 +117,12 @@ struct TensorSums {
   std::int64_t zeros = 0;
 
   void add(const TensorSums& other) {
-    squares.add(other.squares, 2);
+    // Most sums have one term, and a copy is several times quicker than a compensated addition.
+    if (is_zero(squares.high)) {
+      squares = other.squares;
+    } else {
+      squares.add(other.squares, 2);
+    }
     peak = larger(peak, other.peak);
     zeros += other.zeros;
   }

@@ -31,10 +31,14 @@ function(add_on_each_backend program)
   endforeach()
 endfunction()
 
+# These run on threads. One of them repeats the program's own test on threads, which is then left to the sanitizers.
 function(add_on_each_instruction_set program)
   foreach(isa avx512 avx2 neon baseline)
     add_check(${program}.${isa} COMMAND ${program} ENVIRONMENT SHARDWISE_ISA=${isa} LABELS ${ARGN})
   endforeach()
+  if(TEST ${program}.threads AND NOT SHARDWISE_SANITIZE)
+    set_tests_properties(${program}.threads PROPERTIES DISABLED ON)
+  endif()
 endfunction()
 
 add_library(test_support OBJECT support/main.cpp support/allocations.cpp)
@@ -107,8 +111,9 @@ add_on_each_instruction_set(exactness asan)
 set(fast_math $<IF:$<CXX_COMPILER_ID:GNU>,-Ofast,-ffast-math>)
 add_test_program(exactness_fast_math "-O3;${fast_math}" norm/exactness.cpp)
 target_link_options(exactness_fast_math PRIVATE ${fast_math})
-add_on_each_instruction_set(exactness_fast_math)
+add_on_each_instruction_set(exactness_fast_math slow)
 
+add_custom_target(main_programs DEPENDS unit_tests math_tests exactness)
 add_custom_target(asan_programs DEPENDS unit_tests math_tests exactness)
 add_custom_target(tsan_programs DEPENDS unit_tests math_tests)
 
@@ -121,6 +126,7 @@ if(TARGET shardwise::mpi AND TARGET shardwise::gloo)
   add_executable(victim faults/victim.cpp)
   target_compile_options(victim PRIVATE -O1)
   shardwise_link_host_backends(victim PRIVATE)
+  add_dependencies(main_programs victim)
   add_check(faults COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/faults/check.py $<TARGET_FILE:victim> -v
             LABELS mpi)
   # Its time-outs are short, so it must not wait for a core.
@@ -155,14 +161,16 @@ foreach(compiler g++ clang++-22)
     set_tests_properties(compile.${mode}.${compiler} PROPERTIES SKIP_RETURN_CODE 77)
   endforeach()
 endforeach()
-set_tests_properties(compile.every.g++ PROPERTIES LABELS slow)
+set_tests_properties(compile.every.g++ compile.public.g++ compile.public.clang++-22 compile.misuse.clang++-22
+                     PROPERTIES LABELS slow)
 
 add_check(layers COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/compile/layers.py)
 add_check(element_table COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/compile/element_table.py
           ${CMAKE_CXX_COMPILER})
 add_check(snippets COMMAND Python3::Interpreter ${PROJECT_SOURCE_DIR}/scripts/snippets.py --check)
 add_check(gpu_script COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/gpu_script.py)
-add_check(packaging COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/packaging/check.sh)
+add_check(packaging COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/packaging/check.sh LABELS slow)
 if(SHARDWISE_EXAMPLES)
-  add_check(examples COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples.py ${PROJECT_BINARY_DIR}/examples)
+  add_check(examples COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples.py ${PROJECT_BINARY_DIR}/examples
+            LABELS slow)
 endif()

@@ -11,6 +11,7 @@ target_compile_definitions(checkpoint_tests PRIVATE VERSION_1_FOLDER="${CMAKE_CU
 target_link_libraries(checkpoint_tests PRIVATE shardwise::checkpoint)
 check_library_warnings(checkpoint_tests checkpoint.hpp)
 add_on_each_backend(checkpoint_tests asan tsan)
+add_dependencies(main_programs checkpoint_tests)
 add_dependencies(asan_programs checkpoint_tests)
 add_dependencies(tsan_programs checkpoint_tests)
 

@@ -22,6 +22,8 @@ set(kernel_sources ${sources} ${emulator_only_sources} c_interface.cu)
 list(FILTER kernel_sources INCLUDE REGEX "[.]cu$")
 set_source_files_properties(${kernel_sources} PROPERTIES UNITY_GROUP library)
 set_source_files_properties(norm.cu shapes.cu PROPERTIES UNITY_GROUP norm)
+# nvcc's time grows faster than a unit's size, so the largest file stays apart too.
+set_source_files_properties(laws.cu PROPERTIES UNITY_GROUP laws)
 
 # The emulator reads the PTX from the program itself, so it must not be compressed.
 function(add_cuda_objects name architectures)

@@ -8,4 +8,5 @@ target_link_libraries(optimizer_tests PRIVATE shardwise::cblas shardwise::checkp
 check_library_warnings(optimizer_tests train.hpp)
 add_on_each_backend(optimizer_tests asan)
 add_on_each_instruction_set(optimizer_tests)
+add_dependencies(main_programs optimizer_tests)
 add_dependencies(asan_programs optimizer_tests)

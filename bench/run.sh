@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Times the library beside PyTorch, OpenBLAS and the hardware's limit, and prints the tables: bench/run.sh [MODE]
-#   (none)   every table; it also redraws docs/speed.png
+# Times the library beside PyTorch, OpenBLAS and bare loops, and prints the tables: bench/run.sh [MODE]
+#   (none)   everything; it prints the headline rows, redraws docs/speed.png and rewrites docs/performance.csv
 #   quick    the main rows, in a few minutes
 #   kernels  what each CUDA kernel executes, as the emulator counts it; it needs nvcc, but no GPU and no PyTorch
 #   PATTERN  the groups whose names match, such as 'step/' or 'norm/gpt2'
@@ -20,9 +20,9 @@ if [ "${1:-}" = kernels ]; then
 fi
 install_torch
 
-chart=()
+outputs=()
 case ${1:-all} in
-  all) filter=. chart=(--chart docs/speed.png) ;;
+  all) filter=. outputs=(--chart docs/speed.png --csv docs/performance.csv) ;;
   quick) filter='norm/(gpt2|adapters|small) [a-z0-9]+ \((list|shards over gloo)\)|step/|redistribute/|math/pointwise' && export SHARDWISE_BENCH_ROUNDS=3 ;;
   *) filter=$1 ;;
 esac
@@ -65,4 +65,4 @@ if [[ "adapter/vit" =~ $filter ]]; then
   "$build/bench_libtorch" --benchmark_out="$results/libtorch.json" | progress
 fi
 
-"$torch_python" bench/report.py "${chart[@]}" "$results"/*.json | tee "$results/tables.md"
+"$torch_python" bench/report.py --csv "$results/all.csv" "${outputs[@]}" "$results"/*.json | tee "$results/tables.md"

@@ -21,10 +21,15 @@ if(SHARDWISE_HAS_NVCC AND BUILD_TESTING)
 endif()
 
 if(TARGET shardwise::mpi AND TARGET shardwise::gloo AND TARGET shardwise::cblas AND TARGET shardwise::checkpoint)
-  add_benchmark(bench adaptive.cpp checkpoint.cpp layers.cpp limits.cpp lists.cpp math.cpp norm.cpp optimizers.cpp parallel.cpp
-                scale.cpp sharded.cpp train.cpp)
+  set(tensor_files checkpoint.cpp layers.cpp lists.cpp math.cpp other.cpp)
+  set(training_files adaptive.cpp norm.cpp optimizers.cpp scale.cpp sharded.cpp train.cpp)
+  add_benchmark(bench ${tensor_files} ${training_files} limits.cpp parallel.cpp)
+  # Most of the time goes to the library's code, which files that are compiled together share.
+  set_target_properties(bench PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  set_source_files_properties(${tensor_files} PROPERTIES UNITY_GROUP tensors)
+  set_source_files_properties(${training_files} PROPERTIES UNITY_GROUP training)
   shardwise_link_host_backends(bench PRIVATE)
-  target_link_libraries(bench PRIVATE shardwise::cblas shardwise::checkpoint)
+  target_link_libraries(bench PRIVATE shardwise::c shardwise::cblas shardwise::checkpoint)
   set_source_files_properties(limits.cpp PROPERTIES COMPILE_OPTIONS -march=native)
   # The hand-written step's square roots would otherwise stay scalar.
   set_source_files_properties(parallel.cpp PROPERTIES COMPILE_OPTIONS -fno-math-errno)

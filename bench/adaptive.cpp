@@ -48,7 +48,7 @@ void add_adaptive_row(const std::string& row, bool is_parallel, Call call) {
   });
 }
 
-[[maybe_unused]] const bool registered = [] {
+[[maybe_unused]] const bool adaptive_registered = [] {
   const auto step = [](ClippedModel& m, const sw::StepOptions& options) {
     return m.parallel ? m.parallel->step(options) : m.optimizer.step(options);
   };

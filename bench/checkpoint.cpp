@@ -147,7 +147,7 @@ std::vector<Timing> growth_timings(const std::string& row, const std::vector<std
           {row + "/load, extra megabytes", {}, {}, [=] { return *bytes / 1e6; }}};
 }
 
-[[maybe_unused]] const bool registered = [] {
+[[maybe_unused]] const bool checkpoint_registered = [] {
   const bool is_alone = backend_name() == "solo";
   if (!is_alone && backend_name() != "mpi") return false;
   const std::string ranks = is_alone ? " on 1 rank" : " on 2 ranks";

@@ -15,23 +15,81 @@ EXPERTS = 8
 CHOSEN = 2
 
 
+class Routing:
+    """Sorts the tokens' choices by expert, and moves rows in that order to and from the experts' ranks."""
+
+    def __init__(self, choices: torch.Tensor) -> None:
+        self.order = choices.flatten().argsort(stable=True)
+        counts = choices.flatten().bincount(minlength=EXPERTS)
+        self.tokens = self.order // CHOSEN
+        if dist.is_initialized():
+            ranks = dist.get_world_size()
+            arriving = torch.empty_like(counts)
+            dist.all_to_all_single(arriving, counts)
+            self.sent, self.received = (each.view(ranks, -1).sum(1).tolist() for each in (counts, arriving))
+            local_experts = torch.arange(EXPERTS) % (EXPERTS // ranks)
+            self.by_expert = local_experts.repeat_interleave(arriving).argsort(stable=True)
+
+    def send(self, routed: torch.Tensor) -> torch.Tensor:
+        """Returns this rank's experts' rows, grouped by expert."""
+        if not dist.is_initialized():
+            return routed
+        self.inbox = routed.new_empty(sum(self.received), routed.shape[1])
+        dist.all_to_all_single(self.inbox, routed, self.received, self.sent)
+        return self.inbox.index_select(0, self.by_expert)
+
+    def send_back(self, grouped: torch.Tensor, routed: torch.Tensor) -> torch.Tensor:
+        """Undoes `send`, through the same buffers."""
+        if not dist.is_initialized():
+            return grouped
+        dist.all_to_all_single(routed, self.inbox.index_copy_(0, self.by_expert, grouped), self.sent, self.received)
+        return routed
+
+
 def through_experts(rows: torch.Tensor, choices: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
     """Sends each row to its experts' ranks, groups the rows by expert, and sums them back."""
-    order = choices.flatten().argsort(stable=True)
-    counts = choices.flatten().bincount(minlength=EXPERTS)
-    tokens = order // CHOSEN
-    routed = rows.index_select(0, tokens)
-    if dist.is_initialized():
-        ranks = dist.get_world_size()
-        arriving = torch.empty_like(counts)
-        dist.all_to_all_single(arriving, counts)
-        sent, received = (each.view(ranks, -1).sum(1).tolist() for each in (counts, arriving))
-        inbox = routed.new_empty(sum(received), routed.shape[1])
-        dist.all_to_all_single(inbox, routed, received, sent)
-        by_expert = (torch.arange(EXPERTS) % (EXPERTS // ranks)).repeat_interleave(arriving).argsort(stable=True)
-        inbox.index_copy_(0, by_expert, inbox.index_select(0, by_expert))
-        dist.all_to_all_single(routed, inbox, sent, received)
-    return torch.zeros_like(rows).index_add_(0, tokens, routed.mul_(gates.flatten()[order, None]))
+    routing = Routing(choices)
+    routed = rows.index_select(0, routing.tokens)
+    routed = routing.send_back(routing.send(routed), routed)
+    return torch.zeros_like(rows).index_add_(0, routing.tokens, routed.mul_(gates.flatten()[routing.order, None]))
+
+
+def gradient_calls(n: int, width: int, ranks: int) -> dict[str, list[Call]]:
+    """These work on each rank's plain tensors, without autograd, which is the fastest way."""
+    y, d_y = torch.randn(n, width // ranks).softmax(1), torch.randn(n, width // ranks)
+    d_out, gates = torch.randn(n // ranks, width), torch.randn(n // ranks, CHOSEN)
+    indices = torch.randint(n, (n,))
+    routing = Routing(torch.randint(EXPERTS, gates.shape))
+    places = routing.order.argsort().view(-1, CHOSEN)
+    routed = d_out.index_select(0, routing.tokens)
+    grouped = routing.send(routed)
+
+    def sharded_softmax() -> torch.Tensor:
+        product = y * d_y
+        total = product.sum(1, keepdim=True)
+        dist.all_reduce(total)
+        return product.addcmul_(y, total, value=-1)
+
+    def combine() -> tuple[torch.Tensor, torch.Tensor]:
+        """The forward call has left the experts' rows on their tokens' ranks."""
+        d_rows = d_out.index_select(0, routing.tokens)
+        d_gates = torch.bmm(d_rows[:, None], routed[:, :, None]).flatten()[places]
+        return routing.send(d_rows.mul_(gates.flatten()[routing.order, None])), d_gates
+
+    return {
+        "softmax_backward": [
+            sharded_softmax if ranks > 1 else lambda: torch._softmax_backward_data(d_y, y, 1, y.dtype)
+        ],
+        "embedding_backward": [
+            lambda: torch.ops.aten.embedding_dense_backward(d_out, indices, n, -1, False),
+            lambda: torch.zeros(n, width).index_add_(0, indices, d_out),
+        ],
+        "dispatch_rows_backward": [
+            lambda: functional.embedding_bag(places, routing.send_back(grouped, routed), mode="sum"),
+            lambda: torch.zeros_like(d_out).index_add_(0, routing.tokens, routing.send_back(grouped, routed)),
+        ],
+        "combine_rows_backward": [combine],
+    }
 
 
 def calls_along_rows(n: int, width: int, mesh: DeviceMesh | None) -> dict[str, Call]:
@@ -89,6 +147,14 @@ def local_calls(n: int, width: int) -> dict[str, Call]:
         return result
 
     @cache
+    def d_groups() -> list[torch.Tensor]:
+        return [torch.randn_like(rows) for rows, _ in groups()]
+
+    def grouped_weight_gradient() -> None:
+        for (rows, d_weight), d_out in zip(groups(), d_groups(), strict=True):
+            torch.mm(rows.T, d_out, out=d_weight)
+
+    @cache
     def output_layer() -> tuple[torch.Tensor, torch.Tensor]:
         weight = torch.randn(24000 if n >= 1000 else 1000, width) * 0.02
         return a.clone().requires_grad_(), weight.requires_grad_()
@@ -111,6 +177,7 @@ def local_calls(n: int, width: int) -> dict[str, Call]:
         "index_select": lambda: a.index_select(0, indices),
         "index_add": lambda: out.index_add_(0, indices, a),
         "grouped product": grouped_product,
+        "grouped product's weight gradient": grouped_weight_gradient,
         # PyTorch's CPU has no product of bf16 into f32, so it converts first.
         "bf16 product onto f32": lambda: out.addmm_(narrow.float(), narrow_weight.float()),
         "fused loss": loss,
@@ -119,4 +186,4 @@ def local_calls(n: int, width: int) -> dict[str, Call]:
 
 def layer_calls(n: int, width: int, mesh: DeviceMesh | None) -> dict[str, list[Call]]:
     calls = calls_along_rows(n, width, mesh) | ({} if mesh else local_calls(n, width))
-    return {name: [call] for name, call in calls.items()}
+    return {name: [call] for name, call in calls.items()} | gradient_calls(n, width, mesh.size() if mesh else 1)

@@ -134,6 +134,23 @@ std::vector<Timing> along_rows(std::int64_t n, std::int64_t width) {
   return table.timings;
 }
 
+std::vector<Timing> gradients(std::int64_t n, std::int64_t width) {
+  Table table(n, width);
+  const Inputs& made = *table.inputs;
+  table.add("softmax_backward", [y = share(sw::softmax<1>(world(), made.x))](Inputs& in) {
+    return sw::softmax_backward<1>(world(), *y, in.d_x);
+  });
+  if (world().size() == 1)
+    table.add("embedding_backward", [](Inputs& in) { return sw::embedding_backward(in.table, in.indices, in.a); });
+  const auto routing = sw::route_to_experts<dp>(world(), made.choices, experts);
+  const auto rows = share(sw::dispatch_rows(world(), routing, made.a));
+  table.add("dispatch_rows_backward",
+            [=](Inputs& /*in*/) { return sw::dispatch_rows_backward(world(), routing, *rows); });
+  table.add("combine_rows_backward",
+            [=](Inputs& in) { return sw::combine_rows_backward(world(), routing, *rows, in.gates, in.b); });
+  return table.timings;
+}
+
 std::vector<Timing> products(std::int64_t n, std::int64_t width, std::int64_t vocabulary) {
   Table table(n, width);
   const Inputs& made = *table.inputs;
@@ -151,10 +168,12 @@ std::vector<Timing> products(std::int64_t n, std::int64_t width, std::int64_t vo
     table.add(row, call, "ours, on OpenBLAS's threads");
   };
   const auto routing = sw::route_to_experts<dp>(world(), made.choices, experts);
-  add_both("grouped product", [routing, rows = share(sw::dispatch_rows(world(), routing, made.a)),
-                               weights = share(filled<float, Rows>(sw::shape(experts, width, width)))](Inputs& in) {
-    return sw::grouped_matmul(in.blas, routing, *rows, *weights);
-  });
+  const auto rows = share(sw::dispatch_rows(world(), routing, made.a));
+  const auto weights = share(filled<float, Rows>(sw::shape(experts, width, width)));
+  add_both("grouped product", [=](Inputs& in) { return sw::grouped_matmul(in.blas, routing, *rows, *weights); });
+  add_both("grouped product's weight gradient",
+           [=, d_out = share(sw::dispatch_rows(world(), routing, made.b)), d_weights = share(sw::eval(*weights))](
+               Inputs& in) { sw::grouped_matmul_backward_into(in.blas, *d_weights, routing, *rows, *d_out); });
   add_both("bf16 product onto f32",
            [x = share(sw::cast<sw::bf16>(made.a)), w = share(filled<sw::bf16>(sw::shape(width, width)))](Inputs& in) {
              sw::matmul_into(in.blas, in.out, *x, *w, {.accumulate = true});
@@ -183,10 +202,12 @@ std::vector<Timing> products(std::int64_t n, std::int64_t width, std::int64_t vo
   return table.timings;
 }
 
-[[maybe_unused]] const bool registered = [] {
+[[maybe_unused]] const bool layers_registered = [] {
   if (backend_name() == "solo" || backend_name() == "gloo") {
     add_group("layers/rows small", [] { return along_rows(48, 224); });
     add_group("layers/rows large", [] { return along_rows(6000, 2560); });
+    add_group("layers/gradients small", [] { return gradients(40, 176); });
+    add_group("layers/gradients large", [] { return gradients(5000, 2816); });
   }
   if (backend_name() != "solo") return false;
   add_group("layers/local small", [] { return local(48, 224); });

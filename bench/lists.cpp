@@ -10,13 +10,13 @@ template <class... P>
 using Views = std::vector<sw::ViewOn<BenchMesh, float, 1, sw::Cpu, P...>>;
 
 /// Weights that are gathered in place, and gradients that are reduce-scattered into their blocks.
-struct Model {
+struct Listed {
   std::vector<std::vector<float>> memory;
   Views<> weights;
   Views<Rows> blocks;
   Views<sw::Partial<dp>> gradients;
 
-  explicit Model(const std::vector<std::int64_t>& sizes) {
+  explicit Listed(const std::vector<std::int64_t>& sizes) {
     for (const std::int64_t size : sizes) {
       weights.push_back(sw::view(world(), memory.emplace_back(noise<float>(size))));
       blocks.push_back(sw::local_block<Rows>(weights.back()));
@@ -27,29 +27,29 @@ struct Model {
 
 std::vector<Timing> list_timings(const std::string& name) {
   const std::vector<std::int64_t> sizes = model_sizes(name);
-  const auto list = std::make_shared<Model>(sizes);
-  const auto flat = std::make_shared<Model>(std::vector{std::reduce(sizes.begin(), sizes.end())});
+  const auto list = std::make_shared<Listed>(sizes);
+  const auto flat = std::make_shared<Listed>(std::vector{std::reduce(sizes.begin(), sizes.end())});
   std::vector<Timing> timings;
   const auto add = [&](const std::string& move, auto targets, auto sources) {
     const std::string row = "lists/" + move + " " + name + " over " + backend_name() + "/";
-    const auto planned = [&](const std::shared_ptr<Model>& model) {
+    const auto planned = [&](const std::shared_ptr<Listed>& model) {
       const auto plan = std::make_shared<sw::PlannedMove>(sw::plan(world(), *model.*targets, *model.*sources));
-      return timed(model, [plan](Model& /*model*/) {
+      return timed(model, [plan](Listed& /*model*/) {
         plan->start();
         plan->wait();
       });
     };
     timings.push_back(
-        {row + "at once", timed(list, [=](Model& m) { sw::redistribute_into(world(), m.*targets, m.*sources); })});
+        {row + "at once", timed(list, [=](Listed& m) { sw::redistribute_into(world(), m.*targets, m.*sources); })});
     timings.push_back({row + "planned", planned(list)});
     timings.push_back({row + "one flat buffer, planned", planned(flat)});
   };
-  add("all-gather", &Model::weights, &Model::blocks);
-  add("reduce-scatter", &Model::blocks, &Model::gradients);
+  add("all-gather", &Listed::weights, &Listed::blocks);
+  add("reduce-scatter", &Listed::blocks, &Listed::gradients);
   return timings;
 }
 
-[[maybe_unused]] const bool registered = [] {
+[[maybe_unused]] const bool lists_registered = [] {
   if (backend_name() == "solo") return false;
   for (const std::string name : {"gpt2", "adapters"}) add_group("lists/" + name, [name] { return list_timings(name); });
   return true;

@@ -14,7 +14,7 @@ using Rows = sw::Shard<0, dp>;
 using Columns = sw::Shard<1, dp>;
 
 template <class T, class... P>
-auto filled(std::int64_t n) {
+auto square_noise(std::int64_t n) {
   auto tensor = sw::zeros<T, P...>(world(), sw::shape(n, n));
   std::ranges::copy(noise<T>(tensor.local_size(), 1), tensor.data());
   return tensor;
@@ -27,11 +27,13 @@ Region region_of(X& tensor) {
 
 struct Matrices {
   std::int64_t n;
-  decltype(filled<float, Rows>(0)) a = filled<float, Rows>(n), b = filled<float, Rows>(n), c = filled<float, Rows>(n);
-  decltype(filled<sw::bf16, Rows>(0)) narrow = filled<sw::bf16, Rows>(n), narrow_too = filled<sw::bf16, Rows>(n);
-  decltype(filled<float, Columns>(0)) columns = filled<float, Columns>(n);
-  decltype(filled<float, sw::Partial<dp>>(0)) pending = filled<float, sw::Partial<dp>>(n);
-  decltype(filled<float>(0)) whole = filled<float>(n);
+  decltype(square_noise<float, Rows>(0)) a = square_noise<float, Rows>(n), b = square_noise<float, Rows>(n),
+                                         c = square_noise<float, Rows>(n);
+  decltype(square_noise<sw::bf16, Rows>(0)) narrow = square_noise<sw::bf16, Rows>(n),
+                                            narrow_too = square_noise<sw::bf16, Rows>(n);
+  decltype(square_noise<float, Columns>(0)) columns = square_noise<float, Columns>(n);
+  decltype(square_noise<float, sw::Partial<dp>>(0)) pending = square_noise<float, sw::Partial<dp>>(n);
+  decltype(square_noise<float>(0)) whole = square_noise<float>(n);
   std::vector<int> tokens = std::vector<int>(n);
   sw::Cblas blas{};
 };
@@ -66,9 +68,10 @@ void bare_collective(Matrices& m, sw::Step step) {
   });
 }
 
-class Table {
+class MatrixTable {
  public:
-  Table(std::string name, std::int64_t n) : name_(std::move(name)), matrices_(std::make_shared<Matrices>(Matrices{n})) {
+  MatrixTable(std::string name, std::int64_t n)
+      : name_(std::move(name)), matrices_(std::make_shared<Matrices>(Matrices{n})) {
     for (std::int64_t i = 0; i < n; ++i) matrices_->tokens[i] = static_cast<int>(i * 7919 % n);
   }
 
@@ -98,7 +101,7 @@ class Table {
 };
 
 template <class To, class Source, class Target>
-void add_move(Table& table, const std::string& row, sw::Step step, Source source, Target target) {
+void add_move(MatrixTable& table, const std::string& row, sw::Step step, Source source, Target target) {
   table.add(row, "ours", [=](Matrices& m) { return sw::redistribute<To>(world(), m.*source); });
   table.add(row, "ours, into", [=](Matrices& m) { sw::redistribute_into(world(), m.*target, m.*source); });
   const auto planned =
@@ -112,7 +115,7 @@ void add_move(Table& table, const std::string& row, sw::Step step, Source source
 }
 
 std::vector<Timing> moves(std::int64_t n) {
-  Table table("redistribute", n);
+  MatrixTable table("redistribute", n);
   add_move<sw::Replicate<dp>>(table, "all-gather", sw::Step::all_gather, &Matrices::a, &Matrices::whole);
   add_move<Columns>(table, "all-to-all", sw::Step::all_to_all, &Matrices::a, &Matrices::columns);
   add_move<sw::Replicate<dp>>(table, "all-reduce", sw::Step::all_reduce, &Matrices::pending, &Matrices::whole);
@@ -121,7 +124,7 @@ std::vector<Timing> moves(std::int64_t n) {
 }
 
 std::vector<Timing> pointwise(std::int64_t n) {
-  Table table("math", n);
+  MatrixTable table("math", n);
   table.add("add", "ours", [](Matrices& m) { return sw::eval(m.a + m.b); });
   table.add("add", "ours, into", [](Matrices& m) { sw::assign(m.c, m.a + m.b); });
   table.add_limit("add", 2, &Matrices::a, &Matrices::b, &Matrices::c);
@@ -138,7 +141,7 @@ std::vector<Timing> pointwise(std::int64_t n) {
 }
 
 std::vector<Timing> reductions(std::int64_t n) {
-  Table table("math", n);
+  MatrixTable table("math", n);
   table.add("sum", "ours", [](Matrices& m) { return sw::sum(world(), m.a); });
   table.add("max", "ours", [](Matrices& m) { return sw::max(world(), m.b); });
   table.add("dot", "ours", [](Matrices& m) { return sw::dot(world(), m.a, m.c); });
@@ -155,15 +158,15 @@ std::vector<Timing> reductions(std::int64_t n) {
 }
 
 std::vector<Timing> layers(std::int64_t n) {
-  Table table("math", n);
+  MatrixTable table("math", n);
   table.add("softmax", "ours", [](Matrices& m) { return sw::softmax<1>(world(), m.columns); });
   table.add("cross-entropy", "ours", [](Matrices& m) { return sw::cross_entropy(world(), m.columns, m.tokens); });
   table.add("embedding", "ours", [](Matrices& m) { return sw::embedding(world(), m.a, m.tokens, m.n); });
   return table.timings;
 }
 
-std::vector<Timing> products(std::int64_t n) {
-  Table table("math", n);
+std::vector<Timing> matmuls(std::int64_t n) {
+  MatrixTable table("math", n);
   table.add("matmul", "ours", [](Matrices& m) { return sw::matmul(m.blas, m.a, m.whole); });
   table.add("matmul", "ours, into", [](Matrices& m) { sw::matmul_into(m.blas, m.c, m.a, m.whole); });
   table.add("matmul", "limit", [](Matrices& m) {
@@ -174,7 +177,7 @@ std::vector<Timing> products(std::int64_t n) {
   return table.timings;
 }
 
-[[maybe_unused]] const bool registered = [] {
+[[maybe_unused]] const bool math_registered = [] {
   if (backend_name() == "solo") return false;
   for (const std::int64_t n : {64, 4096}) {
     const std::string side = " " + std::to_string(n);
@@ -182,7 +185,7 @@ std::vector<Timing> products(std::int64_t n) {
     add_group("math/pointwise" + side, [n] { return pointwise(n); });
     add_group("math/reductions" + side, [n] { return reductions(n); });
     add_group("math/layers" + side, [n] { return layers(n); });
-    add_group("math/products" + side, [n] { return products(std::min<std::int64_t>(n, 1024)); });
+    add_group("math/products" + side, [n] { return matmuls(std::min<std::int64_t>(n, 1024)); });
   }
   return true;
 }();

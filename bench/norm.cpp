@@ -4,13 +4,16 @@
 
 #include <cmath>
 #include <fstream>
+#include <mdspan>
 #include <shardwise/dlpack.hpp>
+#include <shardwise/mdspan.hpp>
 
+#include "c_handles.hpp"
 #include "harness.hpp"
 
 namespace {
 
-enum class Way : std::uint8_t { list, set, found_anew, any_view, dlpack, shards, replicas };
+enum class Way : std::uint8_t { list, set, found_anew, any_view, dlpack, mdspan, c, shards, replicas };
 
 struct Case {
   std::string model;
@@ -56,6 +59,8 @@ struct Inputs {
     } else if (row.way == Way::dlpack) {
       set.add("dlpack",
               sw::from_dlpack(world(), DLTensor{span.data(), {kDLCPU, 0}, 1, {kDLFloat, 32, 1}, &size, nullptr, 0}));
+    } else if (row.way == Way::mdspan) {
+      set.add("mdspan", sw::from_mdspan(world(), std::mdspan(span.data(), span.size())));
     } else if (spread == 2) {
       set.add("columns", sw::view(world(), span, sw::shape(size / 512, 512), {.strides = {1024, 1}}));
     } else {
@@ -86,9 +91,44 @@ void add_blas(std::vector<Timing>& timings, const std::string& row, const std::s
                      })});
 }
 
+/// `norm` takes the inputs, and `clip` takes them and a limit.
 template <class T>
-std::vector<Timing> timings_of(const Case& spec, const std::string& row) {
+std::vector<Timing> call_timings(const std::string& row, const std::shared_ptr<Inputs<T>>& inputs, auto norm,
+                                 auto clip) {
+  const auto scaling_clip = [clip](Inputs<T>& in) {
+    const auto result = clip(in, in.limit > 0 ? in.limit : 1e30);
+    if (in.limit > 0 && result.scale == 1) throw std::logic_error("the scaling clip did not scale");
+    in.limit = result.norm * result.scale * 0.9999;
+  };
+  return {{row + "norm/ours", timed(inputs, norm)},
+          {row + "norm/limit", timed(inputs, [](Inputs<T>& in) { bare_read(in.regions); })},
+          {row + "idle clip/ours", timed(inputs, [clip](Inputs<T>& in) { return clip(in, 1e30); })},
+          {row + "scaling clip/ours", timed(inputs, scaling_clip)}};
+}
+
+std::vector<Timing> c_timings(const std::string& row, const std::shared_ptr<Inputs<float>>& inputs) {
+  const auto grads = owned(shardwise_grads_destroy, shardwise_grads_create, c_world().get());
+  for (const auto span : inputs->list) check(shardwise_grads_add(grads.get(), "plain", c_tensor(span)));
+  shardwise_norm_options options = shardwise_norm_defaults();
+  options.eps = 0;
+  const auto norm = [grads](Inputs<float>& /*in*/) {
+    float result = 0;
+    check(shardwise_grad_norm(grads.get(), nullptr, &result));
+    return result;
+  };
+  return call_timings(row, inputs, norm, [grads, options](Inputs<float>& /*in*/, double limit) {
+    shardwise_clip_result result{};
+    check(shardwise_clip_grad_norm(grads.get(), limit, &options, &result));
+    return result;
+  });
+}
+
+template <class T>
+std::vector<Timing> norm_timings(const Case& spec, const std::string& row) {
   const auto inputs = std::make_shared<Inputs<T>>(spec);
+  if constexpr (std::is_same_v<T, float>) {
+    if (spec.way == Way::c) return c_timings(row, inputs);
+  }
   const double p = spec.variant == "p=inf"          ? sw::inf
                    : spec.variant.starts_with("p=") ? std::stod(spec.variant.substr(2))
                                                     : 2;
@@ -96,35 +136,26 @@ std::vector<Timing> timings_of(const Case& spec, const std::string& row) {
     return way == Way::list ? sw::clip_grad_norm(limit, options, in.list)
                             : sw::clip_grad_norm(world(), limit, options, in.set);
   };
-  std::vector<Timing> timings{{row + "norm/ours", timed(inputs,
-                                                        [way = spec.way, p](Inputs<T>& in) {
-                                                          return way == Way::list
-                                                                     ? sw::grad_norm({.p = p}, in.list)
-                                                                     : sw::grad_norm(world(), {.p = p}, in.set);
-                                                        })},
-                              {row + "norm/limit", timed(inputs, [](Inputs<T>& in) { bare_read(in.regions); })},
-                              {row + "idle clip/ours", timed(inputs, [clip](Inputs<T>& in) { return clip(in, 1e30); })},
-                              {row + "scaling clip/ours", timed(inputs, [clip](Inputs<T>& in) {
-                                 const auto result = clip(in, in.limit > 0 ? in.limit : 1e30);
-                                 if (in.limit > 0 && result.scale == 1)
-                                   throw std::logic_error("the scaling clip did not scale");
-                                 in.limit = result.norm * result.scale * 0.9999;
-                               })}};
+  const auto norm = [way = spec.way, p](Inputs<T>& in) {
+    return way == Way::list ? sw::grad_norm({.p = p}, in.list) : sw::grad_norm(world(), {.p = p}, in.set);
+  };
+  std::vector<Timing> timings = call_timings(row, inputs, norm, clip);
   if constexpr (std::is_same_v<T, float>) {
-    if (spec.variant.empty() && spec.way == Way::list) add_blas(timings, row, inputs);
+    if (spec.variant.empty() && (spec.way == Way::list || spec.way == Way::set)) add_blas(timings, row, inputs);
   }
   return timings;
 }
 
 template <class T>
 void add(const std::string& table, const Case& spec) {
-  constexpr const char* ways[] = {"list", "GradSet", "callables", "run-time layouts", "DLPack", "shards", "replicas"};
+  constexpr const char* ways[] = {"list",   "GradSet", "callables", "run-time layouts", "DLPack",
+                                  "mdspan", "C",       "shards",    "replicas"};
   const std::string name =
       spec.model + " " + sw::name_of(sw::dtype_of<T>) + (spec.variant.empty() ? "" : " " + spec.variant);
   std::string way = ways[static_cast<int>(spec.way)];
   if (backend_name() != "solo") way += " over " + backend_name();
   const std::string row = table + "/" + name + " (" + way + ") ";
-  add_group(row, [=] { return timings_of<T>(spec, row); });
+  add_group(row, [=] { return norm_timings<T>(spec, row); });
 }
 
 /// Two element types, as a pack of arguments.
@@ -163,7 +194,7 @@ std::vector<Timing> exact_noise_timings(const std::string& row) {
           {row + "ordinary pass", timed(inputs, [](auto& in) { return sw::grad_norm(world(), in.set); })}};
 }
 
-[[maybe_unused]] const bool registered = [] {
+[[maybe_unused]] const bool norm_registered = [] {
   if (backend_name() != "solo") {
     for (const Way way : {Way::shards, Way::replicas}) {
       for (const char* model : {"gpt2", "adapters"}) add<float>("norm", {model, "", way});
@@ -173,10 +204,13 @@ std::vector<Timing> exact_noise_timings(const std::string& row) {
   }
   for (const char* model : {"gpt2", "adapters", "small", "vit", "moe", "one", "thousand", "million"})
     add<float>("norm", {model});
-  for (const char* model : {"gpt2", "llama", "moe"}) add<sw::bf16>("norm", {model});
-  add<sw::f16>("norm", {"gpt2"});
+  for (const char* model : {"gpt2", "llama", "moe", "cached"}) add<sw::bf16>("norm", {model});
+  for (const char* model : {"gpt2", "cached"}) add<sw::f16>("norm", {model});
   add<double>("norm", {"vit"});
   for (const Way way : {Way::set, Way::found_anew, Way::any_view, Way::dlpack}) add<float>("norm", {"small", "", way});
+  for (const Way way : {Way::mdspan, Way::c}) {
+    for (const char* model : {"gpt2", "small"}) add<float>("norm", {model, "", way});
+  }
   add<float>("norm", {"odd", "unaligned"});
   add<float>("norm", {"moe", "strided", Way::set});
   for (const char* variant : {"p=1", "p=3", "p=1.5", "p=inf", "constant", "sparse", "subnormal"})

@@ -129,7 +129,7 @@ void add_lion(const std::string& name) {
   });
 }
 
-[[maybe_unused]] const bool registered = [] {
+[[maybe_unused]] const bool optimizers_registered = [] {
   for (const auto& [model, layers, width] : {std::tuple("gpt2", 12, 768), std::tuple("tiny", 24, 64)}) {
     if (backend_name() == "solo") add_muon<sw::Replicate<dp>>(model, layers, width, " on 1 rank");
     if (backend_name() != "mpi") continue;

@@ -8,6 +8,7 @@
 #include <shardwise/train.hpp>
 #include <thread>
 
+#include "c_handles.hpp"
 #include "harness.hpp"
 
 namespace {
@@ -29,6 +30,13 @@ struct Buffers {
     for (std::size_t at = 0; at < grads.size(); at += fresh.size())
       std::copy_n(fresh.begin(), std::min(fresh.size(), grads.size() - at), grads.begin() + at);
   }
+
+  /// Calls `add(name, weights, gradient)` for each tensor.
+  void for_each(const auto& add) {
+    std::int64_t first = 0;
+    for (std::size_t i = 0; i < sizes.size(); first += sizes[i++])
+      add(std::to_string(i), std::span(weights).subspan(first, sizes[i]), std::span(grads).subspan(first, sizes[i]));
+  }
 };
 
 template <class T, class M = BenchMesh>
@@ -38,14 +46,30 @@ struct Trainer {
   std::vector<sw::ParameterHandle> handles;
 
   Trainer(const M& mesh, Buffers<T>& buffers) : optimizer(mesh) {
-    std::int64_t first = 0;
-    for (const std::int64_t size : buffers.sizes) {
-      const auto part = [&](std::vector<T>& all) { return std::span(all).subspan(first, size); };
-      handles.push_back(parallel.add(std::to_string(handles.size()), part(buffers.weights), part(buffers.grads)));
-      first += size;
-    }
+    buffers.for_each([&](const std::string& name, std::span<T> weights, std::span<T> grads) {
+      handles.push_back(parallel.add(name, weights, grads));
+    });
   }
 };
+
+std::shared_ptr<shardwise_parallel> c_trainer(Buffers<float>& buffers) {
+  const char* const axis = "dp";
+  shardwise_parallel_options options{};
+  options.axes = &axis;
+  options.axis_count = 1;
+  auto parallel = owned(shardwise_parallel_destroy, shardwise_parallel_create, c_world().get(),
+                        shardwise_adamw_defaults(), options);
+  buffers.for_each([&](const std::string& name, std::span<float> weights, std::span<float> grads) {
+    check(shardwise_parallel_add(parallel.get(), name.c_str(), c_tensor(weights), c_tensor(grads), 0, nullptr));
+  });
+  return parallel;
+}
+
+void c_step(shardwise_parallel& parallel) {
+  shardwise_step_options options = shardwise_step_defaults();
+  options.max_norm = 1;
+  check(shardwise_parallel_step(&parallel, &options, nullptr));
+}
 
 /// The contenders that are written here have their own weights, beside one rank's share of the sums and of the state.
 template <class T>
@@ -131,6 +155,7 @@ std::vector<Timing> step_timings(const std::string& row, const std::string& mode
   if (!transfers) add("limit without zeroing", shards, [=](Shards<T>& s) { bare_passes(*buffers, s, false); });
   if constexpr (sizeof(T) == 4) {
     if (backend_name() == "mpi") add("hand-written MPI", shards, [=](Shards<T>& s) { hand_written_step(*buffers, s); });
+    if (backend_name() == "mpi" && (model == "gpt2" || model == "small")) add("ours, C", c_trainer(*buffers), &c_step);
   }
   return timings;
 }

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 from checkpoint_peers import timed_call
 from layer_peers import layer_calls
+from other_peers import other_calls
 from parallel_peers import step_of
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -124,10 +125,14 @@ def list_calls(table: str, model: str, dtypes: str, variant: str, way: str) -> d
         return float(value)
 
     @cache
-    def optimizer() -> torch.optim.Optimizer:
+    def adamw() -> torch.optim.Optimizer:
         return torch.optim.AdamW([param.zero_() for param in params], fused=True)
 
-    def step(foreach: bool) -> float:
+    @cache
+    def sgd() -> torch.optim.Optimizer:
+        return torch.optim.SGD([param.zero_() for param in params], momentum=0.9, fused=True)
+
+    def step(foreach: bool, optimizer: Callable[[], torch.optim.Optimizer] = adamw) -> float:
         norm = clip_grad_norm_(params, 1e30, foreach=foreach)
         optimizer().step()
         return finished(norm)
@@ -151,6 +156,7 @@ def list_calls(table: str, model: str, dtypes: str, variant: str, way: str) -> d
         "step": steps,
         "": steps,
         "streamed": steps,
+        "SGD with momentum": both(lambda foreach: step(foreach, sgd)),
     }
 
 
@@ -287,6 +293,8 @@ def calls_for(inputs: tuple[str, ...]) -> dict[str, list[Call]]:
         return parallel_calls(*inputs[1:])
     if inputs[0] == "layers":
         return layer_calls(int(inputs[1]), int(inputs[2]), mesh() if dist.is_initialized() else None)
+    if inputs[0] == "other":
+        return other_calls(sizes_of(inputs[1]))
     if inputs[0] == "muon":
         return muon_calls(inputs[1])
     if inputs[0] in ("save", "load"):
@@ -301,13 +309,15 @@ def calls_for(inputs: tuple[str, ...]) -> dict[str, list[Call]]:
 
 def parse(row: str) -> tuple[tuple[str, ...], str] | None:
     """A row's inputs, and the name of its call."""
-    if match := re.fullmatch(r"(norm|write|gpu|step)/(\S+) (\S+) ?(?!streamed)([^ (]*) ?(?:\((.*)\))? ?(.*)", row):
+    if match := re.fullmatch(r"(norm|write|gpu|step)/(\S+) (\S+) ?(?!streamed|SGD)([^ (]*) ?(?:\((.*)\))? ?(.*)", row):
         table, model, dtypes, variant, way, call = match.groups(default="")
         return (table, model, dtypes, variant, way.split(" over ")[0] if " over " in way else ""), call
     if match := re.fullmatch(r"(?:math|redistribute)/(.*) (\d+) over \w+", row):
         return (match[2],), match[1]
     if match := re.fullmatch(r"layers/(.*) (\d+) x (\d+) over \w+", row):
         return ("layers", match[2], match[3]), match[1]
+    if match := re.fullmatch(r"other/(.*) (\S+) over \w+", row):
+        return ("other", match[2]), match[1]
     if match := re.fullmatch(r"(parallel|update)/(\S+) (\S+) over \w+(?: beside (\w+))?", row):
         return match.groups(default=""), SELF_TIMED
     if match := re.fullmatch(r"(save|load)/(\S+) on \d ranks?(, rows to columns)?(?: beside (\w+))?", row):

@@ -112,7 +112,7 @@ std::vector<Timing> tensor_timings(std::size_t count) {
           {row + "GradSet", timed(many, [](Many& m) { return sw::grad_norm(world(), m.set); })}};
 }
 
-[[maybe_unused]] const bool registered = [] {
+[[maybe_unused]] const bool scale_registered = [] {
   if (backend_name() != "solo") return false;
   for (const int ranks : {8, 256, 1024, 16384})
     add_group("ranks/" + std::to_string(ranks), [ranks] { return rank_timings(ranks); });

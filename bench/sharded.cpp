@@ -52,7 +52,7 @@ std::vector<Timing> prefetch_timings(const std::string& row) {
           {row + "/with prefetch", round(true, true)}};
 }
 
-[[maybe_unused]] const bool registered = [] {
+[[maybe_unused]] const bool sharded_registered = [] {
   if (backend_name() == "solo") return false;
   const std::string small = "sharded/small bf16 over " + backend_name();
   add_group(small, [=] { return bucket_timings(small); });

@@ -5,16 +5,16 @@
 
 namespace {
 
-template <class T>
+template <class T, class Rule = sw::AdamWOptions>
 struct Model {
   std::vector<std::vector<T>> values, grads;
   std::vector<T> flat;  // as many bytes as the pass moves, for the bare loop
-  sw::AdamW<BenchMesh> optimizer{world()};
+  sw::Optimizer<BenchMesh, Rule> optimizer;
   sw::NormStream<BenchMesh> region{world()};
   sw::GradSet<BenchMesh> set{world()};
   sw::GradStats stats;
 
-  explicit Model(const std::string& name) {
+  explicit Model(const std::string& name, const Rule& rule = {}) : optimizer(world(), rule) {
     std::size_t total = 0;
     for (const std::int64_t size : model_sizes(name)) {
       const std::string label = std::to_string(values.size());
@@ -47,25 +47,27 @@ std::vector<Timing> timings_of(const std::string& name) {
           {"statistics" + row + "/ordinary pass", timed(model, [](auto& m) { return sw::grad_norm(world(), m.set); })}};
 }
 
-/// On several ranks the plain tensors are replicas, which each step hashes to find copies that differ.
-template <class T>
-void add_replicated() {
-  const std::string row = std::string("step/gpt2 ") + sw::name_of(sw::dtype_of<T>) + " (replicas over threads)";
-  add_group(row, [row] {
+template <class T, class Rule = sw::AdamWOptions>
+void add_step_alone(const std::string& name, const std::string& variant, const Rule& rule = {}) {
+  const std::string row = "step/" + name + " " + sw::name_of(sw::dtype_of<T>) + " " + variant;
+  add_group(row, [=] {
     const auto step = [](auto& m) { return m.optimizer.step({.max_norm = 1}); };
-    return std::vector<Timing>{{row + "/ours", timed(std::make_shared<Model<T>>("gpt2"), step)}};
+    return std::vector<Timing>{{row + "/ours", timed(std::make_shared<Model<T, Rule>>(name, rule), step)}};
   });
 }
 
-[[maybe_unused]] const bool registered = [] {
+[[maybe_unused]] const bool train_registered = [] {
   if (backend_name() == "threads") {
-    add_replicated<float>();
-    add_replicated<sw::bf16>();
+    // On several ranks the plain tensors are replicas, which each step hashes to find copies that differ.
+    add_step_alone<float>("gpt2", "(replicas over threads)");
+    add_step_alone<sw::bf16>("gpt2", "(replicas over threads)");
   }
   if (backend_name() != "solo") return false;
   add_group("step/gpt2 f32", [] { return timings_of<float>("gpt2"); });
   add_group("step/gpt2 bf16", [] { return timings_of<sw::bf16>("gpt2"); });
   add_group("step/small f32", [] { return timings_of<float>("small"); });
+  for (const char* name : {"gpt2", "small"})
+    add_step_alone<float>(name, "SGD with momentum", sw::SgdOptions{.momentum = 0.9});
   return true;
 }();
 

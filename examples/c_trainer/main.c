@@ -71,8 +71,7 @@ int main(int argc, char** argv) {
   if (rank == 0 && done > 0) printf("resumed after %ld steps\n", (long)done);
 
   // [loop]
-  shardwise_step_options options = shardwise_step_defaults();
-  options.max_norm = 1;
+  const shardwise_step_options options = {.max_norm = 1};
   for (; done < steps; ++done) {
     // Micro-batch k goes to rank k mod n, one to a round.
     for (int first = 0; first < micro_batches; first += ranks) {

@@ -179,12 +179,12 @@ typedef struct shardwise_tensor {
 /// A set of named gradients, which is checked once and used in each step.
 typedef struct shardwise_grads shardwise_grads;
 
-/// How the norm is taken. Start from `shardwise_norm_defaults()`, since a `p` of 0 is refused.
+/// How the norm is taken. All zeros mean the defaults. To change one option, start from `shardwise_norm_defaults()`.
 typedef struct shardwise_norm_options {
-  double p;             ///< The norm's order, which is above 0 and may be infinite. The default is 2.
-  double eps;           ///< The scale is min(1, max_norm / (norm + eps)). The default is 1e-6.
-  double loss_scale;    ///< What the loss was multiplied by, which is divided out. The default is 1.
-  bool check_replicas;  ///< Whether replicated tensors that differ between ranks are an error. The default is true.
+  double p;               ///< The norm's order, which is above 0 and may be infinite. The default is 2.
+  double eps;             ///< The scale is min(1, max_norm / (norm + eps)). The default is 1e-6.
+  double loss_scale;      ///< What the loss was multiplied by, which is divided out. The default is 1.
+  bool no_replica_check;  ///< Whether to leave out the check that replicated tensors are the same on all ranks.
 } shardwise_norm_options;
 
 /// What a clip found. It is the same on all ranks.
@@ -284,10 +284,10 @@ typedef struct shardwise_parameter {
   int index;       ///< Its place in that optimizer.
 } shardwise_parameter;
 
-/// The options of one step. Start from `shardwise_step_defaults()`, since a `norm.p` of 0 is refused.
+/// The options of one step. All zeros are the defaults.
 typedef struct shardwise_step_options {
-  double max_norm;              ///< The limit that the gradients are clipped to. The default is infinity.
-  double skip_above;            ///< The step is skipped if the norm is above this. The default is infinity.
+  double max_norm;              ///< The limit that the gradients are clipped to. 0 means no limit.
+  double skip_above;            ///< The step is skipped if the norm is above this. 0 means no limit.
   shardwise_norm_options norm;  ///< How the norm is taken.
 } shardwise_step_options;
 
@@ -303,9 +303,6 @@ shardwise_group_options shardwise_adamw_defaults(void);
 
 /// Returns the default options of SGD.
 shardwise_group_options shardwise_sgd_defaults(void);
-
-/// Returns the default options of a step, which neither clip nor skip.
-shardwise_step_options shardwise_step_defaults(void);
 
 /// Makes a data-parallel optimizer with no parameters. `group` has the options of group 0. It does not communicate.
 SHARDWISE_CHECKED shardwise_status shardwise_parallel_create(const shardwise_mesh* mesh, shardwise_group_options group,

@@ -46,8 +46,9 @@ void check_steps_agree(const TestBackend& backend, const Options& rule, const sh
   shardwise_parameter handle{};
   ok(shardwise_parallel_create(c_mesh, c_rule, layout, c_parallel.out()));
   ok(shardwise_parallel_add(c_parallel, "w", flat(c_weights), flat(c_gradient), 0, &handle));
-  shardwise_step_options options = shardwise_step_defaults();
+  shardwise_step_options options{};
   options.max_norm = 2;
+  options.norm = shardwise_norm_defaults();
   options.norm.loss_scale = 4;
 
   for (int step = 0; step < 3; ++step) {
@@ -172,7 +173,8 @@ TEST_CASE("C: groups, averages, a second axis, sitting out, skipping and discard
                               placed(flat(gain_gradient), {}, {along("tp", SHARDWISE_PARTIAL)}), slow, &gain_handle));
     const auto backward = [&] { split_gradient[0] = gain_gradient[0] = backend.rank() < 2 ? 1 : 3; };
     backward();
-    ok(shardwise_parallel_step(parallel, nullptr, nullptr));
+    const shardwise_step_options left_out{};
+    ok(shardwise_parallel_step(parallel, &left_out, nullptr));
     CHECK((split == Floats{6, 8} && gain[0] == 6));
 
     backward();
@@ -184,7 +186,7 @@ TEST_CASE("C: groups, averages, a second axis, sitting out, skipping and discard
     CHECK((split == Floats{2, 8} && gain[0] == 6));
 
     backward();
-    shardwise_step_options options = shardwise_step_defaults();
+    shardwise_step_options options{};
     options.skip_above = 1;
     shardwise_step_result result{};
     ok(shardwise_parallel_step(parallel, &options, &result));

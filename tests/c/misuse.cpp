@@ -73,13 +73,15 @@ TEST_CASE("C: one rank's bad gradient is refused on all") {
     check([](shardwise_tensor& t) { t.placements = &no_kind, t.placement_count = 1; }, "no known kind");
     check([](shardwise_tensor& t) { t.placements = &unknown_axis, t.placement_count = 1; }, "\"tp\"");
     check([](shardwise_tensor& t) { t.on_cuda = true; }, "with nvcc");
+    check([](shardwise_tensor& t) { t.count = 0; }, "has no `count`");
     check([](shardwise_tensor& t) { t.count = 1; }, "w");
 
     Grads grads;
     ok(shardwise_grads_create(mesh, grads.out()));
-    const shardwise_norm_options zeros{};
-    refused(shardwise_clip_grad_norm(grads, 1, backend.rank() == 1 ? &zeros : nullptr, nullptr), "p = 0");
-    refused(shardwise_clip_grad_norm(grads, 1, &zeros, nullptr), "p must");
+    shardwise_norm_options no_order{};
+    no_order.loss_scale = 2;
+    refused(shardwise_clip_grad_norm(grads, 1, backend.rank() == 1 ? &no_order : nullptr, nullptr), "p = 0");
+    refused(shardwise_clip_grad_norm(grads, 1, &no_order, nullptr), "p must");
     refused(shardwise_clip_grad_norm_async(grads, 1, nullptr), "with nvcc");
     refused(shardwise_grads_wait(grads, nullptr), "with nvcc");
     ok(shardwise_clip_grad_norm(grads, 1, nullptr, nullptr));
@@ -147,8 +149,9 @@ TEST_CASE("C: bad options and foreign handles") {
       if (backend.rank() == 0) ok(shardwise_parallel_ready(parallel, handle));
       refused(shardwise_parallel_step(parallel, nullptr, nullptr), "handle");
     }
-    const shardwise_step_options zeros{};
-    refused(shardwise_parallel_step(parallel, &zeros, nullptr), "p must");
+    shardwise_step_options no_order{};
+    no_order.norm.loss_scale = 2;
+    refused(shardwise_parallel_step(parallel, &no_order, nullptr), "p must");
     ok(shardwise_parallel_step(parallel, nullptr, nullptr));
   });
 }

@@ -48,7 +48,7 @@ auto with_dicts(const shardwise_state* state, Function function) {
       dicts.push_back(optimizer.dict);
     } else if (gone.size() == 0) {
       ViewData view(state->mesh.grid, {}, {}, DType::f32, {});
-      view.refuse({"has been destroyed"});
+      view.refuse({"has been destroyed, but the state only borrows it"});
       add_tensor(gone, "an optimizer of this state", view);
       dicts.push_back(&gone);
     }

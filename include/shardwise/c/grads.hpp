@@ -18,7 +18,9 @@ namespace shardwise::detail::c {
 
 inline NormOptions from_c(const shardwise_norm_options* options) {
   if (options == nullptr) return {};
-  return {options->p, options->eps, options->loss_scale, options->check_replicas};
+  if (is_zero(options->p) && is_zero(options->eps) && is_zero(options->loss_scale))
+    return {.check_replicas = !options->no_replica_check};
+  return {options->p, options->eps, options->loss_scale, !options->no_replica_check};
 }
 
 inline shardwise_clip_result to_c(const ClipResult& result) { return {result.norm, result.scale, result.finite}; }
@@ -71,7 +73,7 @@ inline ClipResult wait_for_clip([[maybe_unused]] shardwise_grads* grads) {
 
 shardwise_norm_options shardwise_norm_defaults() {
   const shardwise::NormOptions options;
-  return {options.p, options.eps, options.loss_scale, options.check_replicas};
+  return {options.p, options.eps, options.loss_scale, !options.check_replicas};
 }
 
 shardwise_status shardwise_grads_create(const shardwise_mesh* mesh, shardwise_grads** grads) {

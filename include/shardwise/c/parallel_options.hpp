@@ -60,7 +60,11 @@ inline ParallelAxes axes_from(const shardwise_mesh& mesh, const shardwise_parall
 
 inline StepOptions from_c(const shardwise_step_options* options) {
   if (options == nullptr) return {};
-  return {options->max_norm, from_c(&options->norm), options->skip_above};
+  StepOptions chosen{.norm = from_c(&options->norm)};
+  // A field that was left out is zero, and must not zero the gradients or skip each step.
+  if (!is_zero(options->max_norm)) chosen.max_norm = options->max_norm;
+  if (!is_zero(options->skip_above)) chosen.skip_above = options->skip_above;
+  return chosen;
 }
 
 inline shardwise_step_result to_c(const StepResult& result) {
@@ -79,9 +83,4 @@ shardwise_group_options shardwise_sgd_defaults() {
   const shardwise::SgdOptions o;
   return {SHARDWISE_SGD,         o.lr,           o.weight_decay, 0, 0, 0, o.momentum, o.dampening, o.nesterov,
           o.stochastic_rounding, o.rounding_seed};
-}
-
-shardwise_step_options shardwise_step_defaults() {
-  const shardwise::StepOptions options;
-  return {options.max_norm, options.skip_above, shardwise_norm_defaults()};
 }

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2] / "include" / "shardwise"
-ENUMERATOR = ("f16, f64, i32", "f16, f64, e6m9, i32")
+ENUMERATOR = ("i32 = 64", "e6m9, i32 = 64")
 ROW = (
     "#undef SHARDWISE_ELEMENT",
     "using e6m9 = detail::Float16<detail::Format<6, 9>>;\nSHARDWISE_ELEMENT(e6m9, e6m9, e6m9::format)",

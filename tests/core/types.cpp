@@ -57,8 +57,10 @@ TEST_CASE("strides and extents take integers of any type") {
   const unsigned one = 1;
   const std::vector<std::size_t> listed{3, 1};
   const std::vector<std::int64_t> wide{3, 1};
-  for (const sw::ViewOptions& options : {sw::ViewOptions{.strides = {buffer.size() / 2, one}}, {.strides = listed},
-                                         {.strides = wide}, {.strides = {wide.begin(), wide.end()}}}) {
+  for (const sw::ViewOptions& options : {sw::ViewOptions{.strides = {buffer.size() / 2, one}},
+                                         {.strides = listed},
+                                         {.strides = wide},
+                                         {.strides = {wide.begin(), wide.end()}}}) {
     CHECK(sw::view(mesh, buffer, sw::shape(2, 2), options).strides() == sw::shape(3, 1));
   }
   CHECK(sw::view<sw::Shard<0, dp>>(mesh, buffer, sw::shape(6), {.extents = {buffer.size()}}).local_size() == 6);

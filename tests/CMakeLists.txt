@@ -70,7 +70,7 @@ endfunction()
 # The tests instantiate most of the library's templates, which is where these warnings would arise.
 function(check_library_warnings program header)
   if(SHARDWISE_UNITY)
-    target_compile_options(${program} PRIVATE -Wshadow -Wconversion "-DCHECKED_HEADER=<shardwise/${header}>"
+    target_compile_options(${program} PRIVATE -Wshadow -Wconversion "SHELL:-include shardwise/${header}"
                                               "SHELL:-include ${PROJECT_SOURCE_DIR}/tests/support/warnings.hpp")
   endif()
 endfunction()

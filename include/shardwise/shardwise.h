@@ -121,21 +121,23 @@ void shardwise_mesh_destroy(shardwise_mesh* mesh);
 
 // Tensors
 
-/// An element type. None is 0, so a tensor whose type was left out is refused.
+/// An element type.
 typedef enum shardwise_dtype {
-  SHARDWISE_F32 = 1,  ///< `float`
-  SHARDWISE_BF16,     ///< bfloat16
-  SHARDWISE_F16,      ///< IEEE half precision
-  SHARDWISE_F64,      ///< `double`
+  SHARDWISE_NO_DTYPE = 0,  ///< The type was left out, which a tensor may not do.
+  SHARDWISE_F32,           ///< `float`
+  SHARDWISE_BF16,          ///< bfloat16
+  SHARDWISE_F16,           ///< IEEE half precision
+  SHARDWISE_F64,           ///< `double`
 } shardwise_dtype;
 
 /// What the ranks along one axis hold of a tensor.
 typedef enum shardwise_placement_kind {
-  SHARDWISE_SHARD = 1,  ///< Each of k ranks holds up to ceil(n / k) of the n indices of one dimension.
-  SHARDWISE_REPLICATE,  ///< All ranks hold the same values. That is also so along any axis that is not named.
-  SHARDWISE_PARTIAL,    ///< The tensor is a reduction of the ranks' values, which has not been taken yet.
-  SHARDWISE_RAGGED,     ///< The ranks hold different elements, in any amounts.
-  SHARDWISE_TIED,       ///< On a pipeline axis, the stages that the tensor lists hold the same values.
+  SHARDWISE_NO_PLACEMENT = 0,  ///< The kind was left out, which is an error.
+  SHARDWISE_SHARD,             ///< Each of k ranks holds up to ceil(n / k) of the n indices of one dimension.
+  SHARDWISE_REPLICATE,         ///< All ranks hold the same values. That is also so along any axis that is not named.
+  SHARDWISE_PARTIAL,           ///< The tensor is a reduction of the ranks' values, which has not been taken yet.
+  SHARDWISE_RAGGED,            ///< The ranks hold different elements, in any amounts.
+  SHARDWISE_TIED,              ///< On a pipeline axis, the stages that the tensor lists hold the same values.
 } shardwise_placement_kind;
 
 /// The reduction that a partial tensor is waiting for.
@@ -243,10 +245,11 @@ void shardwise_grads_destroy(shardwise_grads* grads);
 /// rank keeps only its own part of the optimizer's state.
 typedef struct shardwise_parallel shardwise_parallel;
 
-/// An optimizer's update rule. None is 0, so options that did not start from the defaults are refused.
+/// An optimizer's update rule.
 typedef enum shardwise_rule {
-  SHARDWISE_ADAMW = 1,  ///< The rule of `torch.optim.AdamW`.
-  SHARDWISE_SGD,        ///< The rule of `torch.optim.SGD`.
+  SHARDWISE_NO_RULE = 0,  ///< The options did not start from the defaults, which is an error.
+  SHARDWISE_ADAMW,        ///< The rule of `torch.optim.AdamW`.
+  SHARDWISE_SGD,          ///< The rule of `torch.optim.SGD`.
 } shardwise_rule;
 
 /// The options of one group of parameters. Start from `shardwise_adamw_defaults()` or `shardwise_sgd_defaults()`, and

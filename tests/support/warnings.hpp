@@ -1,7 +1,5 @@
-// Read before a test's own code, so that -Wshadow and -Wconversion apply to the library and not to the test.
+// Read between the library and a test's own code, so that -Wshadow and -Wconversion apply to the library alone.
 #pragma once
-
-#include CHECKED_HEADER
 
 #pragma GCC diagnostic ignored "-Wshadow"
 #pragma GCC diagnostic ignored "-Wconversion"

@@ -20,7 +20,7 @@
 namespace shardwise::detail::c {
 
 template <class B>
-shardwise_backend* handle_of(B backend) {
+shardwise_backend* handle_of(const B& backend) {
   return new shardwise_backend{CudaBackend<B>, [backend](MeshState& mesh) { attach(mesh, backend); }};
 }
 

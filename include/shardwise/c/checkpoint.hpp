@@ -59,7 +59,7 @@ auto with_dicts(const shardwise_state* state, Function function) {
 inline SaveOptions from_c(const shardwise_save_options* options) {
   if (options == nullptr) return {};
   SaveOptions chosen{.replace = options->replace, .max_file_bytes = options->max_file_bytes};
-  if (number_of(options->cast) != 0) chosen.cast = dtype_from(options->cast);
+  if (number_of(options->cast) != SHARDWISE_NO_DTYPE) chosen.cast = dtype_from(options->cast);
   return chosen;
 }
 

@@ -93,8 +93,8 @@ void add_blas(std::vector<Timing>& timings, const std::string& row, const std::s
 
 /// `norm` takes the inputs, and `clip` takes them and a limit.
 template <class T>
-std::vector<Timing> call_timings(const std::string& row, const std::shared_ptr<Inputs<T>>& inputs, auto norm,
-                                 auto clip) {
+std::vector<Timing> call_timings(const std::string& row, const std::shared_ptr<Inputs<T>>& inputs, const auto& norm,
+                                 const auto& clip) {
   const auto scaling_clip = [clip](Inputs<T>& in) {
     const auto result = clip(in, in.limit > 0 ? in.limit : 1e30);
     if (in.limit > 0 && result.scale == 1) throw std::logic_error("the scaling clip did not scale");

@@ -66,7 +66,7 @@ std::shared_ptr<shardwise_parallel> c_trainer(Buffers<float>& buffers) {
 }
 
 void c_step(shardwise_parallel& parallel) {
-  shardwise_step_options options = shardwise_step_defaults();
+  shardwise_step_options options{};
   options.max_norm = 1;
   check(shardwise_parallel_step(&parallel, &options, nullptr));
 }

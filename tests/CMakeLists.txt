@@ -161,8 +161,8 @@ foreach(compiler g++ clang++-22)
     set_tests_properties(compile.${mode}.${compiler} PROPERTIES SKIP_RETURN_CODE 77)
   endforeach()
 endforeach()
-set_tests_properties(compile.every.g++ compile.public.g++ compile.public.clang++-22 compile.misuse.clang++-22
-                     PROPERTIES LABELS slow)
+set_tests_properties(compile.public.g++ compile.public.clang++-22 compile.misuse.clang++-22 PROPERTIES LABELS slow)
+set_tests_properties(compile.every.g++ PROPERTIES LABELS headers)
 
 add_check(layers COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/compile/layers.py)
 add_check(element_table COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/compile/element_table.py

@@ -4,7 +4,8 @@
 #   cuda    the CUDA programs, built with nvcc; the tests run their PTX on an emulator
 #   cuda80  the same, with every test built for sm_80 too, and also without fast-math
 #   cuda12  that under CUDA 12.8; it needs micromamba, and installs that toolkit from conda-forge
-#   slow    the examples, packaging, each header alone, and the host kernels under fast-math and through nvcc
+#   slow    the examples, packaging, each public header alone, and the host kernels under fast-math and through nvcc
+#   headers each inner header alone
 #   asan    AddressSanitizer and UndefinedBehaviorSanitizer
 #   tsan    ThreadSanitizer
 #   long    100,000 steps, 200 random kills, every fault in every operation, and a tensor of 8 GB
@@ -17,13 +18,14 @@ suite=${1:-default}
 install_test_packages
 
 preset=default
-select=(--label-exclude slow)
+select=(--label-exclude "slow|headers")
 targets=(main_programs)
 configure=()
 build=
 case $suite in
   default) ;;
   slow) select=(--label-regex slow) targets=(all) ;;
+  headers) select=(--label-regex headers) targets=(test_support) ;;
   cuda | cuda80 | cuda12)
     install_packages libbenchmark-dev
     preset=gpu

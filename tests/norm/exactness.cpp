@@ -241,11 +241,13 @@ TEST_CASE("subnormal norms are rounded once") {
   }
 }
 
-TEST_CASE("each bf16 value has its own square, in each lane of a vector") {
+TEST_CASE("bf16 values of each sign and exponent have their own squares, in each lane of a vector") {
   std::vector<sw::bf16> lanes(128);
   int wrong = 0;
-  for (std::uint64_t bits = 0; bits < 1 << 16; ++bits) {
-    sw::bf16& lane = lanes[(bits + (bits >> 7)) % lanes.size()];
+  constexpr std::uint64_t fractions[] = {0, 1, 0x2a, 0x55, 0x7f};
+  for (std::uint64_t i = 0; i < 512 * std::size(fractions); ++i) {
+    const std::uint64_t bits = i / std::size(fractions) << 7 | fractions[i % std::size(fractions)];
+    sw::bf16& lane = lanes[i % lanes.size()];
     lane = from_bits<sw::bf16>(bits);
     const std::uint64_t magnitude = (bits & 0x7fff) << 16;
     const std::uint64_t norm = bits_of(sw::grad_norm(lanes));

@@ -80,7 +80,7 @@ def fastest_peer(row: Row) -> str | None:
 
 def ratios(row: Row) -> Row:
     found = {}
-    if peer := fastest_peer(row):
+    if (peer := fastest_peer(row)) and "exact" not in row:  # a row with an exact value holds norms, not times
         found["times faster"] = row[peer] / row["ours"]
     for baseline in ("bare loop", *BASELINES.values(), "one copy", "ordinary pass"):
         if baseline in row:

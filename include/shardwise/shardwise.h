@@ -160,7 +160,7 @@ typedef struct shardwise_placement {
 /// memory that is the same on all ranks.
 typedef struct shardwise_tensor {
   void* data;                             ///< The block's first element.
-  size_t count;                           ///< How many elements the buffer has.
+  size_t count;                           ///< How many elements the buffer has. 0 needs a `shape`, or null `data`.
   shardwise_dtype dtype;                  ///< The type of the elements.
   bool on_cuda;                           ///< Whether the GPU is to work on the buffer.
   struct CUstream_st* stream;             ///< On CUDA, the stream on which the trainer uses the buffer.

@@ -59,6 +59,7 @@ TEST_CASE("C: one rank's bad gradient is refused on all") {
     const HostMesh mesh(backend);
     static const std::int64_t two = 2;
     static const shardwise_placement unknown_axis = along("tp", SHARDWISE_RAGGED), no_kind{{}, "dp", 0, {}};
+    static const shardwise_placement ragged = along("dp", SHARDWISE_RAGGED);
     const auto check = [&](void (*spoil)(shardwise_tensor&), std::string_view part) {
       check_gradient_refused(mesh, backend.rank(), spoil, part);
     };
@@ -74,6 +75,7 @@ TEST_CASE("C: one rank's bad gradient is refused on all") {
     check([](shardwise_tensor& t) { t.placements = &unknown_axis, t.placement_count = 1; }, "\"tp\"");
     check([](shardwise_tensor& t) { t.on_cuda = true; }, "with nvcc");
     check([](shardwise_tensor& t) { t.count = 0; }, "has no `count`");
+    check([](shardwise_tensor& t) { t.count = 0, t.placements = &ragged, t.placement_count = 1; }, "has no `count`");
     check([](shardwise_tensor& t) { t.count = 1; }, "w");
 
     Grads grads;

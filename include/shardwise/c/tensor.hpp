@@ -28,7 +28,7 @@ inline DType dtype_from(const shardwise_dtype& type) {
 inline const char* mistake_in(const char* name, const shardwise_tensor& tensor) {
   if (name == nullptr) return "has a null pointer for its name";
   if (number_of(tensor.dtype) == SHARDWISE_NO_DTYPE) return "has no dtype; set it, for example to SHARDWISE_F32";
-  if (tensor.data != nullptr && tensor.count == 0 && tensor.dims == 0 && tensor.placement_count == 0)
+  if (tensor.data != nullptr && tensor.count == 0 && tensor.dims == 0)
     return "has no `count`; set it, or for an empty tensor, make `data` null";
   if ((tensor.shape == nullptr) != (tensor.dims == 0)) return "needs both `shape` and `dims`, or neither";
   if (tensor.strides != nullptr && tensor.shape == nullptr) return "has `strides`, so it needs `shape` and `dims`";

@@ -211,7 +211,8 @@ SHARDWISE_CHECKED shardwise_status shardwise_grads_add(shardwise_grads* grads, c
 SHARDWISE_CHECKED shardwise_status shardwise_grad_norm(shardwise_grads* grads, const shardwise_norm_options* options,
                                                        float* norm);
 
-/// Multiplies the gradients by min(1, max_norm / (norm + eps)). If they are not finite, it writes nothing. Collective.
+/// Multiplies the gradients by min(1, max_norm / (norm + eps)). If they are not finite, it writes nothing. As in a
+/// step, a `max_norm` of 0 means no limit. Collective.
 SHARDWISE_CHECKED shardwise_status shardwise_clip_grad_norm(shardwise_grads* grads, double max_norm,
                                                             const shardwise_norm_options* options,
                                                             shardwise_clip_result* result);

@@ -122,6 +122,8 @@ TEST_CASE("C: the norm and the clip take each placement and type") {
     shardwise_clip_result result{};
     ok(shardwise_clip_scale(grads, 11, &options, &result));
     CHECK((result.norm == 22 && result.scale == 0.5 && result.finite && shard[0] == 1));
+    ok(shardwise_clip_grad_norm(grads, 0, &options, &result));
+    CHECK((result.norm == 22 && result.scale == 1 && shard[0] == 1));
     ok(shardwise_clip_grad_norm(grads, 11, &options, nullptr));
     CHECK((shard[0] == 0.5 && strided == Floats{0.5, 9, 0.5, 9} && padded == Floats{0.5, 9}));
 

@@ -23,6 +23,9 @@ inline NormOptions from_c(const shardwise_norm_options* options) {
   return {options->p, options->eps, options->loss_scale, !options->no_replica_check};
 }
 
+/// An option that was left out of an initialiser is zero, and must not zero the gradients or skip each step.
+inline double limit_from(const double& limit) { return is_zero(limit) ? inf : limit; }
+
 inline shardwise_clip_result to_c(const ClipResult& result) { return {result.norm, result.scale, result.finite}; }
 
 inline ClipResult run_norm(shardwise_grads* grads, const NormCall& call) {
@@ -47,7 +50,7 @@ Result& device_result(std::optional<Result>& result, const shardwise_mesh& mesh)
 template <Use U>
 const float* clip_async(shardwise_grads* grads, const double& max_norm, const shardwise_norm_options* options) {
 #if defined(__CUDACC__)
-  const NormCall call = async_clip_call<U>(max_norm, from_c(options));
+  const NormCall call = async_clip_call<U>(limit_from(max_norm), from_c(options));
   const shardwise_mesh& mesh = not_null(grads, "grads").mesh;
   require_device_route(mesh, call.operation);
   DeviceClipResult& out = device_result(grads->result, mesh);
@@ -103,15 +106,17 @@ shardwise_status shardwise_grad_norm(shardwise_grads* grads, const shardwise_nor
 shardwise_status shardwise_clip_grad_norm(shardwise_grads* grads, double max_norm,
                                           const shardwise_norm_options* options, shardwise_clip_result* result) {
   using namespace shardwise::detail;
-  return c::status_of(
-      [&] { c::give(result, c::to_c(c::run_norm(grads, clip_call<Use::write>(max_norm, c::from_c(options))))); });
+  return c::status_of([&] {
+    c::give(result, c::to_c(c::run_norm(grads, clip_call<Use::write>(c::limit_from(max_norm), c::from_c(options)))));
+  });
 }
 
 shardwise_status shardwise_clip_scale(shardwise_grads* grads, double max_norm, const shardwise_norm_options* options,
                                       shardwise_clip_result* result) {
   using namespace shardwise::detail;
-  return c::status_of(
-      [&] { c::give(result, c::to_c(c::run_norm(grads, clip_call<Use::read>(max_norm, c::from_c(options))))); });
+  return c::status_of([&] {
+    c::give(result, c::to_c(c::run_norm(grads, clip_call<Use::read>(c::limit_from(max_norm), c::from_c(options)))));
+  });
 }
 
 shardwise_status shardwise_clip_grad_norm_async(shardwise_grads* grads, double max_norm,

@@ -61,9 +61,8 @@ inline ParallelAxes axes_from(const shardwise_mesh& mesh, const shardwise_parall
 inline StepOptions from_c(const shardwise_step_options* options) {
   if (options == nullptr) return {};
   StepOptions chosen{.norm = from_c(&options->norm)};
-  // A field that was left out is zero, and must not zero the gradients or skip each step.
-  if (!is_zero(options->max_norm)) chosen.max_norm = options->max_norm;
-  if (!is_zero(options->skip_above)) chosen.skip_above = options->skip_above;
+  chosen.max_norm = limit_from(options->max_norm);
+  chosen.skip_above = limit_from(options->skip_above);
   return chosen;
 }
 

@@ -9,6 +9,12 @@
 #include "c/grads.hpp"
 #include "c/parallel.hpp"
 
+#if defined(__CUDACC__)
+#include "c/async.cuh"
+#else
+#include "c/without_cuda.hpp"
+#endif
+
 #if defined(SHARDWISE_WITH_CHECKPOINT)
 #include "c/checkpoint.hpp"
 #endif

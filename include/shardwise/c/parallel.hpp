@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <variant>
 
 #include "../train.hpp"
@@ -25,9 +24,7 @@ struct shardwise_parallel {
   shardwise::detail::DataParallelCore core;
   /// States watch this, since the trainer may free its tensors once it has destroyed the optimizer.
   std::shared_ptr<const bool> is_alive = std::make_shared<bool>(true);
-#if defined(__CUDACC__)
-  std::optional<shardwise::DeviceStepResult> result;  // of asynchronous steps
-#endif
+  std::shared_ptr<void> device_result;  // of asynchronous steps
 };
 
 namespace shardwise::detail::c {
@@ -73,36 +70,6 @@ int add_parameter(shardwise_parallel& parallel, const shardwise_parallel::Optimi
       });
     });
   });
-}
-
-inline void enqueue_step([[maybe_unused]] shardwise_parallel* parallel, [[maybe_unused]] const StepOptions& options) {
-#if defined(__CUDACC__)
-  with_optimizer(parallel, [&](const auto& optimizer) {
-    require_device_route(parallel->mesh, "step_async");
-    enqueue_parallel_step(parallel->core, *optimizer, device_result(parallel->result, parallel->mesh), options);
-  });
-#else
-  fail_without_nvcc("an asynchronous step");
-#endif
-}
-
-inline void publish_options([[maybe_unused]] shardwise_parallel* parallel) {
-#if defined(__CUDACC__)
-  with_optimizer(parallel, [&]<class Options>(const shardwise_parallel::Optimizer<Options>& optimizer) {
-    require_device_route(parallel->mesh, "publish_options");
-    optimizer->mesh->run("publish_options", [&] { AsyncSteps<Options>::of(*optimizer).publish_groups(); });
-  });
-#else
-  fail_without_nvcc("an asynchronous step");
-#endif
-}
-
-inline StepResult wait_for_step([[maybe_unused]] shardwise_parallel* parallel) {
-#if defined(__CUDACC__)
-  return device_result(not_null(parallel, "parallel").result, parallel->mesh).get();
-#else
-  fail_without_nvcc("an asynchronous step");
-#endif
 }
 
 }  // namespace shardwise::detail::c
@@ -175,21 +142,6 @@ shardwise_status shardwise_parallel_step(shardwise_parallel* parallel, const sha
   return status_of([&] {
     give(result, to_c(not_null(parallel, "parallel").core.run_blocking(ParallelCall::step, from_c(options))));
   });
-}
-
-shardwise_status shardwise_parallel_step_async(shardwise_parallel* parallel, const shardwise_step_options* options) {
-  using namespace shardwise::detail::c;
-  return status_of([&] { enqueue_step(parallel, from_c(options)); });
-}
-
-shardwise_status shardwise_parallel_publish_options(shardwise_parallel* parallel) {
-  using namespace shardwise::detail::c;
-  return status_of([&] { publish_options(parallel); });
-}
-
-shardwise_status shardwise_parallel_wait(shardwise_parallel* parallel, shardwise_step_result* result) {
-  using namespace shardwise::detail::c;
-  return status_of([&] { give(result, to_c(wait_for_step(parallel))); });
 }
 
 void shardwise_parallel_destroy(shardwise_parallel* parallel) { delete parallel; }

@@ -70,10 +70,6 @@ std::uint8_t number_of(const Enum& value) {
   return static_cast<std::uint8_t>(smaller(number, 255U));
 }
 
-[[noreturn]] inline void fail_without_nvcc(const char* operation) {
-  fail({operation, " needs the CUDA kernels; compile the file that includes c_implementation.hpp with nvcc"});
-}
-
 }  // namespace shardwise::detail::c
 
 const char* shardwise_last_error() { return shardwise::detail::c::last_error.text; }

@@ -160,6 +160,7 @@ TEST_CASE("the padding between a rule's options is not compared") {
   EveryOperation first, second;
   std::memset(static_cast<void*>(&second), 0xff, sizeof second);
   second.flips = first.flips, second.bound = first.bound, second.rate = first.rate;
+  second.largest_gradient = first.largest_gradient;
   CHECK(sw::detail::hash_of_options(first) == sw::detail::hash_of_options(second));
   second.bound = 1;
   CHECK(sw::detail::hash_of_options(first) != sw::detail::hash_of_options(second));

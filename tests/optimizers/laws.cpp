@@ -43,6 +43,14 @@ TEST_CASE("Muon keeps its accuracy on matrices of several bands, and of low rank
   });
 }
 
+TEST_CASE("a step is skipped above the largest gradient of any group") {
+  Floats weights{1}, gradient{3};
+  sw::Optimizer optimizer{sw::make_mesh<dp>({1}, sw::Solo{}), EveryOperation{}};
+  optimizer.add("w", weights, gradient, {.group = optimizer.add_group(EveryOperation{.largest_gradient = 2})});
+  CHECK((optimizer.step().skipped && weights[0] == 1));
+  CHECK(!optimizer.step({.max_norm = 1}).skipped);
+}
+
 TEST_CASE("replicated matrices are spread over the ranks, and travel in slices") {
   // Each rank owns one in a round, and two make the most that a rank holds at once.
   constexpr std::int64_t rows = 8, columns = 1 << 17;

@@ -33,6 +33,7 @@ struct EveryOperation {
   bool flips = true;
   float bound = 0.5F;
   double rate = 0.125;
+  double largest_gradient = 1e18;
 
   static constexpr const char* name = "every";
   static constexpr const char* state[] = {"a", "b", "c", "d"};

@@ -86,7 +86,11 @@ class CoreWithOptions final : public OptimizerCore {
     }
   }
 
-  [[nodiscard]] double largest_gradient() const override { return largest_gradient_of(groups[0]); }
+  [[nodiscard]] double largest_gradient() const override {
+    double least = largest_gradient_of(groups[0]);
+    for (const Options& options : groups) least = smaller(least, largest_gradient_of(options));
+    return least;
+  }
 
   void hash_groups(Array<std::uint64_t>& hashes) const override {
     hashes.clear();

@@ -7,6 +7,7 @@
 #include <cblas.h>
 
 #include <cstdint>
+#include <span>
 #include <type_traits>
 
 #include "math/matmul.hpp"
@@ -20,8 +21,9 @@ namespace shardwise {
 /// that 16-bit and oddly strided operands are copied to. Its inherited member `scratch_limit` bounds that memory, at 64
 /// MiB by default. The CBLAS library chooses its own threads.
 struct Cblas : detail::BlasScratch<Cpu> {
-  /// Splits large products over this many of the OpenMP threads that other passes use. Set the CBLAS itself to one
-  /// thread then. This is for a CBLAS with threads of its own, which would spin against OpenMP's between calls.
+  /// Splits large products, and groups of small ones, over this many of the OpenMP threads that other passes use. Set
+  /// the CBLAS itself to one thread then. This is for a CBLAS with threads of its own, which would spin against
+  /// OpenMP's between calls.
   int threads = 1;
 
  private:
@@ -33,22 +35,41 @@ struct Cblas : detail::BlasScratch<Cpu> {
   static constexpr bool takes = std::is_floating_point_v<T>;
 
   template <class T, class Out = T>
-  void gemm(const detail::Gemm& args, CudaStream /*stream*/) const {
-    // Waking a thread costs about as much as this many multiplications.
-    constexpr double least_work = 1 << 19;
-    const double work = static_cast<double>(args.batch) * args.m * args.n * args.k;
-    const int workers = static_cast<int>(detail::smaller<double>(threads, work / least_work));
-    if (workers < 2) return multiply<T>(args);
-    detail::run_workers(workers, [&](int worker) { multiply<T>(part_of<T>(args, worker, workers)); });
+  void gemm(const detail::Gemm& product, CudaStream /*stream*/) const {
+    multiply_all<T>({&product, 1});
   }
 
-  /// Divides the batch if that comes out even, and otherwise the target's longer side, since each part packs the whole
-  /// of one operand.
+  /// Gives each thread an equal share of the products' work, so small ones stay whole and large ones are cut.
   template <class T>
-  static detail::Gemm part_of(detail::Gemm part, int worker, int workers) {
+  void multiply_all(std::span<const detail::Gemm> products) const {
+    // Waking a thread costs about as much as this many multiplications.
+    constexpr std::int64_t least_work = 1 << 19;
+    std::int64_t work = 0;
+    for (const detail::Gemm& product : products) work += product.work();
+    const auto workers = static_cast<int>(detail::smaller<std::int64_t>(threads, work / least_work));
+    if (workers < 2) {
+      for (const detail::Gemm& product : products) multiply<T>(product);
+      return;
+    }
+    detail::run_workers(workers, [&](int worker) {
+      std::int64_t begin = work / workers * worker;
+      std::int64_t end = worker + 1 == workers ? work : begin + work / workers;
+      for (const detail::Gemm& product : products) {
+        if (end > 0 && begin < product.work()) multiply<T>(part_of<T>(product, begin, end, workers));
+        begin -= product.work();
+        end -= product.work();
+      }
+    });
+  }
+
+  /// Returns the slices of a product that start within [begin, end) of its work. It slices the batch if that comes out
+  /// even, and otherwise the target's longer side, since each part packs the whole of one operand.
+  template <class T>
+  static detail::Gemm part_of(detail::Gemm part, std::int64_t begin, std::int64_t end, int workers) {
+    const std::int64_t work = part.work();
     const auto cut = [&](int& extent) {
-      const std::int64_t first = std::int64_t{extent} * worker / workers;
-      extent = static_cast<int>(std::int64_t{extent} * (worker + 1) / workers - first);
+      const std::int64_t first = detail::ceil_div(detail::larger<std::int64_t>(begin, 0), work / extent);
+      extent = static_cast<int>(detail::ceil_div(detail::smaller(end, work), work / extent) - first);
       return first;
     };
     const auto skip = [](detail::Matrix& matrix, std::int64_t count) {
@@ -72,7 +93,7 @@ struct Cblas : detail::BlasScratch<Cpu> {
   template <class T>
   static void multiply(const detail::Gemm& args) {
     const auto way = [](const detail::Matrix& matrix) { return matrix.transposed ? CblasTrans : CblasNoTrans; };
-    for (std::int64_t i = 0; i < args.batch; ++i) {
+    for (std::int64_t i = 0; i < args.batch && args.m > 0 && args.n > 0; ++i) {
       const auto call = [&](auto function) {
         const auto at = [i](const detail::Matrix& matrix) {
           return static_cast<T*>(matrix.data) + i * matrix.batch_stride;

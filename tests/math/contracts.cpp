@@ -286,5 +286,22 @@ TEST_CASE("a product that Cblas splits among threads is that of one thread") {
       const auto b = random(batch, n, k);
       check(sw::transpose(a), sw::transpose(b));
     }
+
+    // The threads' shares end inside the first expert and inside the last, and the third has no rows.
+    std::vector<std::int64_t> chosen(400);
+    for (std::size_t i = 0; i < chosen.size(); ++i) chosen[i] = i < 150 ? 0 : i < 153 ? 1 : 3;
+    using Rows = sw::Shard<0, dp>;
+    const auto routing = sw::route_to_experts<dp>(mesh, sw::view<Rows>(mesh, chosen, sw::shape(400, 1)), 4);
+    const auto tokens = random(1, 400, k);
+    const auto rows = sw::dispatch_rows(mesh, routing, sw::view<Rows>(mesh, tokens.elements(), sw::shape(400, k)));
+    auto stack = random(4, k, k);
+    auto weights = sw::local_block<Rows>(stack);
+    const auto expected = sw::grouped_matmul(sw::Cblas{}, routing, rows, weights);
+    const auto product = sw::grouped_matmul(threaded, routing, rows, weights);
+    CHECK(std::ranges::equal(product.elements(), expected.elements()));
+    auto found = sw::eval(weights);
+    sw::grouped_matmul_backward_into(sw::Cblas{}, weights, routing, rows, rows, {.accumulate = true});
+    sw::grouped_matmul_backward_into(threaded, found, routing, rows, rows, {.accumulate = true});
+    CHECK(std::ranges::equal(found.elements(), stack.elements()));
   });
 }

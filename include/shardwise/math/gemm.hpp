@@ -9,6 +9,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "../core/array.hpp"
 #include "../core/storage.hpp"
 #include "../kernels/arguments/formula.hpp"
 
@@ -32,6 +33,9 @@ struct Gemm {
   double kept = 1;   // multiplies c, if it accumulates
   /// Do not round the operands to TF32, whatever the trainer's cuBLAS handle allows.
   bool keeps_precision = false;
+
+  /// How many multiplications it takes.
+  [[nodiscard]] std::int64_t work() const { return std::int64_t{batch} * m * n * k; }
 };
 
 /// cblas.hpp gives it a `type`. `Any` lets a template wait for that header.
@@ -92,7 +96,9 @@ class Multiplication {
         accumulate_(accumulate),
         context_(context) {}
 
-  void run() {
+  /// A BLAS on the host can run several products side by side. If `postponed` is not null, it receives the products
+  /// that need no scratch, and the caller passes it to `finish`.
+  void run(Array<Gemm>* postponed = nullptr) {
     // Batches of one weight matrix are just more rows.
     for (int dim = m_ - 1; dim >= 0; --dim) {
       const auto continues = [&](int i) {
@@ -127,10 +133,18 @@ class Multiplication {
         continue;
       }
       const auto matrix = [&](int i) { return matrix_of(i, at[i], batches.operand[i].stride[inner]); };
-      blas_.template gemm<T, Out>(
-          {matrix(1), matrix(2), matrix(0), length(m_), length(n_), length(k_), static_cast<int>(count), accumulate_},
-          context_.stream);
+      const Gemm product{matrix(1),  matrix(2), matrix(0), length(m_), length(n_), length(k_), static_cast<int>(count),
+                         accumulate_};
+      if (postponed != nullptr && std::is_same_v<Device, Cpu>) {
+        postponed->push_back(product);
+      } else {
+        blas_.template gemm<T, Out>(product, context_.stream);
+      }
     }
+  }
+
+  static void finish([[maybe_unused]] Blas& blas, [[maybe_unused]] const Array<Gemm>& postponed) {
+    if constexpr (std::is_same_v<Device, Cpu>) blas.template multiply_all<T>(postponed);
   }
 
  private:

@@ -55,6 +55,7 @@ ViewData first_matrix(const RoutingPlan& plan, const W& stack) {
 template <class T, class Out, class Blas>
 void multiply_groups(Blas& blas, const RoutingPlan& plan, const Space<3>& all, int rows, int of_stack,
                      const ViewData& stack, bool accumulate, const ExecContext& context) {
+  Array<Gemm> postponed;
   for (std::size_t expert = 0; expert + 1 < plan.groups.size(); ++expert) {
     Space<3> space = all;
     space.extent[rows] = plan.groups[expert + 1] - plan.groups[expert];
@@ -65,8 +66,9 @@ void multiply_groups(Blas& blas, const RoutingPlan& plan, const Space<3>& all, i
                                                 : plan.groups[expert] * operand.stride[rows];
       if (operand.data != nullptr) operand.data = static_cast<std::byte*>(operand.data) + offset * operand.size;
     }
-    Multiplication<Blas, T, Out>(blas, space, accumulate, context).run();
+    Multiplication<Blas, T, Out>(blas, space, accumulate, context).run(&postponed);
   }
+  Multiplication<Blas, T, Out>::finish(blas, postponed);
 }
 
 }  // namespace detail

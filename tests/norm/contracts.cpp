@@ -259,6 +259,25 @@ TEST_CASE("check_replicas sees one bit") {
   });
 }
 
+TEST_CASE("copies that share a message, or fill several, are each compared") {
+  // Rank 9 is compared with rank 1, which is itself compared with rank 0.
+  const int ranks = backend_name() == "threads" ? 10 : 2;
+  on_line(ranks, [=](const Line& mesh) {
+    std::vector<sw::bf16> odd(3, sw::bf16(1.0F));
+    std::vector<double> wide(140000, 1.0);
+    Floats none, last(5, 1);
+    sw::check_replicas(mesh, odd, wide, none, last);
+    if (mesh.rank() == ranks - 1) wide[1] = 301, wide[139999] = 401, last[4] = 3;
+    const std::string parent = ranks == 10 ? "1" : "0";
+    const std::string message = error_of([&] { sw::check_replicas(mesh, odd, wide, none, last); });
+    CHECK(message.contains("f64[140000]) differs from the copy on rank " + parent + ", first at local element 1"));
+    CHECK(message.contains("f32[5]) differs from the copy on rank " + parent + ", first at local element 4"));
+    CHECK(!message.contains("bf16"));
+    check_error([&] { std::ignore = sw::grad_norm(mesh, odd, wide, none, last); },
+                {"f64[140000]) is 500 away", "f32[5]) is 2 away"});
+  });
+}
+
 TEST_CASE("one rank's bad view is the same error on all ranks, and the mesh lives on") {
   on_line(3, [](const Line& mesh) {
     Floats good(2, 1);

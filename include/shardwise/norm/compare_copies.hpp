@@ -82,7 +82,27 @@ class CopyCheck {
     std::int64_t count = 0;
   };
 
-  static constexpr std::int64_t chunk_elements = std::int64_t{32} * block_size;
+  /// Some elements of one tensor of a group, and where they lie in a message.
+  struct Slice {
+    std::size_t tensor;
+    std::int64_t first;
+    std::int64_t count;
+    std::size_t offset;
+  };
+
+  /// The next element that one neighbour in the tree has to be sent, or has to send.
+  struct Cursor {
+    std::size_t tensor = 0;
+    std::int64_t first = 0;
+  };
+
+  /// What is known so far of the tensor that is being compared.
+  struct Difference {
+    double squares = 0;
+    std::int64_t first_unequal = -1;
+  };
+
+  static constexpr std::size_t message_bytes = std::size_t{1} << 20;
 
   [[nodiscard]] Summary summarise(int index) const {
     const EntryState& entry_state = table_.states[index];
@@ -112,15 +132,7 @@ class CopyCheck {
     const Send send{tree.parent >= 0 ? channel_.member(tree.parent) : -1, wanted, count};
     channel_.exchange({&send, tree.parent >= 0 ? 1U : 0U}, {receives, receives + tree.child_count});
 
-    for (std::size_t i = 0; i < count; ++i) {
-      unsigned to_children = 0;
-      for (int child = 0; child < tree.child_count; ++child) {
-        to_children |= static_cast<unsigned>(wanted[(child + 1) * count + i]) << child;
-      }
-      const bool asked = wanted[i] != std::byte{0};
-      if (asked || to_children != 0)
-        compare_elements(group[i].index, tree, to_children, mine[i], asked ? &parents[i] : nullptr);
-    }
+    compare_elements(group, tree);
   }
 
   /// Whether the elements must be compared. Copies of unequal length are reported here, without that.
@@ -151,42 +163,80 @@ class CopyCheck {
                    " away from the copy on rank ", parent, ", whose norm is ", bit_cast<double>(double_bits(own))});
   }
 
-  /// `theirs` is null if only children asked for the elements.
-  SHARDWISE_COLD void compare_elements(int index, const TreeNeighbours& tree, unsigned to_children, const Summary& mine,
-                                       const Summary* theirs) {
+  /// Sends each child the tensors that it wants, and compares those that this rank wants. Tensors share messages, since
+  /// each message costs a round trip.
+  SHARDWISE_COLD void compare_elements(std::span<const KeyedIndex> group, const TreeNeighbours& tree) {
+    Cursor cursors[1 + TreeNeighbours::most_children];
+    std::byte* theirs = messages_.resize((tree.child_count + 2) * message_bytes);
+    std::byte* mine = theirs + message_bytes;
+    Difference difference;
+    for (;;) {
+      Send sends[TreeNeighbours::most_children];
+      std::size_t send_count = 0;
+      for (int row = 1; row <= tree.child_count; ++row) {
+        std::byte* message = mine + row * message_bytes;
+        if (const std::size_t bytes = pack(group, row, cursors[row], message); bytes > 0)
+          sends[send_count++] = {channel_.member(tree.children[row - 1]), message, bytes};
+      }
+      const std::size_t bytes = pack(group, 0, cursors[0], mine);
+      if (send_count == 0 && bytes == 0) return;
+      const Receive receive{bytes > 0 ? channel_.member(tree.parent) : -1, theirs, bytes};
+      channel_.exchange({sends, send_count}, {&receive, bytes > 0 ? 1U : 0U});
+      for (const Slice& slice : slices_)
+        compare(group, slice, mine + slice.offset, theirs + slice.offset, tree.parent, difference);
+    }
+  }
+
+  /// Fills a message with this rank's next elements of the tensors in one row of `wanted_`, and lists them in
+  /// `slices_`. Returns the message's length.
+  SHARDWISE_COLD std::size_t pack(std::span<const KeyedIndex> group, int row, Cursor& next, std::byte* message) {
+    slices_.clear();
+    std::size_t bytes = 0;
+    for (; next.tensor < group.size(); ++next.tensor, next.first = 0) {
+      if (wanted_[row * group.size() + next.tensor] == std::byte{0}) continue;
+      const Entry& entry = table_.list.entries[group[next.tensor].index];
+      const int size = size_of(entry.memory.type);
+      const std::size_t offset = (bytes + sizeof(double) - 1) / sizeof(double) * sizeof(double);
+      const std::int64_t count =
+          smaller(entry.count() - next.first, static_cast<std::int64_t>(message_bytes - offset) / size);
+      if (count == 0) break;  // the message is full
+      const Transfer part{Direction::pack, entry.memory.data, entry.strides(), next.first, count, message + offset};
+      entry.memory.on_cuda ? table_.device->transfer_with_host(entry.memory.type, part) : transfer(part, size);
+      slices_.push_back({next.tensor, next.first, count, offset});
+      bytes = offset + count * size;
+      next.first += count;
+      if (next.first < entry.count()) break;
+    }
+    return bytes;
+  }
+
+  /// Adds a slice to its tensor's difference, and reports that after the tensor's last slice.
+  SHARDWISE_COLD void compare(std::span<const KeyedIndex> group, const Slice& slice, std::byte* mine, std::byte* theirs,
+                              int parent, Difference& difference) {
+    const int index = group[slice.tensor].index;
     const Entry& entry = table_.list.entries[index];
     const int size = size_of(entry.memory.type);
-    std::byte* out = chunks_.resize(2 * chunk_elements * size);
-    std::byte* in = theirs != nullptr ? out + chunk_elements * size : nullptr;
-    const Wide own = theirs != nullptr ? two_norm(theirs->profile.squares) : Wide{};
+    const Wide own = two_norm(summaries_[group.size() + slice.tensor].profile.squares);
     // Differences are summed near 1, where they can neither overflow nor vanish.
-    const int exponent = larger(-1000, smaller(larger(own, two_norm(mine.profile.squares)).exponent, 1000));
-    double squares = 0;
-    std::int64_t first_unequal = -1;
-    for (std::int64_t first = 0; first < mine.count; first += chunk_elements) {
-      const std::int64_t count = smaller(chunk_elements, mine.count - first);
-      if (entry.memory.on_cuda) {
-        table_.device->transfer_with_host(entry.memory.type,
-                                          {Direction::pack, entry.memory.data, entry.strides(), first, count, out});
-      } else {
-        transfer(Direction::pack, entry.memory.data, entry.strides(), size, first, count, out);
-      }
-      tree.pass_down(channel_, to_children, out, in, count * size);
-      if (in == nullptr || first_unequal >= 0 || std::memcmp(out, in, count * size) == 0) continue;
+    const int exponent =
+        larger(-1000, smaller(larger(own, two_norm(summaries_[slice.tensor].profile.squares)).exponent, 1000));
+    if (difference.first_unequal < 0 && std::memcmp(mine, theirs, slice.count * size) != 0) {
       if (global_squares_ != nullptr) {
-        squares += squared_distance(entry.memory.type, out, in, count, power_of_two(-exponent));
+        difference.squares += squared_distance(entry.memory.type, mine, theirs, slice.count, power_of_two(-exponent));
       } else {
         std::int64_t byte = 0;
-        while (out[byte] == in[byte]) ++byte;
-        first_unequal = first + byte / size;
+        while (mine[byte] == theirs[byte]) ++byte;
+        difference.first_unequal = slice.first + byte / size;
       }
     }
-    if (first_unequal >= 0) {
-      findings_.add(
-          {entry.label(), " differs from the copy on rank ", tree.parent, ", first at local element ", first_unequal});
-    } else if (theirs != nullptr) {
-      report_if_too_far(index, Wide::of(__builtin_sqrt(squares), exponent), own, tree.parent);
+    if (slice.first + slice.count < entry.count()) return;
+    if (difference.first_unequal >= 0) {
+      findings_.add({entry.label(), " differs from the copy on rank ", parent, ", first at local element ",
+                     difference.first_unequal});
+    } else {
+      report_if_too_far(index, Wide::of(__builtin_sqrt(difference.squares), exponent), own, parent);
     }
+    difference = {};
   }
 
   double squared_distance(DType type, std::byte* a, std::byte* b, std::int64_t count, double factor) const {
@@ -212,7 +262,8 @@ class CopyCheck {
   Array<PieceSketch> device_profiles_;
   Array<Summary> summaries_;
   Array<std::byte> wanted_;
-  Array<std::byte> chunks_;
+  Array<std::byte> messages_;
+  Array<Slice> slices_;
 };
 
 /// Collective. Throws if copies differ by enough to matter. `global_squares` is the global 2-norm's sum of squares.

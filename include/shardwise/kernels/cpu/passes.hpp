@@ -229,18 +229,17 @@ class HostPasses {
     }
   }
 
-  /// Each worker goes backwards through its share, to start on what measuring left in its cache.
-  /// `scales`, if not null, has a factor for each piece, which replaces `of_all`.
+  /// Each worker goes backwards through its share, to start on what measuring left in its cache. It takes a stretch at
+  /// a time, and goes forwards within that, as prefetching needs. `scales`, if not null, has a factor for each piece,
+  /// which replaces `of_all`.
   void edit(const PieceList& list, const Edit& of_all, const double* scales = nullptr) const {
-    constexpr std::int64_t chunk = std::int64_t{256} * block_size;
+    constexpr std::int64_t stretch_bytes = std::int64_t{256} << 10;
     run_workers(workers_, [&](int worker) {
-      const WorkerShare share(list, worker, workers_);
-      for (int i = share.last(); i >= share.first(); --i) {
-        const Edit change = scales != nullptr ? Edit{Edit::Kind::scale, scales[i]} : of_all;
-        if (scales != nullptr && change.changes_nothing()) continue;
-        const PieceRange part = share.part_of(i);
-        for (std::int64_t end = part.end; end > part.begin; end -= chunk) {
-          edit({part.piece, part.strides, larger(part.begin, end - chunk), end}, change);
+      for (WorkerShare rest(list, worker, workers_); !rest.empty();) {
+        const WorkerShare stretch = rest.take_last(stretch_bytes);
+        for (int i = stretch.first(); i <= stretch.last(); ++i) {
+          const Edit change = scales != nullptr ? Edit{Edit::Kind::scale, scales[i]} : of_all;
+          if (scales == nullptr || !change.changes_nothing()) edit(stretch.part_of(i), change);
         }
       }
     });
@@ -273,9 +272,16 @@ class HostPasses {
     return hash;
   }
 
-  void edit(const PieceRange& range, const Edit& change) const {
+  /// The range is no longer than a stretch and a block.
+  [[gnu::always_inline]] void edit(const PieceRange& range, const Edit& change) const {
     const BlockKernels& kernels = kernels_for(range.piece.type);
     const bool in_float = change.scales_in_float();
+    // The usual case needs no iterator, which would cost as much as scaling a small tensor.
+    if (range.strides == nullptr && change.kind == Edit::Kind::scale && in_float) {
+      auto* first = static_cast<std::byte*>(range.piece.data) + range.begin * size_of(range.piece.type);
+      return kernels.scale_in_float({first, static_cast<int>(range.end - range.begin)},
+                                    static_cast<float>(change.value));
+    }
     for (RunIterator run(range); run.next(); run.commit()) {
       if (change.kind == Edit::Kind::zero) {
         std::memset((*run).data, 0, static_cast<std::size_t>((*run).count) * size_of(range.piece.type));

@@ -32,11 +32,18 @@ inline PieceRange whole_piece(const PieceList& list, int index) {
 class WorkerShare {
  public:
   WorkerShare(const PieceList& list, int worker, int workers)
-      : list_(list),
-        from_(list.length / workers * worker),
-        to_(worker + 1 == workers ? list.length : list.length / workers * (worker + 1)),
-        first_(index_at(list.pieces, list.count, from_)),
-        last_(list.count == 0 ? -1 : index_at(list.pieces, list.count, to_)) {}
+      : WorkerShare(list.length / workers * worker,
+                    worker + 1 == workers ? list.length : list.length / workers * (worker + 1), list) {}
+
+  [[nodiscard]] bool empty() const { return from_ == to_; }
+
+  /// Removes the last `bytes` of the share, or all of it if it is shorter, and returns them.
+  WorkerShare take_last(std::int64_t bytes) {
+    const WorkerShare taken(larger(from_, to_ - bytes), to_, list_);
+    to_ = taken.from_;
+    last_ = taken.first_;
+    return taken;
+  }
 
   [[nodiscard]] int first() const { return first_; }
   [[nodiscard]] int last() const { return last_; }
@@ -49,6 +56,13 @@ class WorkerShare {
   }
 
  private:
+  WorkerShare(std::int64_t from, std::int64_t to, const PieceList& list)
+      : list_(list),
+        from_(from),
+        to_(to),
+        first_(index_at(list.pieces, list.count, from_)),
+        last_(list.count == 0 ? -1 : index_at(list.pieces, list.count, to_)) {}
+
   static std::int64_t element_at(const Piece& piece, std::int64_t position) {
     return smaller(piece.count, ceil_div((position - piece.start) / size_of(piece.type), block_size) * block_size);
   }

@@ -278,6 +278,34 @@ TEST_CASE("copies that share a message, or fill several, are each compared") {
   });
 }
 
+TEST_CASE("a list that is passed again is checked again if anything in it has changed") {
+  on_line(2, [](const Line& mesh) {
+    Floats values{3, 4, 12};
+    const std::span all(values);
+    const auto check = [&](const auto& norm) {
+      std::vector<std::span<float>> list{all.first(1), all.subspan(1, 1)};
+      CHECK((norm(list) == 5 && norm(list) == 5));
+      list[1] = all.subspan(1);
+      CHECK(norm(list) == 13);
+      list[0] = list[1];
+      CHECK(norm(list) == std::sqrt(160.0F));
+      list[0] = all;
+      for (int call = 0; call < 2; ++call) check_error([&] { std::ignore = norm(list); }, {"overlap"});
+      list.pop_back();
+      CHECK(norm(list) == 13);
+      list.clear();
+      CHECK(norm(list) == 0);
+    };
+    check([](const auto& list) { return sw::grad_norm(list); });
+    check([&](const auto& list) { return sw::grad_norm(mesh, list); });
+
+    CHECK(sw::grad_norm(mesh, values) == 13);
+    check_error([&] { std::ignore = sw::grad_norm(mesh, all.first(mesh.rank() == 0 ? 3 : 2)); }, {"rank 1"});
+    const auto nested = [&](int i) { return all.subspan(i, sw::grad_norm(all.last(1)) == 12 ? 1 : 0); };
+    CHECK(sw::grad_norm(std::views::iota(0, 2) | std::views::transform(nested)) == 5);
+  });
+}
+
 TEST_CASE("one rank's bad view is the same error on all ranks, and the mesh lives on") {
   on_line(3, [](const Line& mesh) {
     Floats good(2, 1);

@@ -46,15 +46,24 @@ struct CheckedList {
   /// Empties the list and runs `steps`. What they throw, except a `MeshFailure`, is added to `problems`.
   template <class List, class Steps>
   void refill(List& list, Steps steps) {
+    forget_checks();
+    refill_keeping_checks(list, steps);
+  }
+
+  template <class List, class Steps>
+  void refill_keeping_checks(List& list, Steps steps) {
     entries_ = &list.entries;
     problems.clear();
     problems.most_lines = Problems::usual_lines;
     list.clear();
-    // A call with no tensors does not add any, and must not meet those of the call before it.
+    catch_into(problems, steps);
+  }
+
+  /// A call with no tensors does not add any, and must not meet those of the call before it.
+  void forget_checks() {
     states.clear();
     sharings.listings.clear();
     has_partials = false;
-    catch_into(problems, steps);
   }
 
   void check_entries(const CallScope& scope) {

@@ -20,6 +20,8 @@ struct Position {
   int item = -1;  // within a list
   bool is_gradient = true;
   bool is_overwritten = false;  // so what it holds does not matter
+
+  bool operator==(const Position&) const = default;
 };
 
 struct Entry {
@@ -31,6 +33,13 @@ struct Entry {
   bool is_premeasured = false;       // a data-parallel step sums its squares as it forms its elements
 
   [[nodiscard]] std::int64_t count() const { return view != nullptr ? view->count : memory.size; }
+
+  /// Whether all that the checks read of it is in the entry itself, and so can be compared with an earlier one.
+  [[nodiscard]] bool is_self_contained() const {
+    return view == nullptr && position.name == nullptr && !memory.on_cuda;
+  }
+
+  bool operator==(const Entry&) const = default;
 
   /// In row-major order.
   [[nodiscard]] Strides strides() const {
@@ -67,7 +76,12 @@ class TensorList {
     return any;
   }
 
+  /// Whether it holds only plain host buffers, and the very ones that it held before `clear`.
+  [[nodiscard]] bool is_unchanged() const { return matched_ == earlier_size_ && matched_ == entries.size(); }
+
   void clear() {
+    earlier_size_ = entries.size();
+    matched_ = 0;
     watches_owners_ = false;
     entries.clear();
     kept_in_use_ = 0;
@@ -76,10 +90,17 @@ class TensorList {
   /// Makes room for a list that is about to be added.
   void expect(std::size_t more) {
     if (more > static_cast<std::size_t>(max_tensors - entries.size())) refuse_length();
+    if (entries.size() + more > static_cast<std::size_t>(earlier_size_)) earlier_size_ = -1;
     entries.reserve(entries.size() + more);
   }
 
-  void add(const Entry& entry) {
+  [[gnu::always_inline]] void add(const Entry& entry) {
+    // The earlier entries are still in the array's memory.
+    if (entries.size() < earlier_size_ && entry.is_self_contained() && entries.data()[entries.size()] == entry) {
+      ++matched_;
+      entries.resize(entries.size() + 1);
+      return;
+    }
     if (entries.size() == max_tensors) refuse_length();
     entries.push_back(entry);
     watches_owners_ |= entry.view != nullptr && entry.view->owner.watches();
@@ -107,6 +128,8 @@ class TensorList {
   std::vector<std::unique_ptr<ViewData>> kept_;
   std::size_t kept_in_use_ = 0;
   bool watches_owners_ = false;
+  int earlier_size_ = -1;  // -1 if the entries from before `clear` may be lost
+  int matched_ = 0;
 };
 
 }  // namespace shardwise::detail

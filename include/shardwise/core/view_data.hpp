@@ -52,6 +52,8 @@ struct Memory {
   DType type = DType::f32;
   bool on_cuda = false;
   bool read_only = false;  // as only run time knew
+
+  bool operator==(const Memory&) const = default;
 };
 
 /// The count of elements past which byte offsets could overflow.

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <utility>
 
 #include "../agreement/checked_list.hpp"
 #include "../kernels/cpu/passes.hpp"
@@ -19,7 +20,8 @@ using PendingMeasurer = void (*)(const NormContext& context, std::span<const Key
 
 /// The gradients as they were passed, before any check.
 struct GradList : private TensorList {
-  using TensorList::add, TensorList::any_expired, TensorList::entries, TensorList::expect, TensorList::keep;
+  using TensorList::add, TensorList::any_expired, TensorList::entries, TensorList::expect, TensorList::is_unchanged,
+      TensorList::keep;
 
   KernelSources kernels{};
   DeviceKernelTable device_kernels{};
@@ -87,17 +89,16 @@ struct GradTable : CheckedList {
   bool has_copies_on_host = false;
   bool counts_f64 = false;
   bool has_narrow_elements = false;
-  /// Each build takes a number that no other table of the process has had.
+  /// Each new list takes a number that no other table of the process has had.
   std::uint64_t version = 0;
 
-  /// Refills the list by `fill(list)`, checks it, and makes it ready for the passes.
+  /// Refills the list by `fill(list)`, checks it, and makes it ready for the passes. A trainer passes the same buffers
+  /// in each step, so the checks of an unchanged list are kept.
   template <class Fill>
   void build(const CallScope& scope, Fill fill) {
-    version = ++tables_built;
-    refill(list, [&] {
-      fill(list);
-      arrange(scope);
-    });
+    const bool could_keep = std::exchange(can_keep_, false);
+    refill_keeping_checks(list, [&] { fill(list); });
+    finish(scope, could_keep);
   }
 
   [[nodiscard]] bool uses_cuda() const { return !on_cuda.pieces.empty(); }
@@ -134,6 +135,20 @@ struct GradTable : CheckedList {
   }
 
  private:
+  [[gnu::noinline]] void finish(const CallScope& scope, bool could_keep) {
+    const Grid grid = scope.mesh != nullptr ? *scope.mesh : Grid{};
+    const bool keeps = could_keep && problems.empty() && list.is_unchanged() && grid == checked_grid_ &&
+                       scope.state == checked_state_ && scope.within_stage == checked_within_stage_;
+    if (!keeps) {
+      version = ++tables_built;
+      forget_checks();
+      checked_grid_ = grid, checked_state_ = scope.state, checked_within_stage_ = scope.within_stage;
+    }
+    if (problems.empty()) catch_into(problems, [&] { keeps ? set_threads(scope.state) : arrange(scope); });
+    // Where there is a GPU, the checks also ask where each address lies now.
+    can_keep_ = problems.empty() && (scope.state == nullptr || !scope.state->cuda);
+  }
+
   [[gnu::noinline]] void arrange(const CallScope& scope) {
     on_host.clear();
     on_cuda.clear();
@@ -181,6 +196,11 @@ struct GradTable : CheckedList {
       side.strides.push_back(strides);
     }
   }
+
+  bool can_keep_ = false;
+  bool checked_within_stage_ = false;
+  const MeshState* checked_state_ = nullptr;
+  Grid checked_grid_;
 };
 
 }  // namespace shardwise::detail

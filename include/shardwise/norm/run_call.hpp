@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <type_traits>
+#include <utility>
 
 #include "../comm/solo.hpp"
 #include "grad_set.hpp"
@@ -77,10 +78,35 @@ auto run_on(const M& mesh, const NormCall& call, Body body, G&... gradients) {
   return run_on_table(state, call, channel, list, body);
 }
 
+/// The table of a call that has no mesh to keep one. A thread keeps it for its next call, unless it has used a GPU. A
+/// call from within another one, through a lazy range, gets its own.
+class ThreadTable {
+ public:
+  ThreadTable() : table_(kept != nullptr ? std::exchange(kept, nullptr) : new GradTable) {}
+  ThreadTable(const ThreadTable&) = delete;
+  ThreadTable& operator=(const ThreadTable&) = delete;
+
+  [[gnu::noinline]] ~ThreadTable() {
+    thread_local const FreeAtExit free_at_exit;
+    if (kept == nullptr && !table_->device) kept = table_.release();
+  }
+
+  GradTable& operator*() const { return *table_; }
+
+ private:
+  struct FreeAtExit {
+    ~FreeAtExit() { delete std::exchange(kept, nullptr); }
+  };
+
+  // A plain pointer is still valid for a call from a destructor that runs later.
+  static inline thread_local GradTable* kept = nullptr;
+  std::unique_ptr<GradTable> table_;
+};
+
 template <class Body, class... G>
 auto run_alone(const NormCall& call, Body body, G&... gradients) {
-  GradTable spare;
-  GradTable& table = table_of(spare, nullptr, nullptr, gradients...);
+  const ThreadTable spare;
+  GradTable& table = table_of(*spare, nullptr, nullptr, gradients...);
   const ProfilerRange range(table.device.get(), call.operation);
   return body(NormContext{.call = call, .table = table});
 }

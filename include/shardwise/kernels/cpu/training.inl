@@ -139,23 +139,33 @@ SHARDWISE_KERNEL void match_master_and_copy(float* master, T* copy, std::int64_t
 }
 
 template <class T>
-SHARDWISE_KERNEL void add_peak_and_zeros(DenseRun run, Sums& sums) {
+struct PeakAndZeros {
   using P = SignedBits<T>;
-  const T* at = static_cast<const T*>(run.data);
-  decltype(P::load_from(at)) top{};
-  decltype(top) zeros{};
-  const int rest = run.count % (2 * P::lanes);
-  const PaddedTail<T, 2 * P::lanes> tail(at + (run.count - rest), rest);
-  for (int i = 0; i < run.count; i += 2 * P::lanes) {
-    const T* from = i + rest < run.count ? at + i : tail.value;
-    // This run is in the cache, so keep memory busy with the next.
-    prefetch_ahead<std::size_t{2} * vector_bytes>(at + i, run.prefetch_bytes + run.count * static_cast<int>(sizeof(T)));
+  static constexpr int step = 2 * P::lanes;
+  decltype(P::load_from(nullptr)) top{}, zeros{};
+
+  SHARDWISE_KERNEL void add(const T* from) {
     const auto first = P::load_from(from) & P::no_sign;
     const auto second = P::load_from(from + P::lanes) & P::no_sign;
     top = lane_max(top, lane_max(first, second));
     zeros -= (first == 0) + (second == 0);
   }
-  sums.peak = larger(sums.peak, widen_bits<T>(static_cast<BitsOf<T>>(fold_lanes<LaneMax>(top)[0])));
-  const int padding = rest == 0 ? 0 : 2 * P::lanes - rest;
-  sums.zeros += fold_lanes<LaneSum>(zeros)[0] - padding;
+};
+
+template <class T>
+SHARDWISE_KERNEL void add_peak_and_zeros(DenseRun run, Sums& sums) {
+  constexpr int step = PeakAndZeros<T>::step;
+  const T* at = static_cast<const T*>(run.data);
+  // This run is in the cache, so keep memory busy with the next.
+  const int ahead = run.prefetch_bytes + run.count * static_cast<int>(sizeof(T));
+  PeakAndZeros<T> found;
+  int count = run.count;
+  for (; count >= step; count -= step, at += step) {
+    prefetch_ahead<step * sizeof(T)>(at, ahead);
+    found.add(at);
+  }
+  if (count > 0) found.add(PaddedTail<T, step>(at, count).value);
+  sums.peak = larger(sums.peak, widen_bits<T>(static_cast<BitsOf<T>>(fold_lanes<LaneMax>(found.top)[0])));
+  const int padding = count == 0 ? 0 : step - count;
+  sums.zeros += fold_lanes<LaneSum>(found.zeros)[0] - padding;
 }

@@ -22,14 +22,12 @@ namespace detail {
 
 inline const char* device_name(const ViewData& view) { return view.memory.on_cuda ? Cuda::name : Cpu::name; }
 
-/// An entry on the same ranks as the mesh, so that the mover can place it.
-inline StateData on_grid(StateData entry, const Grid& grid) {
-  ViewData& view = entry.view;
-  if (view.grid.axes > 0) return entry;
+/// Puts a plain tensor on the same ranks as the mesh, so that the mover can place it.
+inline void put_on_grid(ViewData& view, const Grid& grid) {
+  if (view.grid.axes > 0) return;
   view.grid = grid;
   view.stages = {};
   view.stages.insert(grid.stage);
-  return entry;
 }
 
 /// A dense copy of this rank's block, with the kernels and on the device of `like`.
@@ -67,6 +65,7 @@ class StateLoader {
   void pair_by_name(const StateDict& targets, const StateDict& sources) {
     Problems& problems = call_.problems();
     problems.most_lines = INT64_MAX;
+    pairs_.reserve(targets.size());
     const bool is_older = is_version_1(targets, sources);
     for (const auto& [name, entry] : targets) {
       const StateData& target = data_of(entry);
@@ -84,7 +83,9 @@ class StateLoader {
   }
 
   void pair(const StateData& target, const StateData& source) {
-    auto& [to, from] = pairs_.emplace_back(on_grid(target, call_.grid), on_grid(source, call_.grid));
+    auto& [to, from] = pairs_.emplace_back(target, source);
+    put_on_grid(to.view, call_.grid);
+    put_on_grid(from.view, call_.grid);
     compare(to, from, call_.problems());
   }
 
@@ -112,8 +113,11 @@ class StateLoader {
     call_.state.await_cuda();  // offloaded tensors may be on their way
     for (const auto& [target, source] : pairs_) {
       // The mover passes over a block that is already in place.
-      copy_entry(call_.state, target,
-                 target.view.memory.on_cuda == source.view.memory.on_cuda ? source : moved_like(source, target));
+      if (target.view.memory.on_cuda == source.view.memory.on_cuda) {
+        copy_entry(call_.state, target, source);
+      } else {
+        copy_entry(call_.state, target, moved_like(source, target));
+      }
     }
     for (const auto& [target, source] : pairs_) {
       if (target.after_copy) target.after_copy();
@@ -212,9 +216,12 @@ class StateLoader {
       bool written;
     };
     std::vector<Extent> extents;
+    extents.reserve(2 * pairs_.size());
     for (const auto& [target, source] : pairs_) {
       const auto add = [&](const ViewData& view, bool written) {
-        if (view.count > 0) extents.push_back({footprint_of(view).begin, footprint_of(view).end(), &view, written});
+        if (view.count == 0) return;
+        const Footprint footprint = footprint_of(view);
+        extents.push_back({footprint.begin, footprint.end(), &view, written});
       };
       if (!is_same_block(target, source)) add(target.view, true);
       add(source.view, false);

@@ -18,8 +18,8 @@ using Lanes [[gnu::vector_size(width), gnu::aligned(1), gnu::may_alias]] = std::
 constexpr std::size_t line = 64;
 
 template <bool Writes>
-void touch_line(char* at, Lanes& sum) {
-  __builtin_prefetch(at + 2048);
+void touch_line(char* at, Lanes& sum, int prefetch_bytes = 2048) {
+  __builtin_prefetch(at + prefetch_bytes);
   for (std::size_t part = 0; part < line; part += width) {
     Lanes value = *reinterpret_cast<Lanes*>(at + part);
     sum |= value;
@@ -28,6 +28,18 @@ void touch_line(char* at, Lanes& sum) {
       *reinterpret_cast<Lanes*>(at + part) = value;
     }
   }
+}
+
+/// A long region is read quickest as four strips side by side.
+void read_lines(char* at, std::size_t lines, Lanes& total) {
+  Lanes sum{};
+  const std::size_t strip = lines >= 512 ? lines / 4 : 0;
+  for (std::size_t i = 0; i < strip; ++i) {
+#pragma GCC unroll 4
+    for (std::size_t k = 0; k < 4; ++k) touch_line<false>(at + (k * strip + i) * line, sum, 512);
+  }
+  for (std::size_t i = 4 * strip; i < lines; ++i) touch_line<false>(at + i * line, sum);
+  total |= sum;
 }
 
 void store_past_cache(char* at, Lanes value) {
@@ -55,9 +67,8 @@ void bare_read(std::span<const Region> regions) {
     std::size_t start = 0;
     for (const Region& region : regions) {
       const std::size_t end = std::min(to, start + region.bytes);
-      for (std::size_t at = std::max(from, start); at + line <= end; at += line) {
-        touch_line<false>(static_cast<char*>(region.data) + (at - start), sum);
-      }
+      const std::size_t begin = std::max(from, start);
+      if (begin < end) read_lines(static_cast<char*>(region.data) + (begin - start), (end - begin) / line, sum);
       start += region.bytes;
     }
     asm volatile("" : : "v"(sum));

@@ -1,5 +1,6 @@
 // Seeded properties against the integer oracle. They run under each instruction set, and at -Ofast too,
 // so they compare bits and do no arithmetic of their own that fast-math could change.
+#include <algorithm>
 #include <cmath>
 
 #include "../support/oracle.hpp"
@@ -124,6 +125,21 @@ void check_products(std::mt19937_64& random) {
     for (std::size_t i = 0; i < bits.size(); ++i) {
       if (bits_of(values[i]) != oracle::scaled(sw::dtype_of<T>, bits[i], scale)) FAIL_CHECK(bits[i], " times ", scale);
     }
+  }
+}
+
+template <class T>
+void check_long_tensor(std::mt19937_64& random) {
+  for (const Data kind : {Data::bell, Data::subnormal}) {
+    std::vector<T> whole = typed<T>(oracle::generate(random, sw::dtype_of<T>, kind, 150000 + random() % 1024));
+    std::vector<T> in_parts = whole;
+    std::vector<std::span<T>> parts;
+    for (std::size_t at = 0; at < whole.size(); at += 5000)
+      parts.emplace_back(&in_parts[at], std::min<std::size_t>(5000, whole.size() - at));
+    CHECK(bits_of(sw::grad_norm(whole)) == bits_of(sw::grad_norm(parts)));
+    sw::scale_grads(0.75, whole);
+    sw::scale_grads(0.75, parts);
+    CHECK(std::ranges::equal(std::as_bytes(std::span(whole)), std::as_bytes(std::span(in_parts))));
   }
 }
 
@@ -291,6 +307,14 @@ TEST_CASE("products are rounded to nearest even, subnormals included") {
   check_products<sw::bf16>(random);
   check_products<sw::f16>(random);
   check_products<double>(random);
+}
+
+TEST_CASE("a long tensor, which is read in strips, has the norm and the products of its short parts") {
+  std::mt19937_64 random(6);
+  check_long_tensor<float>(random);
+  check_long_tensor<sw::bf16>(random);
+  check_long_tensor<sw::f16>(random);
+  check_long_tensor<double>(random);
 }
 
 TEST_CASE("NaN and infinity are seen in every type") {

@@ -30,6 +30,17 @@ struct DenseRun {
   int prefetch_bytes = usual_prefetch_bytes;
 };
 
+/// Equally long strips of one dense tensor, which a kernel goes through side by side. A core then has more reads from
+/// memory in flight than it has for one strip.
+struct Strips {
+  static constexpr int count = 4;
+  static constexpr int prefetch_bytes = DenseRun::usual_prefetch_bytes / count;
+  /// Together, strips of this length make a block.
+  static constexpr int unit = block_size / count;
+  void* data;
+  std::int64_t distance;  // in elements, from the start of each strip to that of the next
+};
+
 [[gnu::always_inline]] inline void prefetch(const void* from, std::int64_t bytes_ahead) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie past the buffer, where pointers may not go.
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + bytes_ahead));
@@ -37,6 +48,8 @@ struct DenseRun {
 
 struct BlockKernels {
   double (*squares)(DenseRun run);
+  /// It takes `Strips::unit` elements of each strip.
+  double (*squares_of_strips)(Strips strips);
   double (*magnitudes)(DenseRun run);
   /// Also sets lanes[k] to the sum of data[i] * weights[i] over i % sketch_lanes == k.
   double (*squares_and_sketch)(DenseRun run, const double* weights, double* lanes);
@@ -53,6 +66,8 @@ struct BlockKernels {
   void (*add_exactly)(WideBlock& block, int count, bool squared, ExactSum& sum);
 
   void (*scale_in_float)(DenseRun run, float scale);
+  /// It takes the strips whole, with nothing between them. Their length is a multiple of `Strips::unit`.
+  void (*scale_strips)(Strips strips, float scale);
   void (*scale_in_double)(DenseRun run, double scale);
   void (*clamp)(DenseRun run, const double& limit);
 };

@@ -23,6 +23,17 @@
 // clang-format on
 
 template <class T>
-inline constexpr BlockKernels block_kernels{
-    sum_of<T, true>, sum_of<T, false>, squares_and_sketch<T>, squares_and_hash<T>, peak<T>, widen<T>, integer_powers,
-    relative_powers, add_exactly,      scale_in_float<T>,     scale_in_double<T>,  clamp<T>};
+inline constexpr BlockKernels block_kernels{sum_of<T, true>,
+                                            squares_of_strips<T>,
+                                            sum_of<T, false>,
+                                            squares_and_sketch<T>,
+                                            squares_and_hash<T>,
+                                            peak<T>,
+                                            widen<T>,
+                                            integer_powers,
+                                            relative_powers,
+                                            add_exactly,
+                                            scale_in_float<T>,
+                                            scale_strips<T>,
+                                            scale_in_double<T>,
+                                            clamp<T>};

@@ -102,13 +102,13 @@ class SquaresOfFloats {
   }
 
   void add(const PieceRange& range, const BlockKernels& kernels, RunVisitor visit = nullptr) {
-    const int size = size_of(range.piece.type);
-    for (std::int64_t first = range.begin; first < range.end; first += block_size) {
-      const auto count = static_cast<int>(smaller<std::int64_t>(range.end - first, block_size));
-      const DenseRun run{static_cast<std::byte*>(range.piece.data) + first * size, count};
-      sum_ += kernels.squares(run);
+    const std::int64_t strip = visit == nullptr ? range.strip_length() : 0;
+    for (std::int64_t done = 0; done < strip; done += Strips::unit)
+      add(kernels.squares_of_strips({range.at(range.begin + done), strip}));
+    for (std::int64_t first = range.begin + Strips::count * strip; first < range.end; first += block_size) {
+      const DenseRun run{range.at(first), static_cast<int>(smaller<std::int64_t>(range.end - first, block_size))};
+      add(kernels.squares(run));
       if (visit != nullptr) visit(run, sums_);
-      if (++blocks_ == most_blocks_in_a_sum) flush();
     }
   }
 
@@ -119,6 +119,11 @@ class SquaresOfFloats {
   }
 
  private:
+  void add(double of_block) {
+    sum_ += of_block;
+    if (++blocks_ == most_blocks_in_a_sum) flush();
+  }
+
   Sums& sums_;
   double sum_ = 0;
   int blocks_ = 0;
@@ -272,15 +277,16 @@ class HostPasses {
     return hash;
   }
 
-  /// The range is no longer than a stretch and a block.
   [[gnu::always_inline]] void edit(const PieceRange& range, const Edit& change) const {
     const BlockKernels& kernels = kernels_for(range.piece.type);
     const bool in_float = change.scales_in_float();
     // The usual case needs no iterator, which would cost as much as scaling a small tensor.
     if (range.strides == nullptr && change.kind == Edit::Kind::scale && in_float) {
-      auto* first = static_cast<std::byte*>(range.piece.data) + range.begin * size_of(range.piece.type);
-      return kernels.scale_in_float({first, static_cast<int>(range.end - range.begin)},
-                                    static_cast<float>(change.value));
+      const auto scale = static_cast<float>(change.value);
+      const std::int64_t strip = range.strip_length();
+      if (strip > 0) kernels.scale_strips({range.at(range.begin), strip}, scale);
+      const std::int64_t rest = range.begin + Strips::count * strip;
+      return kernels.scale_in_float({range.at(rest), static_cast<int>(range.end - rest)}, scale);
     }
     for (RunIterator run(range); run.next(); run.commit()) {
       if (change.kind == Edit::Kind::zero) {

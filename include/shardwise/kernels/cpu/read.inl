@@ -27,16 +27,15 @@ SHARDWISE_KERNEL void add_squares_by_bits(const bf16* at, Doubles* sums) {
 }
 
 /// Eight accumulators cover two arithmetic units with four cycles of latency each.
-template <class T, bool Squared, bool ByBits = Squared && std::is_same_v<T, bf16>>
-SHARDWISE_KERNEL double sum_of(DenseRun run) {
-  constexpr int accumulators = 8;
-  constexpr int step = accumulators * double_lanes;
+template <class T, bool Squared, bool ByBits>
+struct PlainSums {
+  static constexpr int accumulators = 8;
+  static constexpr int step = accumulators * double_lanes;
   static_assert(block_size / step + 2 * accumulators + double_lanes + most_blocks_in_a_sum <= max_plain_additions);
-  const T* at = static_cast<const T*>(run.data);
-  int count = run.count;
-  Doubles sum[accumulators] = {};
-  for (; count >= step; count -= step, at += step) {
-    prefetch_ahead<step * sizeof(T)>(at, run.prefetch_bytes);
+  Doubles sum[accumulators];
+
+  [[gnu::always_inline]] SHARDWISE_KERNEL void add(const T* at, int prefetch_bytes) {
+    prefetch_ahead<step * sizeof(T)>(at, prefetch_bytes);
     if constexpr (ByBits) {
       add_squares_by_bits(at, sum);
       add_squares_by_bits(at + step / 2, sum + accumulators / 2);
@@ -45,15 +44,46 @@ SHARDWISE_KERNEL double sum_of(DenseRun run) {
       for (int i = 0; i < accumulators; ++i) sum[i] = add_term<Squared>(sum[i], load_doubles(at + i * double_lanes));
     }
   }
-  Doubles total = ((sum[0] + sum[1]) + (sum[2] + sum[3])) + ((sum[4] + sum[5]) + (sum[6] + sum[7]));
+
+  [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Doubles total() const {
+    return ((sum[0] + sum[1]) + (sum[2] + sum[3])) + ((sum[4] + sum[5]) + (sum[6] + sum[7]));
+  }
+};
+
+/// Whether a sum by bits must be taken again by conversion. In a larger sum, the errors of a block of subnormal
+/// elements come to less than 2^-62 of it.
+SHARDWISE_KERNEL bool is_too_small_for_bits(const double& sum) { return bits_of(sum) - 1 < bits_of(0x1p-180); }
+
+template <class T, bool Squared, bool ByBits = Squared && std::is_same_v<T, bf16>>
+SHARDWISE_KERNEL double sum_of(DenseRun run) {
+  const T* at = static_cast<const T*>(run.data);
+  int count = run.count;
+  PlainSums<T, Squared, ByBits> sums{};
+  for (; count >= sums.step; count -= sums.step, at += sums.step) sums.add(at, run.prefetch_bytes);
+  Doubles total = sums.total();
   for (; count >= double_lanes; count -= double_lanes, at += double_lanes) {
     total = add_term<Squared>(total, load_doubles(at));
   }
   if (count > 0) total = add_term<Squared>(total, load_doubles(PaddedTail<T, double_lanes>(at, count).value));
   const double result = lane_sum(total);
   if constexpr (ByBits) {
-    // In a larger sum, the errors of a block of subnormal elements come to less than 2^-62 of it.
-    if (bits_of(result) - 1 < bits_of(0x1p-180)) return sum_of<T, true, false>(run);
+    if (is_too_small_for_bits(result)) return sum_of<T, true, false>(run);
+  }
+  return result;
+}
+
+template <class T, bool ByBits = std::is_same_v<T, bf16>>
+SHARDWISE_KERNEL double squares_of_strips(Strips strips) {
+  const T* at = static_cast<const T*>(strips.data);
+  PlainSums<T, true, ByBits> sums{};
+  for (int i = 0; i < Strips::unit; i += sums.step) {
+    SHARDWISE_UNROLL
+    for (int strip = 0; strip < Strips::count; ++strip)
+      sums.add(at + strip * strips.distance + i, Strips::prefetch_bytes);
+  }
+  const double result = lane_sum(sums.total());
+  if constexpr (ByBits) {
+    if (is_too_small_for_bits(result)) return squares_of_strips<T, false>(strips);
   }
   return result;
 }

@@ -21,6 +21,17 @@ struct PieceRange {
   const Strides* strides;  // null if dense
   std::int64_t begin;
   std::int64_t end;
+
+  /// The address of an element of a dense piece.
+  [[nodiscard]] void* at(std::int64_t index) const {
+    return static_cast<std::byte*>(piece.data) + index * size_of(piece.type);
+  }
+
+  /// The length of the `Strips` that cover a dense range's whole blocks, or 0 if so short a range gains nothing by
+  /// them.
+  [[nodiscard]] std::int64_t strip_length() const {
+    return end - begin >= std::int64_t{16} * block_size ? (end - begin) / block_size * Strips::unit : 0;
+  }
 };
 
 inline PieceRange whole_piece(const PieceList& list, int index) {

@@ -63,11 +63,23 @@ SHARDWISE_KERNEL void scale_in_double(DenseRun run, double scale) {
 }
 
 template <class T>
+using ProductByFloat = std::conditional_t<sizeof(T) == 8, DoubleProduct<T>, FloatProduct<T>>;
+
+template <class T>
 SHARDWISE_KERNEL void scale_in_float(DenseRun run, float scale) {
-  if constexpr (sizeof(T) == 8) {
-    scale_in_double<T>(run, scale);
-  } else {
-    in_steps<T>(run, FloatProduct<T>{scale});
+  in_steps<T>(run, ProductByFloat<T>{scale});
+}
+
+template <class T>
+SHARDWISE_KERNEL void scale_strips(Strips strips, float scale) {
+  const ProductByFloat<T> product{scale};
+  T* at = static_cast<T*>(strips.data);
+  for (const T* end = at + strips.distance; at != end; at += product.step) {
+    SHARDWISE_UNROLL
+    for (int strip = 0; strip < Strips::count; ++strip) {
+      prefetch_ahead<ProductByFloat<T>::step * sizeof(T)>(at + strip * strips.distance, Strips::prefetch_bytes);
+      product(at + strip * strips.distance);
+    }
   }
 }
 

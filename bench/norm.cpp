@@ -82,7 +82,7 @@ void add_blas(std::vector<Timing>& timings, const std::string& row, const std::s
                    {{"value/distilgpt2/OpenBLAS", {}, {}, [value = norm(*inputs)] { return value; }},
                     {"value/distilgpt2/ours", {}, {}, [value = sw::grad_norm(inputs->list)] { return value; }}});
   }
-  timings.push_back({row + "norm/OpenBLAS", timed(inputs, norm)});
+  for (const char* call : {"norm", "idle clip"}) timings.push_back({row + call + "/OpenBLAS", timed(inputs, norm)});
   timings.push_back({row + "scaling clip/OpenBLAS", timed(inputs, [norm](Inputs<float>& in) {
                        const float scale = norm(in) > 0 ? 0.9999F : 1.0F;
                        in.limit *= scale;

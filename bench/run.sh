@@ -12,7 +12,7 @@ install_packages libbenchmark-dev
 
 if [ "${1:-}" = kernels ]; then
   cmake --preset gpu >/dev/null
-  if ! cmake --build build/gpu --parallel "$(nproc)" --target kernel_counts >&2; then
+  if ! build_targets build/gpu kernel_counts >&2; then
     echo "The counts could not be built. They need nvcc and NCCL." >&2
     exit 1
   fi
@@ -31,7 +31,7 @@ results=$build/results
 rm -rf "$results" && mkdir -p "$results" build/bench
 echo "Building in $build" >&2
 cmake --preset bench -B "$build" >/dev/null
-cmake --build "$build" --parallel "$(nproc)" --target bench >&2
+build_targets "$build" bench >&2
 
 if [[ "norm/distilgpt2 f32 (list) " =~ $filter ]]; then
   [ -e build/bench/distilgpt2.json ] || "$torch_python" bench/real_gradients.py build/bench

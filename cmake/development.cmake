@@ -11,6 +11,8 @@ if(NOT CMAKE_BUILD_TYPE)
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O2>)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror>")
+# Collecting garbage only above 2 GB saves g++ about a tenth of its time on large files.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:--param=ggc-min-heapsize=2000000>)
 
 set(SHARDWISE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 if(SHARDWISE_SANITIZE)

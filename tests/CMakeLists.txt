@@ -61,7 +61,7 @@ function(add_test_program name optimisation)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE test_support)
   # Most of the time goes to the library's code, which files that are compiled together share.
-  set_target_properties(${name} PROPERTIES UNITY_BUILD ${SHARDWISE_UNITY} UNITY_BUILD_BATCH_SIZE 9)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ${SHARDWISE_UNITY} UNITY_BUILD_BATCH_SIZE 11)
   if(NOT SHARDWISE_SANITIZE)
     target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${optimisation}>")
   endif()
@@ -85,11 +85,14 @@ if(MDSPAN_INCLUDE)
 endif()
 add_on_each_backend(unit_tests asan tsan)
 
-add_test_program(math_tests -O0 math/moving.cpp comm/submesh.cpp comm/plans.cpp math/local.cpp math/layer.cpp math/contracts.cpp
-                 train/step.cpp train/parallel.cpp train/parallel_layouts.cpp train/contracts.cpp train/edges.cpp
-                 train/transformer.cpp manual.cpp
-                 misuse/agreement.cpp misuse/layers.cpp misuse/lifetimes.cpp misuse/optimizer.cpp misuse/parallel.cpp misuse/precision.cpp
-                 train/manual.cpp)
+set(math_sources math/moving.cpp comm/submesh.cpp comm/plans.cpp math/contracts.cpp train/step.cpp train/parallel.cpp
+                 train/parallel_layouts.cpp misuse/lifetimes.cpp misuse/parallel.cpp misuse/optimizer.cpp)
+# These are about arithmetic and errors, not threads, so they would not repay ThreadSanitizer's time.
+if(NOT SHARDWISE_SANITIZE STREQUAL "thread")
+  list(APPEND math_sources math/local.cpp math/layer.cpp train/contracts.cpp train/edges.cpp train/transformer.cpp manual.cpp
+                           misuse/agreement.cpp misuse/layers.cpp misuse/precision.cpp train/manual.cpp)
+endif()
+add_test_program(math_tests -O0 ${math_sources})
 target_link_libraries(math_tests PRIVATE shardwise::cblas)
 check_library_warnings(math_tests train.hpp)
 add_on_each_backend(math_tests asan tsan)
@@ -104,6 +107,10 @@ if(NOT SHARDWISE_UNITY)
 endif()
 
 add_test_program(exactness -O2 norm/exactness.cpp)
+if(SHARDWISE_SANITIZE)
+  # This is the one program whose run repays optimising under a sanitizer.
+  target_compile_options(exactness PRIVATE -O1)
+endif()
 add_on_each_backend(exactness)
 add_on_each_instruction_set(exactness asan)
 
@@ -119,8 +126,6 @@ add_custom_target(tsan_programs DEPENDS unit_tests math_tests)
 
 # clang's fast-math goes further than g++'s.
 add_check(exactness_fast_math.clang LABELS slow COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/other_toolchain.sh clang)
-# nvcc rewrites host code, vector types included, before the host compiler sees it.
-add_check(host_kernels.nvcc LABELS slow COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/other_toolchain.sh nvcc)
 
 if(TARGET shardwise::mpi AND TARGET shardwise::gloo)
   add_executable(victim faults/victim.cpp)
@@ -161,8 +166,8 @@ foreach(compiler g++ clang++-22)
     set_tests_properties(compile.${mode}.${compiler} PROPERTIES SKIP_RETURN_CODE 77)
   endforeach()
 endforeach()
-set_tests_properties(compile.public.g++ compile.public.clang++-22 compile.misuse.clang++-22 PROPERTIES LABELS slow)
-set_tests_properties(compile.every.g++ PROPERTIES LABELS headers)
+set_tests_properties(compile.public.g++ compile.misuse.clang++-22 PROPERTIES LABELS slow)
+set_tests_properties(compile.every.g++ compile.public.clang++-22 PROPERTIES LABELS headers)
 
 add_check(layers COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/compile/layers.py)
 add_check(element_table COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/compile/element_table.py

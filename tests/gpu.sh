@@ -29,8 +29,8 @@ if [ "$*" = build ]; then
   hash=$(hash_of_sources)
   install_test_packages
   install_packages libbenchmark-dev
-  cmake --preset gpu "-DCMAKE_CUDA_ARCHITECTURES=${CUDAARCHS:-90}" >/dev/null
-  cmake --build build/gpu --parallel "$(nproc)" --target cuda_tests bench_gpu offload
+  cmake --preset gpu -DSHARDWISE_EVERY_CUDA_BUILD=ON "-DCMAKE_CUDA_ARCHITECTURES=${CUDAARCHS:-90}" >/dev/null
+  build_targets build/gpu cuda_tests bench_gpu offload
   rm -rf "$programs" && mkdir -p "$programs"
   cp build/gpu/{tests/cuda/cuda_tests,bench/bench_gpu,examples/offload} "$programs"
   # The GPU's host may have an older C++ runtime.

@@ -2,10 +2,11 @@
 # Installs what the tests need, builds them and runs them: tests/run.sh [SUITE]
 #   (none)  the main suite
 #   cuda    the CUDA programs, built with nvcc; the tests run their PTX on an emulator
-#   cuda80  the same, with every test built for sm_80 too, and also without fast-math
+#   cuda80  the same, with every test built both for sm_80 and for sm_90, and with and without fast-math
 #   cuda12  that under CUDA 12.8; it needs micromamba, and installs that toolkit from conda-forge
-#   slow    the examples, packaging, each public header alone, and the host kernels under fast-math and through nvcc
-#   headers each inner header alone
+#   slow    the examples, packaging, each public header alone, and the host kernels under fast-math
+#   headers each inner header alone, and each public one under clang
+#   nvcc    the host kernels, optimised, through nvcc
 #   asan    AddressSanitizer and UndefinedBehaviorSanitizer
 #   tsan    ThreadSanitizer
 #   long    100,000 steps, 200 random kills, every fault in every operation, and a tensor of 8 GB
@@ -31,6 +32,7 @@ case $suite in
     preset=gpu
     select=(--label-regex nvcc)
     targets=(cuda_programs)
+    configure=(-DSHARDWISE_EVERY_CUDA_BUILD=OFF)
     [ "$suite" = cuda ] || configure=(-DSHARDWISE_EVERY_CUDA_BUILD=ON "-DCMAKE_CUDA_ARCHITECTURES=80-real;90") build=build/$suite
     if [ "$suite" = cuda12 ]; then
       toolkit=$cache/cuda-12.8
@@ -50,6 +52,7 @@ case $suite in
     install_packages g++-aarch64-linux-gnu qemu-user
     exec tests/other_toolchain.sh neon
     ;;
+  nvcc) exec tests/other_toolchain.sh nvcc ;; # it rewrites host code, vector types included
   mpich)
     install_packages libmpich-dev mpich
     export MPIRUN=mpirun.mpich
@@ -63,7 +66,7 @@ esac
 
 build=${build:-build/$preset}
 cmake --preset "$preset" -B "$build" "${configure[@]}" >/dev/null
-cmake --build "$build" --parallel "$(nproc)" --target "${targets[@]}"
+build_targets "$build" "${targets[@]}"
 case $suite in
   torch) exec tests/interop/with_torch.sh ;;
   long)

@@ -26,6 +26,8 @@ if(NOT SHARDWISE_SANITIZE STREQUAL "thread")
   # The C interface is compared with the C++ one, whose code this program has already.
   target_sources(checkpoint_tests PRIVATE ../c/agrees.cpp ../c/misuse.cpp)
   target_link_libraries(checkpoint_tests PRIVATE shardwise::c)
+  # As in the other tests of logic, optimising would triple the time to build.
+  target_compile_options(shardwise_c PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
   foreach(call open pread pwrite fsync rename unlink mkdir lstat flock faccessat)
     target_link_options(checkpoint_tests PRIVATE LINKER:--wrap=${call})
   endforeach()

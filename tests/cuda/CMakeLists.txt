@@ -1,5 +1,6 @@
 # These run both on a GPU and on the emulator.
-set(sources laws.cu norm.cu shapes.cu graphs.cu step.cu parallel.cu checkpoint.cu optimizers.cu manual.cu host_code.cpp)
+set(norm_sources norm.cu shapes.cu host_code.cpp)
+set(training_sources graphs.cu step.cu parallel.cu checkpoint.cu optimizers.cu manual.cu)
 # These use emulator/control.hpp, so they run only on the emulator.
 set(emulator_only_sources counted.cu costs.cu nccl_rules.cpp)
 # These test the emulator itself, and use none of the library.
@@ -18,12 +19,9 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 
 # nvcc spends half a minute on the library in each unit, so files share units. The norm's tests keep their own, which
 # shows that cuda.cuh is enough for them, and that two units with the same kernels link and run together.
-set(kernel_sources ${sources} ${emulator_only_sources} c_interface.cu)
-list(FILTER kernel_sources INCLUDE REGEX "[.]cu$")
-set_source_files_properties(${kernel_sources} PROPERTIES UNITY_GROUP library)
+set_source_files_properties(${training_sources} counted.cu costs.cu PROPERTIES UNITY_GROUP training)
 set_source_files_properties(norm.cu shapes.cu PROPERTIES UNITY_GROUP norm)
-# nvcc's time grows faster than a unit's size, so the largest file stays apart too.
-set_source_files_properties(laws.cu PROPERTIES UNITY_GROUP laws)
+set_source_files_properties(laws.cu c_interface.cu PROPERTIES UNITY_GROUP laws)
 
 # The emulator reads the PTX from the program itself, so it must not be compressed.
 function(add_cuda_objects name architectures)
@@ -48,8 +46,12 @@ add_cuda_objects(cuda_on_hardware OFF on_hardware.cpp)
 set(emulated cuda_emulator cuda_report_faults)
 
 # Results must not depend on fast-math. This build makes real code too, which fails on a spill, and compute_90 PTX.
-add_cuda_objects(cuda_fast_math "${CMAKE_CUDA_ARCHITECTURES}" ${sources} c_interface.cu)
-target_compile_options(cuda_fast_math PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--use_fast_math>)
+function(add_fast_math_objects name architectures)
+  add_cuda_objects(${name} "${architectures}" ${ARGN})
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--use_fast_math>)
+endfunction()
+
+add_fast_math_objects(cuda_fast_math "${CMAKE_CUDA_ARCHITECTURES}" ${norm_sources} laws.cu c_interface.cu)
 add_cuda_program(cuda_tests cuda_fast_math cuda_on_hardware shardwise::nccl shardwise::cublas)
 add_cuda_program(cuda_emulated_fast_math cuda_fast_math cuda_on_emulator ${emulated})
 
@@ -61,19 +63,19 @@ foreach(program cuda_tests cuda_emulated_fast_math)
   target_sources(${program} PRIVATE $<TARGET_OBJECTS:shardwise_c>)
 endforeach()
 
+# The norm's tests are always in both builds. Each of the others is in one, unless this option is on.
 option(SHARDWISE_EVERY_CUDA_BUILD "Build every CUDA test both with and without fast-math" OFF)
+set(plain_sources ${norm_sources} ${training_sources} ${emulator_only_sources})
 if(SHARDWISE_EVERY_CUDA_BUILD)
-  add_cuda_objects(cuda_fast_math_counted 90-virtual ${emulator_only_sources})
-  target_compile_options(cuda_fast_math_counted PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--use_fast_math>)
-  target_link_libraries(cuda_emulated_fast_math PRIVATE cuda_fast_math_counted)
+  add_fast_math_objects(cuda_fast_math_training "${CMAKE_CUDA_ARCHITECTURES}" ${training_sources})
+  add_fast_math_objects(cuda_fast_math_counted 90-virtual ${emulator_only_sources})
+  target_link_libraries(cuda_tests PRIVATE cuda_fast_math_training)
+  target_link_libraries(cuda_emulated_fast_math PRIVATE cuda_fast_math_training cuda_fast_math_counted)
+  list(APPEND plain_sources laws.cu)
 endif()
 
-# This build is for sm_80, and puts the host code under AddressSanitizer. The laws take most of its time.
-set(plain_sources ${sources})
-if(NOT SHARDWISE_EVERY_CUDA_BUILD)
-  list(REMOVE_ITEM plain_sources laws.cu)
-endif()
-add_cuda_objects(cuda_plain 80 ${plain_sources} ${emulator_only_sources})
+# This build is for sm_80, and puts the host code under AddressSanitizer.
+add_cuda_objects(cuda_plain 80 ${plain_sources})
 target_compile_options(cuda_plain PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=>-fsanitize=address)
 target_link_options(cuda_plain PUBLIC -fsanitize=address)
 add_cuda_program(cuda_emulated cuda_plain cuda_on_emulator ${emulated})

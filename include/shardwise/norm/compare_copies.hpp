@@ -107,9 +107,12 @@ class CopyCheck {
   [[nodiscard]] Summary summarise(int index) const {
     const EntryState& entry_state = table_.states[index];
     if (entry_state.piece < 0) return {};
+    // An exact comparison needs the norm only of a copy that may be missing on another rank.
+    const Entry& entry = table_.list.entries[index];
+    if (global_squares_ == nullptr && !entry.from_callable) return {.profile{}, .count = entry.count()};
     return {entry_state.on_cuda ? device_profiles_[entry_state.piece]
                                 : table_.host.profile(table_.on_host.list(), entry_state.piece),
-            table_.list.entries[index].count()};
+            entry.count()};
   }
 
   SHARDWISE_COLD void compare_group(std::span<const KeyedIndex> group) {

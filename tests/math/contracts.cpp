@@ -233,6 +233,9 @@ TEST_CASE("large operands are split among threads, and the into forms then alloc
     }
     CHECK(allocations == 0);
     CHECK(sw::sum(mesh, columns) == 2 * 1001 * 513);
+    auto copy = sw::zeros_like(rows);
+    sw::redistribute_into(mesh, copy, rows);
+    CHECK(sw::sum(mesh, copy) == 2 * 1001 * 513);
     CHECK(sw::sum(mesh, sw::max<0>(columns)) + sw::sum(mesh, sw::min<1>(rows)) == 2 * (513 + 1001));
   });
 }

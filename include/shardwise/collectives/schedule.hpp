@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 
 #include "../comm/channel.hpp"
@@ -179,6 +180,16 @@ class Schedule {
     run_tasks(round.after, round.end.task, {context.cores, round.overlaps_next ? second : context.stream});
   }
 
+  void copy(const Task& task, const ExecContext& context) const {
+    const auto bytes = static_cast<std::int64_t>(task.length);
+    const int workers = device_->on_cuda ? 1 : workers_for(context.cores, bytes);
+    if (workers == 1) return device_->copy(task.to, task.from, task.length, context.stream);
+    split_among(workers, bytes, 4096, [&](int /*worker*/, std::int64_t begin, std::int64_t end) {
+      std::memcpy(static_cast<std::byte*>(task.to) + begin, static_cast<const std::byte*>(task.from) + begin,
+                  static_cast<std::size_t>(end - begin));
+    });
+  }
+
   void run_tasks(int begin, int end, const ExecContext& context) const {
     for (const Task& task : std::span(tasks_.data() + begin, tasks_.data() + end)) {
       switch (task.kind) {
@@ -186,7 +197,7 @@ class Schedule {
           device_->zero(task.to, task.length, context.stream);
           break;
         case Task::copy:
-          device_->copy(task.to, task.from, task.length, context.stream);
+          copy(task, context);
           break;
         case Task::transfer:
           transfers_[task.index].kernel(transfers_[task.index].job, context.stream);

@@ -52,6 +52,20 @@ double seconds_for(const Timing& timing, int calls) {
   return channel.all_gather(elapsed.count() / calls)[0];
 }
 
+int calls_for(double seconds_each) { return static_cast<int>(std::clamp(4e-3 / seconds_each, 1.0, 2000.0)); }
+
+/// Returns a call's time once its inputs are back in the cache. Threads that wake may start on one core, and each call
+/// then takes a whole time slice until the scheduler has moved them apart.
+double warm_up(const Timing& timing) {
+  double seconds = seconds_for(timing, 1);
+  for (double spent = seconds; !timing.prepare && spent < 40e-3 && seconds > 2e-6;) {
+    const int calls = calls_for(seconds);
+    seconds = seconds_for(timing, calls);
+    spent += calls * seconds;
+  }
+  return seconds;
+}
+
 /// Puts PyTorch's timing after each of ours that it has a call for.
 std::vector<Timing> with_pytorch(const std::vector<Timing>& ours) {
   const std::string_view command = sw::detail::variable("SHARDWISE_BENCH_PEER");
@@ -74,17 +88,12 @@ std::vector<Timing> with_pytorch(const std::vector<Timing>& ours) {
 
 /// Each timing's median over the rounds lands in a counter.
 void run_group(benchmark::State& state, const std::vector<Timing>& timings) {
-  std::vector<int> calls;
-  for (const Timing& timing : timings) {
-    seconds_for(timing, 1);
-    calls.push_back(
-        timing.prepare || timing.figure ? 1 : std::clamp(static_cast<int>(4e-3 / seconds_for(timing, 1)), 1, 2000));
-  }
+  for (const Timing& timing : timings) seconds_for(timing, 1);
   std::vector<std::vector<double>> samples(timings.size());
   for (auto rounds = sw::detail::count_in("SHARDWISE_BENCH_ROUNDS", 9); rounds > 0; --rounds) {
     for (std::size_t i = 0; i < timings.size(); ++i) {
-      if (!timings[i].figure) seconds_for(timings[i], 1);  // inputs return to the cache, and threads wake
-      samples[i].push_back(seconds_for(timings[i], calls[i]));
+      const int calls = timings[i].figure ? 1 : calls_for(warm_up(timings[i]));
+      samples[i].push_back(seconds_for(timings[i], timings[i].prepare ? 1 : calls));
     }
   }
   if (world().rank() != 0) return;

@@ -98,7 +98,8 @@ std::vector<Timing> call_timings(const std::string& row, const std::shared_ptr<I
   const auto scaling_clip = [clip](Inputs<T>& in) {
     const auto result = clip(in, in.limit > 0 ? in.limit : 1e30);
     if (in.limit > 0 && result.scale == 1) throw std::logic_error("the scaling clip did not scale");
-    in.limit = result.norm * result.scale * 0.9999;
+    // So slight a scale leaves 16-bit values as they were.
+    in.limit = result.norm * (sizeof(T) == 2 ? 1 : result.scale) * 0.9999;
   };
   return {{row + "norm/ours", timed(inputs, norm)},
           {row + "norm/limit", timed(inputs, [](Inputs<T>& in) { bare_read(in.regions); })},

@@ -52,6 +52,20 @@ def seconds(call: Call, calls: int) -> float:
     return float(elapsed)
 
 
+def calls_in_a_round(seconds_each: float) -> int:
+    return min(2000, math.ceil(4e-3 / seconds_each))
+
+
+def warm_up(call: Call) -> float:
+    """Returns a call's time after the same warm-up as bench/harness.cpp gives ours."""
+    spent = each = seconds(call, 1)
+    while spent < 40e-3 and each > 2e-6:
+        calls = calls_in_a_round(each)
+        each = seconds(call, calls)
+        spent += calls * each
+    return each
+
+
 def host_seconds(call: Call, calls: int = 8) -> float:
     """Each call starts on an idle GPU, and the clock stops when it returns."""
     total = 0.0
@@ -336,7 +350,7 @@ class Timer:
     def __init__(self) -> None:
         self.inputs: tuple[str, ...] = ()
         self.calls: dict[str, list[Call]] = {}
-        self.fastest: dict[str, tuple[float, Call]] = {}
+        self.fastest: dict[str, Call] = {}
 
     def one_round(self, inputs: tuple[str, ...], name: str) -> float:
         if inputs != self.inputs:
@@ -352,11 +366,10 @@ class Timer:
         if name == SELF_TIMED:
             return cast(float, self.calls[name][0]())
         if name not in self.fastest:
-            trials = [(min(seconds(call, 1) for _ in range(4)), call) for call in self.calls[name]]
-            self.fastest[name] = min(trials, key=lambda trial: trial[0])
-        once, call = self.fastest[name]
-        call()  # inputs return to the cache, and threads wake
-        result = seconds(call, min(2000, math.ceil(4e-3 / once)))
+            forms = self.calls[name]
+            self.fastest[name] = forms[0] if len(forms) == 1 else min(forms, key=lambda f: min(warm_up(f), warm_up(f)))
+        call = self.fastest[name]
+        result = seconds(call, calls_in_a_round(warm_up(call)))
         time.sleep(SPIN_SECONDS)
         return result
 

@@ -1,4 +1,5 @@
 // The data-parallel step, from full gradients to fresh weights and zeroed gradients, and how much of it overlap hides.
+#include <malloc.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -217,6 +218,7 @@ std::vector<Timing> overlap_timings(const std::string& row, const std::vector<st
 }
 
 double resident_bytes() {
+  malloc_trim(0);  // or what earlier groups have freed would count
   double pages = 0;
   std::ifstream("/proc/self/statm") >> pages >> pages;
   return pages * static_cast<double>(sysconf(_SC_PAGESIZE));

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cmath>
+#include <cstring>
 #include <fstream>
 #include <numeric>
 #include <shardwise/train.hpp>
@@ -133,7 +134,8 @@ __attribute__((target_clones("avx2", "default"))) void hand_written_step(Buffers
     weights[i] = 0.99999F * weights[i] - 1e-3F * first[i] / (__builtin_sqrtf(second[i]) + 1e-8F);
   }
   MPI_Allgather(MPI_IN_PLACE, 0, MPI_FLOAT, shards.weights.data(), share, MPI_FLOAT, MPI_COMM_WORLD);
-  std::ranges::fill(buffers.grads, 0);
+  // With std::fill here, clang 22 leaves an iterator's constructor undefined in each clone.
+  std::memset(buffers.grads.data(), 0, buffers.grads.size() * sizeof(float));
 }
 
 /// `beside` names a peer that needs too much memory to share a run with the others.

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <span>
+#include <utility>
 
 #include "../arguments/formula.hpp"
 #include "runs.hpp"
@@ -48,18 +49,13 @@ class OperandIterator {
     if (writes_ && valid_ > 0 && pointers_[0] == buffers_[0]) copy_run(Direction::unpack, 0);
     index_ += valid_;
     if (index_ >= end_) return false;
-    std::int64_t at[max_dims];
-    at[0] = index_;
-    for (int dim = space_.dims - 1; dim > 0; --dim) {
-      at[dim] = at[0] % space_.extent[dim];
-      at[0] /= space_.extent[dim];
-    }
-    valid_ = smaller(smaller(end_ - index_, longest_), by_rows_ ? row_ - at[space_.dims - 1] : longest_);
+    find_position();
+    valid_ = smaller(smaller(end_ - index_, longest_), by_rows_ ? row_ - at_[space_.dims - 1] : longest_);
     if (valid_ > step_) valid_ &= -step_;
     for (std::size_t i = writes_ ? 0 : 1; i < space_.operands.size(); ++i) {
       const Operand& operand = space_.operands[i];
       std::int64_t offset = 0;
-      for (int dim = 0; dim < space_.dims; ++dim) offset += at[dim] * operand.stride[dim];
+      for (int dim = 0; dim < space_.dims; ++dim) offset += at_[dim] * operand.stride[dim];
       if (dense_[i] && valid_ >= step_) {
         pointers_[i] = static_cast<std::byte*>(operand.data) + offset * operand.size;
       } else {
@@ -82,6 +78,22 @@ class OperandIterator {
   [[nodiscard]] std::int64_t count() const { return larger(valid_, step_); }
 
  private:
+  /// A run usually follows the last in its row or starts the next row, which takes no division to find.
+  void find_position() {
+    const int last = space_.dims - 1;
+    at_[last] += index_ - std::exchange(index_of_position_, index_);
+    if (last == 0 || (at_[last] >= 0 && at_[last] < row_)) return;
+    if (at_[last] == row_ && ++at_[last - 1] < space_.extent[last - 1]) {
+      at_[last] = 0;
+      return;
+    }
+    at_[0] = index_;
+    for (int dim = last; dim > 0; --dim) {
+      at_[dim] = at_[0] % space_.extent[dim];
+      at_[0] /= space_.extent[dim];
+    }
+  }
+
   [[nodiscard]] bool is_dense(const Operand& operand) const {
     std::int64_t expected = 1;
     for (int dim = space_.dims - 1; dim >= (by_rows_ ? space_.dims - 1 : 0); expected *= space_.extent[dim--]) {
@@ -127,7 +139,8 @@ class OperandIterator {
     } else {
       copy_run(Direction::pack, i);
     }
-    copy_elements(to + valid_ * operand.size, 1, to + (valid_ - 1) * operand.size, 0, count() - valid_, operand.size);
+    if (valid_ < step_)
+      copy_elements(to + valid_ * operand.size, 1, to + (valid_ - 1) * operand.size, 0, count() - valid_, operand.size);
   }
 
   /// The element that a buffer was last filled from, and how many copies of it a broadcast left there.
@@ -145,6 +158,8 @@ class OperandIterator {
   std::int64_t index_ = 0;
   std::int64_t end_ = 0;
   std::int64_t valid_ = 0;
+  std::int64_t at_[max_dims] = {};  // the coordinates of the element `index_of_position_`
+  std::int64_t index_of_position_ = 0;
   bool dense_[max_operands] = {};
   void* pointers_[max_operands] = {};
   BufferSource sources_[max_operands] = {};

@@ -85,11 +85,31 @@ class WorkerShare {
   int last_;
 };
 
-template <class MessagePart>
+template <class Word>
 void copy_words(std::byte* to, std::int64_t to_step, const std::byte* from, std::int64_t from_step,
                 std::int64_t count) {
-  constexpr auto size = static_cast<std::int64_t>(sizeof(MessagePart));
+  constexpr auto size = static_cast<std::int64_t>(sizeof(Word));
   for (std::int64_t i = 0; i < count; ++i) std::memcpy(to + i * to_step * size, from + i * from_step * size, size);
+}
+
+template <class Word>
+std::uint64_t load_word(const std::byte* from) {
+  Word word;
+  std::memcpy(&word, from, sizeof word);
+  return word;
+}
+
+/// Writes at least 16 copies of one element.
+inline void repeat_element(std::byte* to, const std::byte* from, std::int64_t count, int size) {
+  // Multiplying spreads the element over a word. Narrow stores would stall the wide loads that follow them.
+  const std::uint64_t word = size == 8   ? load_word<std::uint64_t>(from)
+                             : size == 4 ? load_word<std::uint32_t>(from) * 0x0000000100000001
+                             : size == 2 ? load_word<std::uint16_t>(from) * 0x0001000100010001
+                                         : load_word<std::uint8_t>(from) * 0x0101010101010101;
+  const std::uint64_t pattern[2] = {word, word};
+  std::byte* last = to + count * size - sizeof pattern;
+  for (; to < last; to += sizeof pattern) std::memcpy(to, pattern, sizeof pattern);
+  std::memcpy(last, pattern, sizeof pattern);
 }
 
 inline void copy_elements(std::byte* to, std::int64_t to_step, const std::byte* from, std::int64_t from_step,
@@ -97,9 +117,7 @@ inline void copy_elements(std::byte* to, std::int64_t to_step, const std::byte* 
   if (to_step == 1 && from_step == 1 && count * size >= 32) {
     std::memcpy(to, from, count * size);
   } else if (to_step == 1 && from_step == 0 && count > 16) {
-    copy_elements(to, 1, from, 0, 16, size);
-    for (std::int64_t done = 16; done < count; done *= 2)
-      std::memcpy(to + done * size, to, smaller(done, count - done) * size);
+    repeat_element(to, from, count, size);
   } else if (size == 1) {
     copy_words<std::uint8_t>(to, to_step, from, from_step, count);
   } else if (size == 2) {
@@ -160,7 +178,7 @@ class RunIterator {
     if (index_ >= range_.end) return false;
     count_ = static_cast<int>(smaller(range_.end - index_, block_size - index_ % block_size));
     if (range_.strides == nullptr) {
-      data_ = static_cast<std::byte*>(range_.piece.data) + index_ * size_;
+      data_ = range_.at(index_);
     } else {
       find_strided();
     }

@@ -1,15 +1,21 @@
 // The norm's pass over the gradients, in a form that also keeps each piece's own sums.
 #pragma once
 
+#include <array>
+
 #include "../norm/grad_table.hpp"
 
 namespace shardwise::detail {
 
+/// The kernels for each element type.
+using StatisticsTable = std::array<const StatisticsKernels*, dtype_count>;
+
 class PieceSums {
  public:
-  /// Returns what `GradTable::measure` would. `visitor_for`, if not null, gives what else sees each run on the host.
-  Measurement measure(GradTable& table, const MeasureTask& task, RunVisitor (*visitor_for)(DType) = nullptr) {
-    on_host_.assign(table.on_host.pieces.size() + 1, {});
+  /// Returns what `GradTable::measure` would. Peaks and zeros on the host need `statistics`.
+  Measurement measure(GradTable& table, const MeasureTask& task, const StatisticsTable& statistics = {}) {
+    // The workers set all others. Clearing those here would move their memory between cores twice.
+    on_host_.resize(table.on_host.pieces.size() + 1)[0] = {};
     on_cuda_.assign(table.on_cuda.pieces.size(), {});
     workers_.assign(table.host.workers(), {});
     if (table.uses_cuda()) table.device->start_tensor_sums(task);
@@ -20,9 +26,9 @@ class PieceSums {
       for (int i = share.first(); i <= share.last(); ++i) {
         Sums sums;
         table.host.measure(share.part_of(i), task, sums, mine.measurement,
-                           visitor_for != nullptr ? visitor_for(list.pieces[i].type) : nullptr);
+                           statistics[static_cast<int>(list.pieces[i].type)]);
         mine.measurement.sums_for(list.pieces[i]).add(sums, task.p);
-        (i == share.first() ? mine.of_first : on_host_[i]).add(sums);
+        (i == share.first() ? mine.of_first : on_host_[i]) = {sums.squares, sums.peak, sums.zeros};
       }
       workers_[worker] = mine;
     });

@@ -61,11 +61,13 @@ class GradStats final : public GradStatsBase {
   detail::Measurement measure(const detail::NormContext& context, const detail::MeasureTask& plain) override {
     detail::MeasureTask task = plain;
     task.tensor_sums = true;
-    return pieces_.measure(context.table, task, [](DType type) {
-      return detail::with_number(type, [](auto number) -> detail::RunVisitor {
-        return SHARDWISE_DISPATCH(add_peak_and_zeros<decltype(number)>);
+    detail::StatisticsTable kernels;
+    for (int type = 0; type < detail::dtype_count; ++type) {
+      kernels[type] = detail::with_number(static_cast<DType>(type), [](auto number) {
+        return &SHARDWISE_DISPATCH(statistics_kernels<decltype(number)>);
       });
-    });
+    }
+    return pieces_.measure(context.table, task, kernels);
   }
 
   void after_agreement(const detail::NormContext& context) override {

@@ -4,8 +4,7 @@
 #include <cstdint>
 
 #include "../measure/exact_sum.hpp"
-#include "../measure/power_sum.hpp"
-#include "../measure/sketch.hpp"
+#include "../measure/measurement.hpp"
 
 namespace shardwise::detail {
 
@@ -70,6 +69,13 @@ struct BlockKernels {
   void (*scale_strips)(Strips strips, float scale);
   void (*scale_in_double)(DenseRun run, double scale);
   void (*clamp)(DenseRun run, const double& limit);
+};
+
+/// Each adds a block's peak and zeros to `sums`. The first two also return its squares, as those of `BlockKernels` do.
+struct StatisticsKernels {
+  double (*squares)(DenseRun run, Sums& sums);
+  double (*squares_of_strips)(Strips strips, Sums& sums);
+  void (*peak_and_zeros)(DenseRun run, Sums& sums);
 };
 
 }  // namespace shardwise::detail

@@ -6,6 +6,7 @@
 #include "../arithmetic/powers.inl"
 #include "../arithmetic/copy_hash.inl"
 #include "read.inl"
+#include "statistics.inl"
 #include "write.inl"
 #include "../arithmetic/functions.inl"
 #include "../arithmetic/sine.inl"

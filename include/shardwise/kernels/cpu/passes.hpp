@@ -87,8 +87,6 @@ class RunReader {
   Sums& sums_;
 };
 
-using RunVisitor = void (*)(DenseRun run, Sums& sums);
-
 /// The usual case, which is dense f32 or 16-bit elements whose squares alone are wanted. It adds many blocks' sums
 /// before it passes them on, since for a small tensor a compensated addition costs as much as the kernel.
 class SquaresOfFloats {
@@ -101,16 +99,8 @@ class SquaresOfFloats {
            !task.skips(piece) && !task.wants_sketch(piece) && !task.wants_hash(piece);
   }
 
-  void add(const PieceRange& range, const BlockKernels& kernels, RunVisitor visit = nullptr) {
-    const std::int64_t strip = visit == nullptr ? range.strip_length() : 0;
-    for (std::int64_t done = 0; done < strip; done += Strips::unit)
-      add(kernels.squares_of_strips({range.at(range.begin + done), strip}));
-    for (std::int64_t first = range.begin + Strips::count * strip; first < range.end; first += block_size) {
-      const DenseRun run{range.at(first), static_cast<int>(smaller<std::int64_t>(range.end - first, block_size))};
-      add(kernels.squares(run));
-      if (visit != nullptr) visit(run, sums_);
-    }
-  }
+  void add(const PieceRange& range, const BlockKernels& kernels) { add_blocks(range, kernels); }
+  void add(const PieceRange& range, const StatisticsKernels& kernels) { add_blocks(range, kernels, sums_); }
 
   void flush() {
     sums_.add_squares_of_floats(sum_);
@@ -119,6 +109,17 @@ class SquaresOfFloats {
   }
 
  private:
+  template <class Kernels, class... More>
+  void add_blocks(const PieceRange& range, const Kernels& kernels, More&... more) {
+    const std::int64_t strip = range.strip_length();
+    for (std::int64_t done = 0; done < strip; done += Strips::unit)
+      add(kernels.squares_of_strips({range.at(range.begin + done), strip}, more...));
+    for (std::int64_t first = range.begin + Strips::count * strip; first < range.end; first += block_size) {
+      const DenseRun run{range.at(first), static_cast<int>(smaller<std::int64_t>(range.end - first, block_size))};
+      add(kernels.squares(run, more...));
+    }
+  }
+
   void add(double of_block) {
     sum_ += of_block;
     if (++blocks_ == most_blocks_in_a_sum) flush();
@@ -179,22 +180,22 @@ class HostPasses {
     if (!task.skips(range.piece)) measure(range, task, into.sums_for(range.piece), into, nullptr);
   }
 
-  /// The sketch and the hash go to `total`. `visit`, if not null, sees each run while it is in the cache.
+  /// The sketch and the hash go to `total`. Peaks and zeros are found unless `statistics` is null.
   void measure(const PieceRange& range, const MeasureTask& task, Sums& sums, Measurement& total,
-               RunVisitor visit) const {
+               const StatisticsKernels* statistics) const {
     const Piece& piece = range.piece;
     if (SquaresOfFloats::can_take(range, task)) {
       SquaresOfFloats squares(sums);
-      squares.add(range, kernels_for(piece.type), visit);
+      statistics != nullptr ? squares.add(range, *statistics) : squares.add(range, kernels_for(piece.type));
       return squares.flush();
     }
     if (!task.wants_sketch(piece)) {
-      const std::uint32_t hash = read(range, task, sums, nullptr, visit);
+      const std::uint32_t hash = read(range, task, sums, nullptr, statistics);
       if (hash != 0) total.hash += hash * hash_factor(piece.copy);
       return;
     }
     double sketch[sketch_lanes] = {};
-    read(range, task, sums, sketch, visit);
+    read(range, task, sums, sketch, statistics);
     const CopyFactors factors(piece.copy, sketch_weights.value);
     for (int lane = 0; lane < sketch_lanes; ++lane) total.sketch[lane] += factors[lane] * sketch[lane];
   }
@@ -258,7 +259,7 @@ class HostPasses {
 
   /// Returns the hash, if the task asks for it.
   std::uint32_t read(const PieceRange& range, const MeasureTask& task, Sums& sums, double* sketch,
-                     RunVisitor visit) const {
+                     const StatisticsKernels* statistics) const {
     std::uint32_t hash = 0;
     const Piece& piece = range.piece;
     const BlockKernels& kernels = kernels_for(piece.type);
@@ -272,7 +273,7 @@ class HostPasses {
         reader.add_squares();
       }
       if (task.wants_order(piece)) reader.add_order(task);
-      if (visit != nullptr) visit(*run, sums);
+      if (statistics != nullptr) statistics->peak_and_zeros(*run, sums);
     }
     return hash;
   }

@@ -26,66 +26,83 @@ SHARDWISE_KERNEL void add_squares_by_bits(const bf16* at, Doubles* sums) {
   }
 }
 
-/// Eight accumulators cover two arithmetic units with four cycles of latency each.
-template <class T, bool Squared, bool ByBits>
+/// Eight accumulators cover two arithmetic units with four cycles of latency each. A loop with other work needs four.
+template <class T, bool Squared, bool ByBits = Squared && std::is_same_v<T, bf16>, int Accumulators = 8>
 struct PlainSums {
-  static constexpr int accumulators = 8;
-  static constexpr int step = accumulators * double_lanes;
-  static_assert(block_size / step + 2 * accumulators + double_lanes + most_blocks_in_a_sum <= max_plain_additions);
-  Doubles sum[accumulators];
+  static constexpr int vectors = 8;
+  static constexpr int step = vectors * double_lanes;
+  static_assert(block_size / (Accumulators * double_lanes) + 2 * vectors + double_lanes + most_blocks_in_a_sum <=
+                max_plain_additions);
+  Doubles sum[Accumulators];
 
-  [[gnu::always_inline]] SHARDWISE_KERNEL void add(const T* at, int prefetch_bytes) {
-    prefetch_ahead<step * sizeof(T)>(at, prefetch_bytes);
+  [[gnu::always_inline]] SHARDWISE_KERNEL void add(const T* at) {
     if constexpr (ByBits) {
       add_squares_by_bits(at, sum);
-      add_squares_by_bits(at + step / 2, sum + accumulators / 2);
+      add_squares_by_bits(at + step / 2, sum + 4 % Accumulators);
     } else {
       SHARDWISE_UNROLL
-      for (int i = 0; i < accumulators; ++i) sum[i] = add_term<Squared>(sum[i], load_doubles(at + i * double_lanes));
+      for (int i = 0; i < vectors; ++i)
+        sum[i % Accumulators] = add_term<Squared>(sum[i % Accumulators], load_doubles(at + i * double_lanes));
     }
   }
 
   [[nodiscard, gnu::always_inline]] SHARDWISE_KERNEL Doubles total() const {
-    return ((sum[0] + sum[1]) + (sum[2] + sum[3])) + ((sum[4] + sum[5]) + (sum[6] + sum[7]));
+    Doubles all = (sum[0] + sum[1]) + (sum[2] + sum[3]);
+    if constexpr (Accumulators == 8) all += (sum[4] + sum[5]) + (sum[6] + sum[7]);
+    return all;
+  }
+
+  /// Whether a block with this total must be summed again by conversion. In a larger total, the errors of subnormal
+  /// elements come to less than 2^-62 of it.
+  SHARDWISE_KERNEL static bool needs_conversion(const double& total) {
+    return ByBits && bits_of(total) - 1 < bits_of(0x1p-180);
   }
 };
 
-/// Whether a sum by bits must be taken again by conversion. In a larger sum, the errors of a block of subnormal
-/// elements come to less than 2^-62 of it.
-SHARDWISE_KERNEL bool is_too_small_for_bits(const double& sum) { return bits_of(sum) - 1 < bits_of(0x1p-180); }
+/// Passes the run's whole steps to `sums`, and returns the elements that are left.
+template <class T, class StepSums>
+[[gnu::always_inline]] SHARDWISE_KERNEL DenseRun add_steps(StepSums& sums, DenseRun run) {
+  T* at = static_cast<T*>(run.data);
+  for (; run.count >= StepSums::step; run.count -= StepSums::step, at += StepSums::step) {
+    prefetch_ahead<StepSums::step * sizeof(T)>(at, run.prefetch_bytes);
+    sums.add(at);
+  }
+  return {at, run.count, run.prefetch_bytes};
+}
+
+template <class T, class StepSums>
+[[gnu::always_inline]] SHARDWISE_KERNEL void add_steps(StepSums& sums, Strips strips) {
+  for (int i = 0; i < Strips::unit; i += StepSums::step) {
+    SHARDWISE_UNROLL
+    for (int strip = 0; strip < Strips::count; ++strip) {
+      const T* at = static_cast<const T*>(strips.data) + strip * strips.distance + i;
+      prefetch_ahead<StepSums::step * sizeof(T)>(at, Strips::prefetch_bytes);
+      sums.add(at);
+    }
+  }
+}
 
 template <class T, bool Squared, bool ByBits = Squared && std::is_same_v<T, bf16>>
 SHARDWISE_KERNEL double sum_of(DenseRun run) {
-  const T* at = static_cast<const T*>(run.data);
-  int count = run.count;
   PlainSums<T, Squared, ByBits> sums{};
-  for (; count >= sums.step; count -= sums.step, at += sums.step) sums.add(at, run.prefetch_bytes);
+  const DenseRun rest = add_steps<T>(sums, run);
+  const T* at = static_cast<const T*>(rest.data);
+  int count = rest.count;
   Doubles total = sums.total();
   for (; count >= double_lanes; count -= double_lanes, at += double_lanes) {
     total = add_term<Squared>(total, load_doubles(at));
   }
   if (count > 0) total = add_term<Squared>(total, load_doubles(PaddedTail<T, double_lanes>(at, count).value));
   const double result = lane_sum(total);
-  if constexpr (ByBits) {
-    if (is_too_small_for_bits(result)) return sum_of<T, true, false>(run);
-  }
-  return result;
+  return sums.needs_conversion(result) ? sum_of<T, Squared, false>(run) : result;
 }
 
 template <class T, bool ByBits = std::is_same_v<T, bf16>>
 SHARDWISE_KERNEL double squares_of_strips(Strips strips) {
-  const T* at = static_cast<const T*>(strips.data);
   PlainSums<T, true, ByBits> sums{};
-  for (int i = 0; i < Strips::unit; i += sums.step) {
-    SHARDWISE_UNROLL
-    for (int strip = 0; strip < Strips::count; ++strip)
-      sums.add(at + strip * strips.distance + i, Strips::prefetch_bytes);
-  }
+  add_steps<T>(sums, strips);
   const double result = lane_sum(sums.total());
-  if constexpr (ByBits) {
-    if (is_too_small_for_bits(result)) return squares_of_strips<T, false>(strips);
-  }
-  return result;
+  return sums.needs_conversion(result) ? squares_of_strips<T, false>(strips) : result;
 }
 
 template <class T>

@@ -1,4 +1,4 @@
-// The loops of the training step: the update, and a run's peak and count of zeros.
+// The loops of the training step's update.
 
 /// How one step of the update's loop loads and stores its elements, as one or two vectors.
 template <class Kind>
@@ -136,36 +136,4 @@ SHARDWISE_KERNEL void match_master_and_copy(float* master, T* copy, std::int64_t
                   : store_floats(master + i, master_unless_rewritten<T>(old, load_floats(copy + i)));
     }
   }
-}
-
-template <class T>
-struct PeakAndZeros {
-  using P = SignedBits<T>;
-  static constexpr int step = 2 * P::lanes;
-  decltype(P::load_from(nullptr)) top{}, zeros{};
-
-  SHARDWISE_KERNEL void add(const T* from) {
-    const auto first = P::load_from(from) & P::no_sign;
-    const auto second = P::load_from(from + P::lanes) & P::no_sign;
-    top = lane_max(top, lane_max(first, second));
-    zeros -= (first == 0) + (second == 0);
-  }
-};
-
-template <class T>
-SHARDWISE_KERNEL void add_peak_and_zeros(DenseRun run, Sums& sums) {
-  constexpr int step = PeakAndZeros<T>::step;
-  const T* at = static_cast<const T*>(run.data);
-  // This run is in the cache, so keep memory busy with the next.
-  const int ahead = run.prefetch_bytes + run.count * static_cast<int>(sizeof(T));
-  PeakAndZeros<T> found;
-  int count = run.count;
-  for (; count >= step; count -= step, at += step) {
-    prefetch_ahead<step * sizeof(T)>(at, ahead);
-    found.add(at);
-  }
-  if (count > 0) found.add(PaddedTail<T, step>(at, count).value);
-  sums.peak = larger(sums.peak, widen_bits<T>(static_cast<BitsOf<T>>(fold_lanes<LaneMax>(found.top)[0])));
-  const int padding = count == 0 ? 0 : step - count;
-  sums.zeros += fold_lanes<LaneSum>(found.zeros)[0] - padding;
 }

@@ -25,13 +25,11 @@ struct TreeNeighbours {
     }
   }
 
-  /// Sends to the children whose bits are set, and receives from the parent unless `in` is null.
-  void pass_down(Channel& channel, unsigned to_children, const void* out, void* in, std::size_t bytes) const {
+  /// Sends `out` to each child, and receives `in` from the parent. Either may be null, to leave that out.
+  void pass_down(Channel& channel, const void* out, void* in, std::size_t bytes) const {
     Send sends[most_children];
-    std::size_t count = 0;
-    for (int child = 0; child < child_count; ++child) {
-      if (((to_children >> child) & 1) != 0) sends[count++] = {channel.member(children[child]), out, bytes};
-    }
+    const std::size_t count = out != nullptr ? child_count : 0;
+    for (std::size_t child = 0; child < count; ++child) sends[child] = {channel.member(children[child]), out, bytes};
     const Receive receive{parent >= 0 ? channel.member(parent) : -1, in, bytes};
     channel.exchange({sends, count}, {&receive, in != nullptr && parent >= 0 ? 1U : 0U});
   }
@@ -61,7 +59,7 @@ class CopyCheck {
 
   /// Collective. Throws on all ranks if any copies differ.
   SHARDWISE_COLD void run(std::string_view operation) {
-    if (table_.uses_cuda() && table_.has_copies)
+    if (table_.uses_cuda() && table_.has_copies && needs_any_profile())
       table_.device->profile(device_profiles_.resize(table_.on_cuda.pieces.size()));
     const Array<KeyedIndex> order = entries_with_copies(table_);
     for (int first = 0, last = 0; first < order.size(); first = last) {
@@ -104,12 +102,23 @@ class CopyCheck {
 
   static constexpr std::size_t message_bytes = std::size_t{1} << 20;
 
+  /// An exact comparison needs the norm only of a copy that may be missing on another rank.
+  [[nodiscard]] bool needs_profile(const Entry& entry) const {
+    return global_squares_ != nullptr || entry.from_callable;
+  }
+
+  [[nodiscard]] bool needs_any_profile() const {
+    for (const Entry& entry : table_.list.entries) {
+      if (needs_profile(entry)) return true;
+    }
+    return false;
+  }
+
   [[nodiscard]] Summary summarise(int index) const {
     const EntryState& entry_state = table_.states[index];
     if (entry_state.piece < 0) return {};
-    // An exact comparison needs the norm only of a copy that may be missing on another rank.
     const Entry& entry = table_.list.entries[index];
-    if (global_squares_ == nullptr && !entry.from_callable) return {.profile{}, .count = entry.count()};
+    if (!needs_profile(entry)) return {.profile{}, .count = entry.count()};
     return {entry_state.on_cuda ? device_profiles_[entry_state.piece]
                                 : table_.host.profile(table_.on_host.list(), entry_state.piece),
             entry.count()};
@@ -121,7 +130,7 @@ class CopyCheck {
     Summary* mine = summaries_.resize(2 * count);
     Summary* parents = mine + count;
     for (std::size_t i = 0; i < count; ++i) mine[i] = summarise(group[i].index);
-    tree.pass_down(channel_, ~0U, mine, parents, count * sizeof(Summary));
+    tree.pass_down(channel_, mine, parents, count * sizeof(Summary));
 
     // Row 0 says which tensors this rank wants to see whole, and each later row what a child wants.
     std::byte* wanted = wanted_.resize((tree.child_count + 1) * count);
@@ -135,7 +144,7 @@ class CopyCheck {
     const Send send{tree.parent >= 0 ? channel_.member(tree.parent) : -1, wanted, count};
     channel_.exchange({&send, tree.parent >= 0 ? 1U : 0U}, {receives, receives + tree.child_count});
 
-    compare_elements(group, tree);
+    if (std::memchr(wanted, 1, wanted_.size()) != nullptr) compare_elements(group, tree);
   }
 
   /// Whether the elements must be compared. Copies of unequal length are reported here, without that.

@@ -90,7 +90,7 @@ class FirstCopyBroadcast {
       const TreeNeighbours& tree = groups_[group].tree;
       for (std::int64_t begin = 0; begin < groups_[group].bytes; begin += round_bytes) {
         const std::int64_t bytes = smaller(round_bytes, groups_[group].bytes - begin);
-        tree.pass_down(channel, 0, nullptr, buffer, bytes);
+        tree.pass_down(channel, nullptr, buffer, bytes);
         for (const Gradient& gradient : gradients_) {
           const int size = size_of(gradient.memory.type);
           const std::int64_t first = larger<std::int64_t>(0, begin - gradient.start) / size;
@@ -100,7 +100,7 @@ class FirstCopyBroadcast {
                Transfer{tree.parent < 0 ? Direction::pack : Direction::unpack, gradient.memory.data, gradient.strides,
                         first, last - first, buffer + (gradient.start + first * size - begin)});
         }
-        tree.pass_down(channel, ~0U, buffer, nullptr, bytes);
+        tree.pass_down(channel, buffer, nullptr, bytes);
       }
     }
   }

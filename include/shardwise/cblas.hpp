@@ -35,13 +35,13 @@ struct Cblas : detail::BlasScratch<Cpu> {
   static constexpr bool takes = std::is_floating_point_v<T>;
 
   template <class T, class Out = T>
-  void gemm(const detail::Gemm& product, CudaStream /*stream*/) const {
-    multiply_all<T>({&product, 1});
+  void gemm(const detail::Gemm& product, CudaStream stream) const {
+    gemm_each<T>({&product, 1}, stream);
   }
 
   /// Gives each thread an equal share of the products' work, so small ones stay whole and large ones are cut.
-  template <class T>
-  void multiply_all(std::span<const detail::Gemm> products) const {
+  template <class T, class Out = T>
+  void gemm_each(std::span<const detail::Gemm> products, CudaStream /*stream*/) const {
     // Waking a thread costs about as much as this many multiplications.
     constexpr std::int64_t least_work = 1 << 19;
     std::int64_t work = 0;

@@ -7,6 +7,7 @@
 #include <cublas_v2.h>
 
 #include <memory>
+#include <span>
 #include <type_traits>
 
 #include "cuda.cuh"
@@ -60,6 +61,11 @@ class Cublas : public detail::BlasScratch<Cuda> {
         std::is_same_v<T, double> ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
     trainers.apply(handle);
     check(status);
+  }
+
+  template <class T, class Out>
+  void gemm_each(std::span<const detail::Gemm> products, CudaStream stream) {
+    for (const detail::Gemm& product : products) gemm<T, Out>(product, stream);
   }
 
   static void check(cublasStatus_t status) {

@@ -96,8 +96,8 @@ class Multiplication {
         accumulate_(accumulate),
         context_(context) {}
 
-  /// A BLAS on the host can run several products side by side. If `postponed` is not null, it receives the products
-  /// that need no scratch, and the caller passes it to `finish`.
+  /// A BLAS may run several products side by side. If `postponed` is not null, it receives the products that need no
+  /// scratch, and the caller passes it to `run_together`.
   void run(Array<Gemm>* postponed = nullptr) {
     // Batches of one weight matrix are just more rows.
     for (int dim = m_ - 1; dim >= 0; --dim) {
@@ -135,7 +135,7 @@ class Multiplication {
       const auto matrix = [&](int i) { return matrix_of(i, at[i], batches.operand[i].stride[inner]); };
       const Gemm product{matrix(1),  matrix(2), matrix(0), length(m_), length(n_), length(k_), static_cast<int>(count),
                          accumulate_};
-      if (postponed != nullptr && std::is_same_v<Device, Cpu>) {
+      if (postponed != nullptr) {
         postponed->push_back(product);
       } else {
         blas_.template gemm<T, Out>(product, context_.stream);
@@ -143,8 +143,8 @@ class Multiplication {
     }
   }
 
-  static void finish([[maybe_unused]] Blas& blas, [[maybe_unused]] const Array<Gemm>& postponed) {
-    if constexpr (std::is_same_v<Device, Cpu>) blas.template multiply_all<T>(postponed);
+  static void run_together(Blas& blas, const Array<Gemm>& postponed, CudaStream stream) {
+    blas.template gemm_each<T, Out>(postponed, stream);
   }
 
  private:

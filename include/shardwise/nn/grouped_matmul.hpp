@@ -68,7 +68,7 @@ void multiply_groups(Blas& blas, const RoutingPlan& plan, const Space<3>& all, i
     }
     Multiplication<Blas, T, Out>(blas, space, accumulate, context).run(&postponed);
   }
-  Multiplication<Blas, T, Out>::finish(blas, postponed);
+  Multiplication<Blas, T, Out>::run_together(blas, postponed, context.stream);
 }
 
 }  // namespace detail

@@ -98,7 +98,7 @@ struct GradTable : CheckedList {
   void build(const CallScope& scope, Fill fill) {
     const bool could_keep = std::exchange(can_keep_, false);
     refill_keeping_checks(list, [&] { fill(list); });
-    finish(scope, could_keep);
+    check_unless_unchanged(scope, could_keep);
   }
 
   [[nodiscard]] bool uses_cuda() const { return !on_cuda.pieces.empty(); }
@@ -135,14 +135,22 @@ struct GradTable : CheckedList {
   }
 
  private:
-  [[gnu::noinline]] void finish(const CallScope& scope, bool could_keep) {
-    const Grid grid = scope.mesh != nullptr ? *scope.mesh : Grid{};
-    const bool keeps = could_keep && problems.empty() && list.is_unchanged() && grid == checked_grid_ &&
-                       scope.state == checked_state_ && scope.within_stage == checked_within_stage_;
+  /// What the checks depend on, apart from the list.
+  struct CheckedOn {
+    Grid grid;
+    const MeshState* state = nullptr;
+    bool within_stage = false;
+
+    bool operator==(const CheckedOn&) const = default;
+  };
+
+  [[gnu::noinline]] void check_unless_unchanged(const CallScope& scope, bool could_keep) {
+    const CheckedOn now{scope.mesh != nullptr ? *scope.mesh : Grid{}, scope.state, scope.within_stage};
+    const bool keeps = could_keep && problems.empty() && list.is_unchanged() && now == checked_on_;
     if (!keeps) {
       version = ++tables_built;
       forget_checks();
-      checked_grid_ = grid, checked_state_ = scope.state, checked_within_stage_ = scope.within_stage;
+      checked_on_ = now;
     }
     if (problems.empty()) catch_into(problems, [&] { keeps ? set_threads(scope.state) : arrange(scope); });
     // Where there is a GPU, the checks also ask where each address lies now.
@@ -198,9 +206,7 @@ struct GradTable : CheckedList {
   }
 
   bool can_keep_ = false;
-  bool checked_within_stage_ = false;
-  const MeshState* checked_state_ = nullptr;
-  Grid checked_grid_;
+  CheckedOn checked_on_;
 };
 
 }  // namespace shardwise::detail

@@ -238,6 +238,21 @@ TEST_CASE("weighted targets own their temporaries, and notice that a named tenso
   });
 }
 
+TEST_CASE("the losses refuse row weights that differ between the vocabulary's shards, even with one sum") {
+  on_line(2, [](const Line& mesh) {
+    const Floats own = mesh.rank() == 0 ? Floats{1, 2} : Floats{2, 1};
+    const auto targets = sw::weighted(Ints{0, 1}, sw::view(mesh, own));
+    const auto x = sw::eval(sw::zeros<float>(mesh, sw::shape(2, 1)) + 1);
+    const auto weight = sw::zeros<float, Rows>(mesh, sw::shape(2, 1));
+    auto d_weight = sw::eval(weight);
+    check_error([&] { std::ignore = sw::linear_cross_entropy(mesh, sw::Cblas{}, x, weight, targets, d_weight); },
+                {"targets or weights"});
+    CHECK(d_weight.data()[0] == 0);
+    const auto logits = sw::matmul(x, sw::transpose(weight));
+    check_error([&] { std::ignore = sw::cross_entropy(mesh, logits, targets); }, {"targets or weights"});
+  });
+}
+
 TEST_CASE("the fused loss leaves the weight's gradient as it was if replicas differ") {
   on_square(2, 2, [](const Square& mesh) {
     auto x = sw::zeros<float, Rows>(mesh, sw::shape(4, 1));

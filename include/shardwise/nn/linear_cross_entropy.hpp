@@ -243,8 +243,7 @@ constexpr bool require_output_layer() {
 /// weight's placements, is `Partial` along the axes that shard the rows, and may be float for 16-bit operands. If a
 /// mesh axis shards neither the rows nor the vocabulary, the call holds a copy of `d_weight` while it runs. It is
 /// collective over the ranks of one stage, and throws `Error` on all of them for bad input, such as an index out of
-/// range. `d_weight` is then unchanged, unless the fault is that the vocabulary's shards have different row weights
-/// with the same sum.
+/// range. `d_weight` is then unchanged.
 template <AnyMesh M, class Blas, AnyTensor X, AnyTensor W, LossTargets R, AnyTensor D>
 [[nodiscard]] auto linear_cross_entropy(const M& mesh, Blas&& blas, const X& x, const W& weight, const R& targets,
                                         D&& d_weight, const LinearCrossEntropyOptions& options = {}) {

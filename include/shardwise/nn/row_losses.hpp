@@ -119,16 +119,25 @@ struct CheckedTargets {
     const double& smoothing = options.label_smoothing;
     if (is_nan(smoothing) || smoothing < 0 || smoothing > 1)
       fail({"label_smoothing must be from 0 to 1, but is ", smoothing});
-    call.share("targets", indices.hash, axes_splitting_rows(matrix), matrix.grid);
     if constexpr (is_weighted<T>) {
       require_same_shape(data_of(weights), data_of(targets.weights));
       assign(weights, targets.weights);
     }
     const MaskIgnored<typename Rows::element_type> mask{on_device.data(), weights.data(), is_weighted<T>};
     Local<Device>::for_each(matrix.local.extent[0], 16, mask, {matrix.grid.cores, matrix.memory.stream});
+    call.share(is_weighted<T> ? "targets or weights" : "targets",
+               indices.hash + (is_weighted<T> ? hash_weights(call) : 0), axes_splitting_rows(matrix), matrix.grid);
   }
 
  private:
+  std::uint64_t hash_weights(CollectiveCall& call) const {
+    await_mesh_before_reading<Rows>(call);
+    const auto& on_host = readable(weights);
+    std::uint64_t hash = 0;
+    for (const double weight : on_host.elements()) hash = mix(hash, is_zero(weight) ? 0 : bits_of(weight));
+    return hash;
+  }
+
   template <class R>
   static IndexList read(CollectiveCall& call, const R& targets, const ViewData& matrix) {
     require_indices_for<R, typename Rows::layout, 0>();

@@ -43,6 +43,9 @@ TEST_CASE("C: clips on the GPU, blocking and captured") {
       CHECK(OnDevice<float>::download(scale, 1, rank.stream)[0] == 0.25);
 
       shardwise_clip_result result{};
+      ok(shardwise_clip_grad_norm_async(grads, 0, &exact));  // a limit of 0 means none
+      ok(shardwise_grads_wait(grads, &result));
+      CHECK((result.norm == 4 && shard.read()[0] == 2));
       {
         const Graph clip(rank.stream, [&] { ok(shardwise_clip_grad_norm_async(grads, 2, &exact)); });
         clip.replay();

@@ -300,6 +300,10 @@ TEST_CASE("a list that is passed again is checked again if anything in it has ch
     check([&](const auto& list) { return sw::grad_norm(mesh, list); });
 
     CHECK(sw::grad_norm(mesh, values) == 13);
+    // A reshape shares the table, in which only rank 0 finds its list unchanged.
+    Floats copy = values;
+    CHECK(sw::grad_norm(sw::reshape<tp, pp>(mesh, {1, 2}), mesh.rank() == 0 ? values : copy) == 13);
+    CHECK(sw::grad_norm(mesh, values) == 13);
     check_error([&] { std::ignore = sw::grad_norm(mesh, all.first(mesh.rank() == 0 ? 3 : 2)); }, {"rank 1"});
     const auto nested = [&](int i) { return all.subspan(i, sw::grad_norm(all.last(1)) == 12 ? 1 : 0); };
     CHECK(sw::grad_norm(std::views::iota(0, 2) | std::views::transform(nested)) == 5);

@@ -18,7 +18,7 @@ if [ "${1:-}" = kernels ]; then
   fi
   exec build/gpu/bench/kernel_counts
 fi
-install_torch
+install_torch transformers matplotlib
 
 outputs=()
 case ${1:-all} in

@@ -43,18 +43,21 @@ build_targets() {
   GLIBC_TUNABLES=glibc.malloc.hugetlb=1 cmake --build "$1" --parallel "$(nproc)" --target "${@:2}"
 }
 
-# Sets $torch_python to a Python that has PyTorch: $TORCH_PYTHON if that is set, or else one installed in the cache.
+# install_torch [PACKAGE...] sets $torch_python to a Python that has PyTorch and those packages: $TORCH_PYTHON if that
+# is set, or else one installed in the cache.
 install_torch() {
   torch_python=${TORCH_PYTHON:-$cache/torch/bin/python}
   [ -z "${TORCH_PYTHON:-}" ] || return 0
-  "$torch_python" -c 'import torch, transformers, matplotlib' 2>/dev/null && return
-  echo "Installing PyTorch, transformers and matplotlib in $cache/torch"
+  "$torch_python" -c "$(printf 'import %s\n' torch "$@")" 2>/dev/null && return
+  echo "Installing in $cache/torch:" torch "$@"
   if command -v micromamba >/dev/null; then
-    micromamba create -y -q -p "$cache/torch" -c conda-forge python=3.12 pytorch-cpu transformers matplotlib-base
+    local action=create
+    [ ! -x "$torch_python" ] || action=install
+    micromamba "$action" -y -q -p "$cache/torch" -c conda-forge python=3.12 pytorch-cpu "${@/%matplotlib/matplotlib-base}"
   else
     install_packages python3-venv
     python3 -m venv "$cache/torch"
-    "$torch_python" -m pip install -q torch transformers matplotlib
+    "$torch_python" -m pip install -q torch "$@"
   fi
 }
 

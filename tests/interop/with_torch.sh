@@ -2,7 +2,7 @@
 # The tests that need PyTorch: libtorch's adapter and optimizers, DTensor's shards, layers, torchrun, checkpoints, Llama.
 set -euo pipefail
 source "$(dirname "$0")/../../scripts/setup.sh"
-install_torch
+install_torch transformers
 mkdir -p build/torch
 g++ -std=c++20 -Wall -Wextra -Werror -Iinclude tests/interop/shards.cpp -o build/torch/shards &
 compile_with_torch tests/interop/libtorch.cpp -o build/torch/libtorch

@@ -35,10 +35,16 @@ unbuilt() {
   tidy tests/packaging/consumer/main.cpp -- -fopenmp "${flags[@]}" "${mpi[@]}" || return
   tidy tests/packaging/c_consumer/main.c -- -std=c11 "-I$PWD/include" || return
   tidy tests/packaging/c_consumer/old_standard.cpp -- -std=c++17 "-I$PWD/include" || return
+  # shellcheck disable=SC2119
   install_torch
   find_libtorch
   tidy bench/libtorch.cpp -- "${flags[@]}" "${torch_includes[@]}" || return
   tidy tests/interop/libtorch.cpp -- "${flags[@]:0:2}" "${torch_includes[@]}"
+}
+# together NAME FILE... writes a unit that includes those files, and prints its path.
+together() {
+  printf '#include "../../%s"  // NOLINT(bugprone-suspicious-include)\n' "${@:2}" >"build/lint/$1"
+  echo "build/lint/$1"
 }
 # clang-tidy reads the .cu files, and through them the kernels, as the host's side of a CUDA build.
 cuda_sources() {
@@ -46,14 +52,16 @@ cuda_sources() {
   local each=(xargs -P "$(nproc)" -I{} clang-tidy-22 --quiet --config-file=.clang-tidy {})
   local flags=(-std=c++20 "-I$PWD/include" -isystem "$toolkit/include" -DDOCTEST_CONFIG_SUPER_FAST_ASSERTS
     -DSHARDWISE_WITH_NCCL -DSHARDWISE_WITH_CHECKPOINT)
-  sources 'tests/cuda/*.cpp' | "${each[@]}" -- "${flags[@]}" "$own_code_only" || return
+  local emulator=(tests/cuda/emulator/{.,ptx}/*.cpp) on_emulator=(tests/cuda/{host_code,nccl_rules,on_emulator,report_faults}.cpp)
+  { together emulator.cpp "${emulator[@]}" && together on_emulator.cpp "${on_emulator[@]}" &&
+    sources 'tests/cuda/*.cpp' "${emulator[@]/#/:!}" "${on_emulator[@]/#/:!}"; } |
+    "${each[@]}" -- "${flags[@]}" "$own_code_only" || return
   flags+=(-x cuda --cuda-host-only -nocudainc -nocudalib --cuda-path="$toolkit" -Wno-unknown-cuda-version
     -include scripts/cuda_prelude.hpp)
-  local own_unit=(tests/cuda/{norm,shapes}.cu) together=':(glob)tests/cuda/*.cu'
-  printf '#include "%s"\n' "${own_unit[@]/#/$PWD/}" >build/lint/norm.cu
-  echo '#include <shardwise/c_implementation.hpp>' >>build/lint/norm.cu
-  sources "$together" "${own_unit[@]/#/:!}" | sed "s|.*|#include \"$PWD/&\"|" >build/lint/library.cu
-  printf '%s\n' build/lint/{library,norm}.cu | "${each[@]}" -- "${flags[@]}" || return
+  local norm=(tests/cuda/{norm,shapes}.cu) others
+  mapfile -t others < <(sources ':(glob)tests/cuda/*.cu' "${norm[@]/#/:!}")
+  { together library.cu "${others[@]}" && together norm.cu "${norm[@]}" include/shardwise/c_implementation.hpp; } |
+    "${each[@]}" -- "${flags[@]}" || return
   sources '*.cu' ':(glob,exclude)tests/cuda/*.cu' | "${each[@]}" -- "${flags[@]}" "$own_code_only"
 }
 toolkit=
@@ -66,8 +74,9 @@ all_sources() {
   local status=0
   unbuilt & # It uses one core, so the rest runs beside it.
   local built=(run-clang-tidy-22 -p build/lint -quiet -config-file .clang-tidy -j "$(nproc)")
+  local repeated='.*/exactness_fast_math\.dir/'
   local with_library='.*(_tests\.dir/Unity/|/shardwise_c\.cpp)'
-  "${built[@]}" "$with_library" && "${built[@]}" -extra-arg="$own_code_only" "^(?!$with_library)" && cuda_sources ||
+  "${built[@]}" "$with_library" && "${built[@]}" -extra-arg="$own_code_only" "^(?!$with_library|$repeated)" && cuda_sources ||
     status=$?
   wait $! && return "$status"
 }

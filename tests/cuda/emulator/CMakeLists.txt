@@ -10,5 +10,4 @@ target_compile_options(cuda_emulator PRIVATE -O2 -ffp-contract=off)
 target_include_directories(cuda_emulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${SHARDWISE_NCCL_INCLUDE})
 target_link_libraries(cuda_emulator PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Every file reads the same standard headers, which is most of their build time.
-target_precompile_headers(cuda_emulator PRIVATE <algorithm> <cmath> <condition_variable> <deque> <functional> <list>
-                          <map> <memory> <mutex> <optional> <random> <span> <string> <unordered_map> <vector>)
+set_target_properties(cuda_emulator PROPERTIES UNITY_BUILD ${SHARDWISE_UNITY} UNITY_BUILD_BATCH_SIZE 0)

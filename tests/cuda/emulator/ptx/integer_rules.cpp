@@ -137,7 +137,7 @@ Handler select(Decoder& d) {
   return d.compute([](U64 a, U64 b, bool first) { return first ? a : b; });
 }
 
-Handler compare(Decoder& d) {
+Handler compare_integers(Decoder& d) {
   return on_integers(d, [&]<class T>(T /*type*/) {
     return comparison(d, [](const Instruction& /*in*/, U64 a, U64 b) {
       return static_cast<int>(from_bits<T>(a) >= from_bits<T>(b)) + static_cast<int>(from_bits<T>(a) > from_bits<T>(b));
@@ -157,7 +157,7 @@ Rules integer_rules() {
   return {
       {"mov", move},
       {"selp", select},
-      {"setp", compare},
+      {"setp", compare_integers},
       {"mul", multiply_add},
       {"mad", multiply_add},
       {"shf", funnel_shift},

@@ -1,5 +1,5 @@
 // Lets clang-tidy read CUDA sources with the toolkit's own headers, which clang's usual wrapper is too old for.
-// scripts/lint.sh includes it first, as nvcc includes cuda_runtime.h.
+// scripts/tidy.sh includes it first, as nvcc includes cuda_runtime.h.
 #pragma once
 #pragma clang system_header
 

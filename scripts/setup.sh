@@ -5,6 +5,8 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/shardwise
 
 as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
 
+sources() { git ls-files --cached --others --exclude-standard "$@"; }
+
 # Installs the Debian or Ubuntu packages that are missing. One that this release lacks is left out, with a note.
 install_packages() {
   local missing=() package

@@ -113,6 +113,14 @@ struct LayoutSpec {
     return result;
   }
 
+  [[nodiscard]] constexpr LayoutSpec without_shards_of(int dim) const {
+    LayoutSpec result;
+    for (const PlacementInfo& item : *this) {
+      if (item.kind != PlacementKind::shard || item.dim != dim) result.add(item);
+    }
+    return result;
+  }
+
   [[nodiscard]] constexpr bool has_placements_of(const LayoutSpec& other) const {
     const LayoutSpec merged = merged_with(other);
     return count == other.count && merged.count == count && !merged.conflict && pends_like(other);

@@ -44,10 +44,7 @@ template <class Target, class Source, int Dim>
 constexpr bool can_add_slices() {
   const LayoutSpec source = LayoutSpec::of<typename Source::layout>();
   const LayoutSpec sums = source.remapped(moved_last(Dim, Source::dims)).reduced(Source::dims, Reduction::sum);
-  LayoutSpec target;
-  for (const PlacementInfo& item : LayoutSpec::of<typename Target::layout>()) {
-    if (item.kind != PlacementKind::shard || item.dim != Dim) target.add(item);
-  }
+  const LayoutSpec target = LayoutSpec::of<typename Target::layout>().without_shards_of(Dim);
   return Target::dims == Source::dims && target.has_placements_of(sums) && source.pends_linearly() &&
          (source.pending_op() == Reduction::sum || source.nest(Dim) == 0);
 }

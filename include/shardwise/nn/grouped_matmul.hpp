@@ -14,13 +14,7 @@ namespace detail {
 /// The placements of one matrix of a stack [experts, rows, columns].
 template <class L>
 struct WithoutExperts {
-  static constexpr LayoutSpec spec = [] {
-    LayoutSpec matrix;
-    for (const PlacementInfo& item : LayoutSpec::of<L>()) {
-      if (item.kind != PlacementKind::shard || item.dim > 0) matrix.add(item);
-    }
-    return matrix.remapped(shifted(-1));
-  }();
+  static constexpr LayoutSpec spec = LayoutSpec::of<L>().without_shards_of(0).remapped(shifted(-1));
 };
 
 template <class W>

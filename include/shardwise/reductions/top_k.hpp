@@ -28,13 +28,7 @@ namespace detail {
 /// The layout `L` with the dimension `Dim` whole. `Map` says where the dimensions then go.
 template <class L, int Dim, class Map>
 struct WithWholeDim {
-  static constexpr LayoutSpec spec = [] {
-    LayoutSpec result;
-    for (const PlacementInfo& item : LayoutSpec::of<L>()) {
-      if (item.kind != PlacementKind::shard || item.dim != Dim) result.add(item);
-    }
-    return result.remapped(Map::map());
-  }();
+  static constexpr LayoutSpec spec = LayoutSpec::of<L>().without_shards_of(Dim).remapped(Map::map());
 };
 
 /// The dimension `Dim` moves behind the others, of which there are `Dims - 1`.

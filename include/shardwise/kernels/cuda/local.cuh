@@ -111,9 +111,7 @@ struct Local<Device> {
 
   template <class Work>
   static void for_each(std::int64_t count, std::int64_t /*bytes*/, const Work& work, const ExecContext& context) {
-    if (count > 0)
-      gpu::launch(gpu::each_kernel<Work>, {.work = work, .count = count}, ceil_div(count, gpu::block_threads),
-                  context.stream);
+    gpu::enqueue_each(work, count, context.stream);
   }
 
   /// Copies to or from the device. Outside a capture, a pageable source has been read by the time that it returns.

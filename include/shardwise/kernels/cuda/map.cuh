@@ -108,4 +108,9 @@ __global__ void __launch_bounds__(block_threads) each_kernel(const __grid_consta
   if (global_thread_number() < job.count) job.work(global_thread_number());
 }
 
+template <class Work>
+void enqueue_each(const Work& work, std::int64_t count, cudaStream_t stream) {
+  if (count > 0) launch(each_kernel<Work>, {.work = work, .count = count}, ceil_div(count, block_threads), stream);
+}
+
 }  // namespace shardwise::detail::gpu

@@ -69,9 +69,7 @@ struct SumRows {
 
 template <class Work>
 void enqueue_rows(const RowJob& job, cudaStream_t stream) {
-  const std::int64_t threads = job.outer * job.count * ceil_div(job.width, Work::length);
-  if (threads > 0)
-    launch(each_kernel<Work>, {.work = {job}, .count = threads}, ceil_div(threads, block_threads), stream);
+  enqueue_each(Work{job}, job.outer * job.count * ceil_div(job.width, Work::length), stream);
 }
 
 }  // namespace gpu

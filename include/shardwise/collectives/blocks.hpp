@@ -41,6 +41,11 @@ inline int index_along(const Grid& grid, AxisMask axes, const Coords& at) {
   return index;
 }
 
+/// The rank of this stage that has these coordinates.
+inline int rank_with_coords(const Grid& grid, const Coords& at) {
+  return grid.rank_at(grid.stage, index_along(grid, grid.within_stage(), at));
+}
+
 struct Peer {
   Coords at;
   int rank;
@@ -57,7 +62,7 @@ struct Peer {
         number /= grid.extent[axis];
       }
     }
-    rank = grid.rank_at(grid.stage, index_along(grid, grid.within_stage(), at));
+    rank = rank_with_coords(grid, at);
   }
 };
 

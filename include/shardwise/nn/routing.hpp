@@ -74,7 +74,7 @@ class RoutingPlanner {
 
   [[nodiscard]] int rank_along_axis(Coords at, int coord) const {
     at[axis_] = coord;
-    return grid_.rank_at(grid_.stage, index_along(grid_, grid_.within_stage(), at));
+    return rank_with_coords(grid_, at);
   }
 
   void count_rows(const Channel& channel) {

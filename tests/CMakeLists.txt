@@ -166,7 +166,8 @@ foreach(compiler g++ clang++-22)
     set_tests_properties(compile.${mode}.${compiler} PROPERTIES SKIP_RETURN_CODE 77)
   endforeach()
 endforeach()
-set_tests_properties(compile.public.g++ compile.misuse.clang++-22 PROPERTIES LABELS slow)
+# g++ cannot precompile instantiations, so its cases of misuse take twice as long as clang's.
+set_tests_properties(compile.public.g++ compile.misuse.g++ PROPERTIES LABELS slow)
 set_tests_properties(compile.every.g++ compile.public.clang++-22 PROPERTIES LABELS headers)
 
 add_check(layers COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/compile/layers.py)
@@ -175,6 +176,8 @@ add_check(element_table COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}
 add_check(snippets COMMAND Python3::Interpreter ${PROJECT_SOURCE_DIR}/scripts/snippets.py --check)
 add_check(gpu_script COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/gpu_script.py)
 add_check(packaging COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/packaging/check.sh LABELS slow)
+# The longest tests start first, so that none runs alone at the end.
+set_tests_properties(math_tests.gloo compile.misuse.g++ compile.misuse.clang++-22 packaging PROPERTIES COST 100)
 if(SHARDWISE_EXAMPLES)
   add_check(examples COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples.py ${PROJECT_BINARY_DIR}/examples
             LABELS slow)

@@ -122,3 +122,31 @@ TEST_CASE("the first copy of a gradient travels in several rounds") {
     CHECK(small[2] == -1);
   });
 }
+
+TEST_CASE_TEMPLATE("statistics count each element once, in strips, blocks and tails, on any threads", T, float,
+                   sw::bf16, sw::f16, double) {
+  auto mesh = alone();
+  sw::GradStats stats;
+  // The small unit makes bf16 subnormal, which its quicker kernel leaves to the plain one.
+  for (const double unit : {1.0, std::is_same_v<T, sw::bf16> ? 0x1p-130 : 0x1p-20}) {
+    mesh.set_threads(unit == 1 ? 3 : 1);
+    const std::size_t counts[] = {1, 37, 1029, 16384, 300'007, 20'000};
+    std::vector<std::vector<T>> tensors;
+    tensors.reserve(std::size(counts));
+    sw::GradSet grads{mesh};
+    for (const std::size_t count : counts) {
+      std::vector<T>& values = tensors.emplace_back(count, static_cast<T>(unit));
+      for (std::size_t i = 2; i < count; i += 3) values[i] = static_cast<T>(i % 2 == 0 ? 0.0 : -0.0);
+      values[(count - 1) / 4 * 3] = static_cast<T>(-4 * unit);
+      grads.add(std::to_string(count), values);
+    }
+    std::ignore = sw::grad_norm(mesh, {.statistics = &stats}, grads);
+    for (const std::size_t count : counts) {
+      const sw::TensorStats& found = stats[std::to_string(count)];
+      const std::size_t zeros = count / 3;
+      CHECK(std::cmp_equal(found.zeros, zeros));
+      CHECK(found.max_magnitude == 4 * unit);
+      CHECK(found.norm / unit == doctest::Approx(std::sqrt(static_cast<double>(count - zeros + 15))).epsilon(1e-13));
+    }
+  }
+}

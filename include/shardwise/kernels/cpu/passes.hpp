@@ -235,17 +235,17 @@ class HostPasses {
     }
   }
 
-  /// Each worker goes backwards through its share, to start on what measuring left in its cache. It takes a chunk at
+  /// Each worker goes backwards through its share, to start on what measuring left in its cache. It takes a portion at
   /// a time, and goes forwards within that, as prefetching needs. `scales`, if not null, has a factor for each piece,
   /// which replaces `of_all`.
   void edit(const PieceList& list, const Edit& of_all, const double* scales = nullptr) const {
-    constexpr std::int64_t chunk_bytes = std::int64_t{256} << 10;
+    constexpr std::int64_t portion_bytes = std::int64_t{256} << 10;
     run_workers(workers_, [&](int worker) {
       for (WorkerShare rest(list, worker, workers_); !rest.empty();) {
-        const WorkerShare chunk = rest.take_last(chunk_bytes);
-        for (int i = chunk.first(); i <= chunk.last(); ++i) {
+        const WorkerShare portion = rest.take_last(portion_bytes);
+        for (int i = portion.first(); i <= portion.last(); ++i) {
           const Edit change = scales != nullptr ? Edit{Edit::Kind::scale, scales[i]} : of_all;
-          if (scales == nullptr || !change.changes_nothing()) edit(chunk.part_of(i), change);
+          if (scales == nullptr || !change.changes_nothing()) edit(portion.part_of(i), change);
         }
       }
     });

@@ -166,7 +166,7 @@ foreach(compiler g++ clang++-22)
     set_tests_properties(compile.${mode}.${compiler} PROPERTIES SKIP_RETURN_CODE 77)
   endforeach()
 endforeach()
-# g++ cannot precompile instantiations, so its cases of misuse take twice as long as clang's.
+# g++ cannot precompile instantiations, so its cases of misuse take longer than clang's.
 set_tests_properties(compile.public.g++ compile.misuse.g++ PROPERTIES LABELS slow)
 set_tests_properties(compile.every.g++ compile.public.clang++-22 PROPERTIES LABELS headers)
 
